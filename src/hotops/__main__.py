@@ -1,0 +1,3 @@
+from hotops.cli.main import main
+
+main()

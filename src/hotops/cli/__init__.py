@@ -1,0 +1,1 @@
+"""The `hotops` command: argument handling and printing."""

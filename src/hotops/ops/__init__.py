@@ -1,0 +1,1 @@
+"""The operators, a folder each: `kernels`, `plans`, `function` and `cases`."""

@@ -1,0 +1,1 @@
+"""Batch norm, with its activation and residual."""

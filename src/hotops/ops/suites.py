@@ -1,0 +1,61 @@
+"""How an operator declares its cases. Tests and benchmarks find them in each folder's `cases.SUITE`."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotops import ops
+from hotops.ops.support import FLOATS
+from hotops.runtime.layouts import channels_last_strides
+from hotops.tuning.operator import Operator
+
+Arguments = tuple[Any, ...]
+
+
+class Maker:
+    """Makes a case's tensors, the same ones for the same seed."""
+
+    def __init__(self, device: torch.device | str, dtype: torch.dtype, seed: int = 0, max_batch: int | None = None) -> None:
+        self.device, self.dtype, self.max_batch = torch.device(device), dtype, max_batch
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.device, dtype=dtype or self.dtype)
+
+    def images(self, batch: int, *rest: int) -> Tensor:
+        """Normally distributed and channels-last."""
+        shape = min(batch, self.max_batch or batch), *rest
+        return self.normal(torch.Size(shape).numel()).as_strided(shape, channels_last_strides(shape)).detach()
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable[[Maker], Arguments]
+    """The operator's arguments. Those that require gradients get them checked."""
+    dtypes: Sequence[torch.dtype] = FLOATS
+    cross_compile: bool = False
+    """Set on enough cases to reach every kernel and feature. Workloads always are."""
+
+
+@dataclass(frozen=True)
+class Suite:
+    operator: Operator[Any]
+    cases: Sequence[Case]
+    """Small and awkward, for the conformance tests."""
+    workloads: Sequence[Case]
+    """Full size, for the benchmark."""
+    traffic: Callable[[Any], tuple[int, int]]
+    """The least bytes that a problem's forward and backward move."""
+    moves_data_only: bool = False
+    """Whether the outputs must be exact."""
+
+
+def suites() -> list[Suite]:
+    folders = (module.name for module in pkgutil.iter_modules(ops.__path__) if module.ispkg)
+    return [importlib.import_module(f"{ops.__name__}.{folder}.cases").SUITE for folder in folders]

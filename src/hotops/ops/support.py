@@ -1,0 +1,46 @@
+"""The checks that every operator makes before it offers a kernel. Each raises `NoKernel`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hotops.runtime import device, layouts
+from hotops.runtime.modes import is_plain
+from hotops.tuning.operator import NoKernel, NoWork
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+MAX_PIXELS = 2**31 - 2**24
+"""Kernels count pixels in 32 bits, with room to step past the end. Element offsets are 64-bit."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise NoKernel(reason)
+
+
+def require_input(input: Tensor, ranks: tuple[int, ...]) -> None:
+    require(is_plain(input), f"the input is a {type(input).__name__}, not an ordinary dense tensor")
+    if reason := device.obstacle(input.device):
+        raise NoKernel(reason)
+    require(input.dtype in FLOATS, f"there is no kernel for {input.dtype}")
+    require(input.dim() in ranks, f"there is no kernel for {input.dim()}-dimensional input")
+    if input.numel() == 0:
+        raise NoWork("the input is empty")
+    require(input.numel() // input.shape[1] <= MAX_PIXELS, "the input has 2^31 pixels or more")
+
+
+def output_strides(input: Tensor, shape: layouts.Shape, stock: Callable[[], Tensor]) -> layouts.Shape:
+    """The strides that PyTorch would give an output of `shape`, which must be channels-last.
+
+    For inputs with gaps or axes of size 1, PyTorch's rule varies by operator, device and vendor
+    library, so `stock` is run to see. It must have no side effect.
+    """
+    if layouts.is_plainly_channels_last(input):
+        return layouts.channels_last_strides(shape)
+    require(layouts.may_be_channels_last(input), "the input is not channels-last")
+    with torch.no_grad():
+        output = stock()
+    require(layouts.is_channels_last(output), "the input is not channels-last")
+    return output.stride()

@@ -1,0 +1,1 @@
+"""What hotops shows a person: `explain` and the benchmarks."""

@@ -1,0 +1,1 @@
+"""Captures a model's graph and puts hotops' operators into it."""

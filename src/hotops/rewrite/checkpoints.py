@@ -1,0 +1,38 @@
+"""Activation checkpointing. Dynamo only tags the region, for a compiler to act on, and there is none here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+from torch.utils.checkpoint import checkpoint
+
+from hotops.runtime import dynamo
+
+
+def make_real(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """Turns each tag into a call to `checkpoint`, and returns the checkpointed graphs."""
+    bodies: dict[str, Any] = {}
+    for node in filter(dynamo.is_checkpoint, module.graph.nodes):
+        attribute, *inputs = node.args
+        body = bodies[attribute.target] = module.get_submodule(attribute.target)
+        state = {i for i, each in enumerate(inputs) if dynamo.is_module_state(each)}
+        node.target = _checkpointed(state, dynamo.checkpoint_options(node, body))
+        node.kwargs = {}
+    return list(bodies.values())
+
+
+def _checkpointed(state: set[int], options: dict[str, Any]) -> Callable[..., Any]:
+    """Closes over the inputs at the positions `state`, as the model's own function did.
+
+    Passed to `checkpoint`, they would be saved for backward, where a moved buffer is an error.
+    """
+
+    def checkpointed(body: fx.GraphModule, *inputs: Any) -> Any:
+        held = [each if i in state else None for i, each in enumerate(inputs)]
+
+        def run(*passed: Any) -> Any:
+            return body.forward(*(held[i] if i in state else each for i, each in enumerate(passed)))
+
+        return checkpoint(run, *(None if i in state else each for i, each in enumerate(inputs)), **options)
+
+    return checkpointed

@@ -1,0 +1,116 @@
+"""`accelerate` and `restore`.
+
+An accelerated model is an instance of a subclass of its own, with the same name, whose `forward` runs
+the captured graphs. Nothing is stored on the instance, so its state, its replicas and direct calls to
+`forward` all behave.
+"""
+
+import functools
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from hotops.rewrite.backend import backend
+from hotops.rewrite.capture import Capture
+from hotops.runtime.modes import interception
+from hotops.tuning.settings import current_backend
+
+M = TypeVar("M", bound=nn.Module)
+
+_ORIGINAL = "_hotops_original"
+
+
+def accelerate(model: M) -> M:
+    """Makes `model` run hotops' operators, in place, and returns it.
+
+    Its class name, parameters and `state_dict` stay as they are. The first call captures the graph
+    and compiles the kernels. Copies and pickles of the model are accelerated too.
+    """
+    require_module(model)
+    current_backend()  # a mistyped setting should fail here, not in the first step
+    if reason := capture_obstacle(model):
+        _warn_unaccelerated(model, reason)
+    elif not hasattr(type(model), _ORIGINAL):
+        model.__class__ = _accelerated_class(type(model))
+    return model
+
+
+accelerate.__module__ = "hotops"  # pickles name this function, and only the public path is stable
+
+
+def restore(model: M) -> M:
+    """Undoes `accelerate`, in place, and returns the model. Other models are left as they are."""
+    require_module(model)
+    for cls in type(model).__mro__:
+        if _ORIGINAL not in vars(cls):
+            continue
+        if cls is type(model):
+            model.__class__ = getattr(cls, _ORIGINAL)
+        else:  # FSDP or a parametrization has subclassed it since
+            for name in (_ORIGINAL, "forward", "__reduce_ex__", "__prepare_scriptable__"):
+                delattr(cls, name)
+    return model
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def capture_obstacle(model: nn.Module) -> str | None:
+    if isinstance(model, torch.jit.ScriptModule):
+        return "it is TorchScript"
+    if "forward" in vars(model):
+        return "its `forward` was replaced on the instance, as torch.compile does"
+    return None
+
+
+def _warn_unaccelerated(model: nn.Module, reason: str) -> None:
+    warnings.warn(f"hotops: {type(model).__name__} runs unaccelerated: {reason}", RuntimeWarning, stacklevel=3)
+
+
+def _accelerated_class(original: type[M]) -> type[M]:
+    original_forward = original.forward
+    capture = Capture(original_forward, backend)
+
+    @functools.wraps(original_forward)
+    def forward(self: M, /, *args: Any, **kwargs: Any) -> Any:
+        if interception() or capture.failure:
+            return original_forward(self, *args, **kwargs)
+        output = capture(self, *args, **kwargs)
+        if capture.failure:
+            _warn_unaccelerated(self, f"its graph could not be captured ({capture.failure})")
+        return output
+
+    def reduce(self: M, protocol: int) -> tuple[Any, ...]:
+        # Protocol 1 passes the class as a plain argument, so the original can take its place.
+        build, args, *state = original.__reduce_ex__(self, 1)
+        args = tuple(original if arg is accelerated else arg for arg in args)
+        return accelerate, (_Rebuilt(build, args),), *state
+
+    def prepare_scriptable(self: M) -> nn.Module:
+        plain = object.__new__(original)
+        vars(plain).update(vars(self))
+        return plain.__prepare_scriptable__() if hasattr(original, "__prepare_scriptable__") else plain
+
+    members = {
+        _ORIGINAL: original,
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "__prepare_scriptable__": prepare_scriptable,
+        **{name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")},
+    }
+    accelerated: type[M] = type(original)(original.__name__, (original,), members)
+    return accelerated
+
+
+class _Rebuilt:
+    """Copies and unpickles as `build(*args)`."""
+
+    def __init__(self, build: Any, args: tuple[Any, ...]) -> None:
+        self.recipe = build, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.recipe

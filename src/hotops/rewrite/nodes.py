@@ -1,0 +1,66 @@
+"""What a graph node computes, however it is spelled, and what it writes."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from hotops.runtime.dynamo import example
+
+# A string is a tensor method.
+RELU = {F.relu, torch.relu, "relu"}
+RELU_IN_PLACE = {torch.relu_, "relu_"}
+ADD = {operator.add, torch.add, "add"}
+ADD_IN_PLACE = {operator.iadd, "add_"}
+MAX_POOL2D = {F.max_pool2d, torch.max_pool2d}
+
+# These return new tensors and do nothing else. Of any call not named in this file, assume the worst.
+_PURE = {
+    *RELU, *ADD, *MAX_POOL2D, operator.mul, torch.mul, "mul", torch.mean, "mean", torch.cat,
+    torch.conv1d, torch.conv2d, torch.conv3d, F.avg_pool2d, F.avg_pool3d, F.adaptive_avg_pool2d, F.pad,
+}  # fmt: skip
+
+
+def calls(node: object, targets: Iterable[object]) -> bool:
+    return isinstance(node, fx.Node) and node.op in ("call_function", "call_method") and node.target in targets
+
+
+def arguments(node: fx.Node, function: Callable[..., Any]) -> dict[str, Any]:
+    """The node's arguments by the names in `function`'s signature, in its order, with its defaults."""
+    bound = inspect.signature(function).bind(*node.args, **node.kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def writes(node: fx.Node) -> list[Any] | None:
+    """The inputs that a node overwrites; None if that is unknown, or it may return a view or have other effects."""
+    if node.op in ("placeholder", "get_attr"):
+        return []
+    if calls(node, {F.batch_norm}):
+        named = arguments(node, F.batch_norm)
+        return [named["running_mean"], named["running_var"]] if named["training"] else []
+    if calls(node, RELU_IN_PLACE | ADD_IN_PLACE) or (calls(node, {F.relu}) and arguments(node, F.relu)["inplace"]):
+        return node.all_input_nodes[:1]
+    return [] if calls(node, _PURE) and "out" not in node.kwargs else None
+
+
+def independent(first: fx.Node, second: fx.Node) -> bool:
+    """Whether the two may run in either order: neither writes memory that the other uses."""
+    for writer, other in ((first, second), (second, first)):
+        written = writes(writer)
+        if written is None or _storages(written) & _storages(other.all_input_nodes):
+            return False
+    return True
+
+
+def _storages(nodes: Iterable[object]) -> set[object]:
+    tensors = (each for each in map(example, nodes) if each is not None and each.layout is torch.strided)
+    return {tensor.untyped_storage() for tensor in tensors}

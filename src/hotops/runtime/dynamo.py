@@ -1,0 +1,130 @@
+"""Dynamo as hotops needs it: private to one model, with no setting left changed and no error of its own."""
+
+import builtins
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import fx
+
+Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+
+CONFIG = {
+    "recompile_limit": 32,  # train, eval, no_grad, autocast and two sizes already take the default 8
+    "skip_nnmodule_hook_guards": False,  # else a hook added after the first call never fires
+    "optimize_ddp": False,  # the graph runs eagerly, so DDP overlaps without having it cut up
+}
+
+# They print tracebacks about fake tensors, and advice for users of torch.compile.
+NOISY_LOGGERS = ("torch._subclasses.fake_tensor", "torch._dynamo.variables.tensor")
+
+_serial = itertools.count()
+
+
+class Attempts(threading.local):
+    """The tracing that this thread's current call has caused."""
+
+    def __init__(self) -> None:
+        self.codes: list[CodeType] = []
+        self.failure: Exception | None = None
+
+    def forget(self) -> None:
+        """Drops the graphs made, and any note that a function cannot be traced."""
+        for code in self.codes:
+            torch._dynamo.eval_frame.reset_code(code)
+
+
+def traced(function: Callable[..., Any], backend: Backend, attempts: Attempts) -> Callable[..., Any]:
+    """`function`, run through `backend`. Code that fails to trace runs as written, and is noted in `attempts`."""
+    import torch._dynamo
+
+    # Dynamo keeps its graphs and counts its limit on a code object, and its size hints by the code's name.
+    code = _entry.__code__.replace(co_name=f"entry_{next(_serial)}")
+    entry = FunctionType(code, {"__name__": __name__, "__builtins__": vars(builtins)})
+
+    validates = torch.distributions.Distribution._validate_args
+    context: Any = torch._dynamo.optimize(backend)  # turns that validation off, the first time
+    torch.distributions.Distribution.set_default_validate_args(validates)
+    if hasattr(context, "callback"):  # absent under TORCHDYNAMO_DISABLE
+        context.callback = _Callback(context.callback, attempts)
+    compiled = context(entry)
+    return lambda *args, **kwargs: compiled(function, args, kwargs)
+
+
+def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+class _Callback:
+    """Stands before Dynamo's frame compiler, so a call that needs no tracing pays nothing for it."""
+
+    def __init__(self, compile_frame: Callable[..., Any], attempts: Attempts) -> None:
+        self._torchdynamo_orig_backend = compile_frame  # Dynamo follows this name to find the backend
+        self._attempts = attempts
+
+    def __call__(self, frame: Any, *state: Any) -> Any:
+        from torch._dynamo.convert_frame import compile_lock
+        from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+        self._attempts.codes.append(frame.f_code)
+        try:
+            # The patch is process-wide in some releases. The lock keeps it from other threads' compilations.
+            with compile_lock, torch._dynamo.config.patch(CONFIG), _silenced():
+                return self._torchdynamo_orig_backend(frame, *state)
+        except Exception as error:
+            # The frame has not started, so running it now repeats no side effect.
+            self._attempts.failure = getattr(error, "inner_exception", error)
+            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    def drop(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING
+
+    loggers = [logging.getLogger(name) for name in NOISY_LOGGERS]
+    for logger in loggers:
+        logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(drop)
+
+
+def example(node: object) -> torch.Tensor | None:
+    """The fake tensor that Dynamo computed for a node, if its value is a tensor."""
+    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def example_geometry(tensor: torch.Tensor) -> list[int]:
+    """A fake tensor's sizes and strides in the call being traced. Reading them adds no guard."""
+    return [n if isinstance(n, int) else n.node.hint for n in (*tensor.shape, *tensor.stride())]
+
+
+def module_ids(node: fx.Node) -> list[str]:
+    """`str(id(module))` for the modules whose calls enclose a node, outermost first."""
+    return [key.partition("@")[0] for key in node.meta.get("nn_module_stack", ())]
+
+
+def is_module_state(node: object) -> bool:
+    """Whether a node is a parameter or a buffer, here or in the enclosing graph."""
+    return isinstance(node, fx.Node) and node.op == "placeholder" and any(
+        part in node.name for part in ("_parameters_", "_buffers_")
+    )
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    return node.op == "call_function" and getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def checkpoint_options(node: fx.Node, body: fx.GraphModule) -> dict[str, Any]:
+    """The keyword arguments that the model gave to `checkpoint`."""
+    context = body.meta.get("_checkpoint_context_fn")
+    return {**node.kwargs} | ({} if context is None else {"context_fn": context})

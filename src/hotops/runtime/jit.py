@@ -1,0 +1,42 @@
+"""What kernel modules are written with. Importing this imports Triton."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+Pointer: TypeAlias = tl.tensor
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, except that a parameter annotated `int` never causes a compilation.
+
+    Triton would build other kernels for sizes that equal 1 or divide by 16.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    sizes = [parameter.name for parameter in parameters if parameter.annotation is int]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+@triton.jit
+def admit_next_kernel(OVERLAP: tl.constexpr) -> None:
+    """Lets a following `overlap=True` launch start early. It still waits before it reads."""
+    if OVERLAP:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Blocks until all that the previous kernel wrote is visible."""
+    if OVERLAP:
+        cuda.gdc_wait()
+
+
+@kernel
+def probe(source: Pointer, absent: Pointer, out: Pointer, gain: float, size: int, BLOCK: tl.constexpr) -> None:
+    """Takes every kind of argument that a real kernel does, for the launcher's self-check."""
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, tl.load(source + i) * gain + size)

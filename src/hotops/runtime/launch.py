@@ -1,0 +1,100 @@
+"""Kernel launches at half the host cost of `kernel[grid](...)`.
+
+The short cut calls the compiled kernel's launcher with raw pointers. That is private to Triton, so
+it is tried once on a tiny kernel, and every launch takes the ordinary route if it fails there.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger("hotops")
+
+_direct_verdict: bool | None = None
+
+
+class Launch:
+    """A kernel bound to a device, a grid and its fixed arguments.
+
+    The kernel's parameters are its pointers, then the scalars that each call passes, then `fixed`.
+    Every call must pass the same dtypes, and `None` in the same places.
+    """
+
+    __slots__ = ("_direct", "_tail", "device", "fixed", "grid", "kernel", "options")
+
+    def __init__(
+        self,
+        kernel: Any,
+        device: torch.device,
+        grid: tuple[int, ...],
+        *,
+        warps: int,
+        overlap: bool = False,
+        **fixed: object,
+    ) -> None:
+        self.kernel = kernel
+        self.device = device
+        self.grid = (*grid, 1, 1)[:3]
+        self.fixed = fixed
+        self.options = {"num_warps": warps} | ({"launch_pdl": True} if overlap else {})
+        self._tail = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
+        self._direct: tuple[Any, ...] | None = None
+
+    def __call__(self, tensors: Sequence[Tensor | None], *scalars: float) -> None:
+        pointers, low_bits = [], 0
+        for tensor in tensors:
+            pointer = 0 if tensor is None else tensor.data_ptr()
+            pointers.append(pointer)
+            low_bits |= pointer
+        # Triton compiles for each pointer's alignment; the short cut keeps the all-aligned kernel.
+        aligned = not low_bits & 15
+
+        if aligned and self._direct:
+            run, function, metadata, index = self._direct
+            if index == torch._C._cuda_getDevice():
+                stream = torch._C._cuda_getCurrentRawStream(index)
+                run(*self.grid, stream, function, metadata, None, None, None, *pointers, *scalars, *self._tail)
+                return
+
+        compiled = self._ordinary(tensors, scalars)
+        if aligned and compiled is not None and direct_launch_works(self.device):
+            self._adopt(compiled)
+
+    def _ordinary(self, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> Any:
+        """Returns the compiled kernel, or None under the interpreter."""
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            return self.kernel[self.grid](*tensors, *scalars, **self.fixed, **self.options)
+
+    def _adopt(self, compiled: Any) -> None:
+        self._direct = compiled.run, compiled.function, compiled.packed_metadata, self.device.index
+
+
+def direct_launch_works(device: torch.device) -> bool:
+    """Runs the self-check once. It reads a result back, so it waits out any graph capture."""
+    global _direct_verdict
+    if _direct_verdict is None:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return False
+        _direct_verdict = False  # the check's own launches must not start another
+        try:
+            _check_direct_launch(device)
+        except Exception as error:
+            log.warning("hotops: using Triton's slower ordinary launch, as the direct one failed: %r", error)
+        else:
+            _direct_verdict = True
+    return _direct_verdict
+
+
+def _check_direct_launch(device: torch.device) -> None:
+    from hotops.runtime.jit import probe
+
+    launch = Launch(probe, device, (2,), warps=1, size=7, BLOCK=64)
+    source = torch.tensor(range(128), dtype=torch.float32, device=device)
+    out = torch.empty_like(source)
+    launch._adopt(launch._ordinary((source, None, out), (2.0,)))
+    launch((source, None, out), 3.0)
+    if out.tolist() != [3.0 * i + 7 for i in range(128)]:
+        raise RuntimeError("the test kernel gave wrong values")

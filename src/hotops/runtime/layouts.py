@@ -1,0 +1,62 @@
+"""Channels-last layouts, in which a tensor is a matrix: a row for each pixel, a column for each channel."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+def channels_last_strides(shape: Sequence[int]) -> Shape:
+    channels, *spatial = shape[1:]
+    outer = [channels * math.prod(spatial[axis:]) for axis in range(len(spatial) + 1)]
+    return (outer[0], 1, *outer[1:])
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether the elements lie densely, channels innermost. Axes of size 1 may have any stride."""
+    expected = channels_last_strides(tensor.shape)
+    return all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), expected, strict=True))
+
+
+def is_plainly_channels_last(tensor: Tensor) -> bool:
+    """Whether it is channels-last and nothing else, so that every PyTorch operator keeps the layout."""
+    ambiguous = tensor.shape[1] == 1 or (tensor.dim() > 2 and math.prod(tensor.shape[2:]) == 1)
+    return not ambiguous and tensor.stride() == channels_last_strides(tensor.shape)
+
+
+def may_be_channels_last(tensor: Tensor) -> bool:
+    """Whether the channel axis is innermost, gaps and axes of size 1 aside."""
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return tensor.shape[1] == 1 or tensor.stride(1) == min(strides)
+
+
+def with_strides(tensor: Tensor, strides: Shape) -> Tensor:
+    """`tensor` if its elements lie where the dense `strides` put them, else a copy whose do."""
+    if tensor.stride() == strides or is_channels_last(tensor):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def vector_width(channels: int) -> int:
+    """How many channels one aligned access may take: at most 8, which is 16 bytes of halves."""
+    return math.gcd(channels, 8)
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def fingerprint(value: object) -> object:
+    """A hashable of all that a choice of kernel may depend on, for an argument that should be a tensor."""
+    if value is None:
+        return None
+    if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
+        return type(value), value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    return type(value)

@@ -1,0 +1,43 @@
+"""States of PyTorch in which a kernel must not stand in for an operator."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+
+def interception() -> str | None:
+    """Names whatever needs to see PyTorch's own operators just now, or None."""
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return "a compiler or exporter is tracing"
+    if torch._C._is_tracing():
+        return "torch.jit is tracing"
+    if is_fx_symbolic_tracing():
+        return "torch.fx is tracing"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    if torch._C._len_torch_dispatch_stack():
+        return "a dispatch mode is active"
+    return None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_plain(value: object) -> bool:
+    """Whether `value` is an ordinary tensor, whose memory holds its values."""
+    return (
+        isinstance(value, Tensor)
+        and type(value) in (Tensor, torch.nn.Parameter)
+        and value.layout is torch.strided
+        and not value.is_nested
+        and torch._C._has_storage(value)
+    )
+
+
+def backward_needs_pytorch(grad: Tensor) -> bool:
+    """True under `create_graph`, for batched gradients, and wherever a forward call would step aside."""
+    return torch.is_grad_enabled() or not is_plain(grad) or interception() is not None

@@ -1,0 +1,1 @@
+"""From a call to its implementation. Knows no operator and imports no Triton."""
