@@ -18,7 +18,9 @@ from hotops.report.operator_bench import OperatorBench, bench_operators
 from hotops.report.timing import default_device
 from hotops.tuning.settings import SettingError, current_backend
 
-_batch = click.option("--batch", type=click.IntRange(min=1), help="Images a step.  [default: 256; 64 below 32 GiB; 4 on a CPU]")
+_batch = click.option(
+    "--batch", type=click.IntRange(min=1), help="Images a step.  [default: 256; 64 below 32 GiB; 4 on a CPU]"
+)
 _size = click.option("--size", type=click.IntRange(min=1), help="Height and width.  [default: 224; 64 on a CPU]")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -70,9 +72,11 @@ def bench(name: str | None, ops: bool, with_compile: bool, batch: int | None, si
 @_json
 def explain_command(name: str, batch: int | None, size: int | None, as_json: bool) -> None:
     """Show what runs each layer in training, and why."""
-    with _model_and_images(name, batch, size) as (model, images):
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda):
-            report = explain(model.train(), images)
+    with (
+        _model_and_images(name, batch, size) as (model, images),
+        torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda),
+    ):
+        report = explain(model.train(), images)
     click.echo(report.to_json() if as_json else report)
 
 

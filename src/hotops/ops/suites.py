@@ -20,7 +20,9 @@ Arguments = tuple[Any, ...]
 class Maker:
     """Makes a case's tensors, the same ones for the same seed."""
 
-    def __init__(self, device: torch.device | str, dtype: torch.dtype, seed: int = 0, max_batch: int | None = None) -> None:
+    def __init__(
+        self, device: torch.device | str, dtype: torch.dtype, seed: int = 0, max_batch: int | None = None
+    ) -> None:
         self.device, self.dtype, self.max_batch = torch.device(device), dtype, max_batch
         self._generator = torch.Generator(device).manual_seed(seed)
 
@@ -49,9 +51,9 @@ class Suite:
     cases: Sequence[Case]
     """Small and awkward, for the conformance tests."""
     workloads: Sequence[Case]
-    """Full size, for the benchmark."""
-    traffic: Callable[[Any], tuple[int, int]]
-    """The least bytes that a problem's forward and backward move."""
+    """Full size, for the benchmark, which adds the input's shape to their names."""
+    traffic: Callable[[Arguments, Tensor], tuple[int, int]]
+    """The least bytes that forward and backward move, given a workload's arguments and its output."""
     moves_data_only: bool = False
     """Whether the outputs must be exact."""
 

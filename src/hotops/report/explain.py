@@ -42,7 +42,7 @@ class Report:
         if self._calls:
             rows = [tuple(asdict(call).values()) for call in self._calls]
             lines += ["", table(("layer", "operator", "input", "runs", "why"), rows, left=5)]
-        return "\n".join(lines + ["", *self._notes] if self._notes else lines)
+        return "\n".join([*lines, "", *self._notes] if self._notes else lines)
 
     __repr__ = __str__
 

@@ -86,7 +86,9 @@ class _Trainer:
             output = logits(self.model(self.images))
             if self.labels is None:
                 count, classes, *pixels = output.shape
-                self.labels = torch.randint(classes, (count, *pixels), generator=torch.Generator().manual_seed(0)).to(output.device)
+                self.labels = torch.randint(classes, (count, *pixels), generator=torch.Generator().manual_seed(0)).to(
+                    output.device
+                )
             loss = F.cross_entropy(output, self.labels)
         loss.backward()
         return output.detach()
@@ -105,7 +107,9 @@ class _Trainer:
             "gradients": [each.grad for each in self.model.parameters() if each.grad is not None],
             "buffers": list(self.model.buffers()),
         }
-        flat = {name: torch.cat([t.flatten().double() for t in tensors]) for name, tensors in results.items() if tensors}
+        flat = {
+            name: torch.cat([t.flatten().double() for t in tensors]) for name, tensors in results.items() if tensors
+        }
         self.model.load_state_dict(before)
         return flat
 
@@ -134,7 +138,9 @@ def bench_model(name: str, model: nn.Module, images: Tensor, with_compile: bool)
         first = {side: timing.wall_timer([each.step], device)() for side, each in trainers.items()}
     errors = _errors(model, {side: trainers[side] for side in ("PyTorch", "hotops")})
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        timers = {side: timing.wall_timer([each.step] * (STEPS if on_gpu else 1), device) for side, each in trainers.items()}
+        timers = {
+            side: timing.wall_timer([each.step] * (STEPS if on_gpu else 1), device) for side, each in trainers.items()
+        }
         timing.medians(timers, rounds=1)
         seconds = timing.medians(timers, ROUNDS)
         peaks = {side: each.peak_gib() for side, each in trainers.items()}

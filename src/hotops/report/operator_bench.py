@@ -15,7 +15,7 @@ from hotops.ops.suites import Arguments, Case, Maker, Suite
 from hotops.report import timing
 from hotops.report.table import table
 from hotops.runtime.layouts import ceil_div
-from hotops.tuning.operator import Candidate, NoKernel
+from hotops.tuning.operator import Candidate
 
 ROTATED_BYTES = 256 << 20
 """Inputs are rotated through at least this much memory, several times any L2."""
@@ -38,8 +38,8 @@ class Row:
     workload: str
     runs: str
     correct: bool
-    floor: float | None
-    backward_floor: float | None
+    floor: float
+    backward_floor: float
     times: dict[str, Times]
 
 
@@ -70,9 +70,6 @@ class OperatorBench:
             shares = []
             for row in (row for row in self.rows if row.operator == operator):
                 floor, times = getattr(row, floor_name), [getattr(each, clock) for each in row.times.values()]
-                if floor is None:
-                    yield [row.workload, "-", *(f"{time:.0f}" for time in times)]
-                    continue
                 shares.append([floor / time for time in times])
                 yield [row.workload, f"{floor:.0f}", *(f"{time:.0f} ({floor / time:4.0%})" for time in times)]
             if len(shares) > 1:
@@ -106,11 +103,9 @@ def _row(suite: Suite, case: Case, device: torch.device, rate: float, with_compi
     copies = min(CALLS, ceil_div(ROTATED_BYTES, args[0].nbytes)) if on_gpu else 1
     rotation = [(args, grads), *map(operands, range(1, copies))]
     times = _times(sides, rotation, device)
-    try:
-        forward, backward = (1e6 * size / rate for size in suite.traffic(operator.problem(*args)))
-    except NoKernel:
-        return Row(operator.name, case.name, "torch", correct, None, None, times)
-    return Row(operator.name, case.name, operator.choose(args).name, correct, forward + backward, backward, times)
+    forward, backward = (1e6 * size / rate for size in suite.traffic(args, grads[0]))
+    workload = f"{case.name} {tuple(args[0].shape)}"
+    return Row(operator.name, workload, operator.choose(args).name, correct, forward + backward, backward, times)
 
 
 def _is_correct(operator: Any, args: Arguments, grads: list[Tensor]) -> bool:
@@ -121,7 +116,9 @@ def _is_correct(operator: Any, args: Arguments, grads: list[Tensor]) -> bool:
     return all(ours[name] <= reference.tolerance(theirs[name], results[0][name].dtype) for name in ours)
 
 
-def _times(sides: dict[str, Candidate], rotation: list[tuple[Arguments, list[Tensor]]], device: torch.device) -> dict[str, Times]:
+def _times(
+    sides: dict[str, Candidate], rotation: list[tuple[Arguments, list[Tensor]]], device: torch.device
+) -> dict[str, Times]:
     def forward(run: Candidate, args: Arguments) -> tuple[list[Tensor], list[Tensor]]:
         roots = [output for output in reference.as_tuple(run(*args)) if output.requires_grad]
         return roots, list(reference.leaves(args).values())
@@ -133,9 +130,13 @@ def _times(sides: dict[str, Candidate], rotation: list[tuple[Arguments, list[Ten
     timers = {}
     for side, run in sides.items():
         steps = [partial(both, run, *each) for each in rotation] * repeats
-        backwards = [partial(torch.autograd.grad, *forward(run, args), grads, retain_graph=True) for args, grads in rotation]
+        backwards = [
+            partial(torch.autograd.grad, *forward(run, args), grads, retain_graph=True) for args, grads in rotation
+        ]
         timers[f"{side} backward"] = timing.device_timer(backwards * repeats, device)
         timers[f"{side} device"] = timing.device_timer(steps, device)
         timers[f"{side} wall"] = timing.wall_timer(steps * 2, device)
     found = timing.medians(timers, ROUNDS)
-    return {side: Times(*(1e6 * found[f"{side} {clock}"] for clock in ("device", "backward", "wall"))) for side in sides}
+    return {
+        side: Times(*(1e6 * found[f"{side} {clock}"] for clock in ("device", "backward", "wall"))) for side in sides
+    }

@@ -71,12 +71,12 @@ def _warn_unaccelerated(model: nn.Module, reason: str) -> None:
     warnings.warn(f"hotops: {type(model).__name__} runs unaccelerated: {reason}", RuntimeWarning, stacklevel=3)
 
 
-def _accelerated_class(original: type[M]) -> type[M]:
+def _accelerated_class(original: Any) -> Any:
     original_forward = original.forward
     capture = Capture(original_forward, backend)
 
     @functools.wraps(original_forward)
-    def forward(self: M, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if interception() or capture.failure:
             return original_forward(self, *args, **kwargs)
         output = capture(self, *args, **kwargs)
@@ -84,13 +84,13 @@ def _accelerated_class(original: type[M]) -> type[M]:
             _warn_unaccelerated(self, f"its graph could not be captured ({capture.failure})")
         return output
 
-    def reduce(self: M, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Protocol 1 passes the class as a plain argument, so the original can take its place.
         build, args, *state = original.__reduce_ex__(self, 1)
         args = tuple(original if arg is accelerated else arg for arg in args)
         return accelerate, (_Rebuilt(build, args),), *state
 
-    def prepare_scriptable(self: M) -> nn.Module:
+    def prepare_scriptable(self: nn.Module) -> nn.Module:
         plain = object.__new__(original)
         vars(plain).update(vars(self))
         return plain.__prepare_scriptable__() if hasattr(original, "__prepare_scriptable__") else plain
@@ -102,7 +102,7 @@ def _accelerated_class(original: type[M]) -> type[M]:
         "__prepare_scriptable__": prepare_scriptable,
         **{name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")},
     }
-    accelerated: type[M] = type(original)(original.__name__, (original,), members)
+    accelerated = type(original)(original.__name__, (original,), members)
     return accelerated
 
 

@@ -12,17 +12,25 @@ import torch
 class Facts:
     processors: int
     """Streaming multiprocessors, or compute units."""
+    lanes: int = 32
+    """Threads in a warp or wave."""
+    nvidia: bool = False
     overlaps_launches: bool = False
     """Whether a kernel may start while the one before it drains (programmatic dependent launch)."""
 
 
 @functools.cache
 def facts(device: torch.device) -> Facts:
-    if device.type != "cuda":
-        return Facts(processors=1)  # the interpreter pays for each program, not for its size
+    if interpreting():
+        return Facts(processors=2)
     properties = torch.cuda.get_device_properties(device)
-    hopper_or_later = torch.version.hip is None and properties.major >= 9
-    return Facts(properties.multi_processor_count, overlaps_launches=hopper_or_later)
+    nvidia = torch.version.hip is None
+    return Facts(
+        processors=properties.multi_processor_count,
+        lanes=properties.warp_size,
+        nvidia=nvidia,
+        overlaps_launches=nvidia and properties.major >= 9,
+    )
 
 
 @functools.cache

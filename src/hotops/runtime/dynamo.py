@@ -3,9 +3,10 @@
 import builtins
 import itertools
 import logging
+import operator
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -68,13 +69,11 @@ class _Callback:
         self._attempts = attempts
 
     def __call__(self, frame: Any, *state: Any) -> Any:
-        from torch._dynamo.convert_frame import compile_lock
         from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
         self._attempts.codes.append(frame.f_code)
         try:
-            # The patch is process-wide in some releases. The lock keeps it from other threads' compilations.
-            with compile_lock, torch._dynamo.config.patch(CONFIG), _silenced():
+            with _tracing_state():
                 return self._torchdynamo_orig_backend(frame, *state)
         except Exception as error:
             # The frame has not started, so running it now repeats no side effect.
@@ -83,18 +82,23 @@ class _Callback:
 
 
 @contextmanager
-def _silenced() -> Iterator[None]:
-    def drop(record: logging.LogRecord) -> bool:
+def _tracing_state() -> Iterator[None]:
+    """Some of this is process-wide. Dynamo's lock keeps it from other threads' compilations."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    def quiet(record: logging.LogRecord) -> bool:
         return record.levelno < logging.WARNING
 
-    loggers = [logging.getLogger(name) for name in NOISY_LOGGERS]
-    for logger in loggers:
-        logger.addFilter(drop)
-    try:
+    with compile_lock, torch._dynamo.config.patch(CONFIG), ExitStack() as undo:
+        for logger in map(logging.getLogger, NOISY_LOGGERS):
+            logger.addFilter(quiet)
+            undo.callback(logger.removeFilter, quiet)
+        # torch 2.11 divides pooled sizes with a test of the remainder, which makes a graph for each parity.
+        shapes = vars(torch._meta_registrations)
+        if "div_rtn" in shapes:
+            undo.callback(shapes.update, div_rtn=shapes["div_rtn"])
+            shapes["div_rtn"] = operator.floordiv
         yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(drop)
 
 
 def example(node: object) -> torch.Tensor | None:
@@ -115,8 +119,10 @@ def module_ids(node: fx.Node) -> list[str]:
 
 def is_module_state(node: object) -> bool:
     """Whether a node is a parameter or a buffer, here or in the enclosing graph."""
-    return isinstance(node, fx.Node) and node.op == "placeholder" and any(
-        part in node.name for part in ("_parameters_", "_buffers_")
+    return (
+        isinstance(node, fx.Node)
+        and node.op == "placeholder"
+        and any(part in node.name for part in ("_parameters_", "_buffers_"))
     )
 
 
@@ -124,7 +130,7 @@ def is_checkpoint(node: fx.Node) -> bool:
     return node.op == "call_function" and getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
 
 
-def checkpoint_options(node: fx.Node, body: fx.GraphModule) -> dict[str, Any]:
+def checkpoint_options(node: fx.Node, body: Any) -> dict[str, Any]:
     """The keyword arguments that the model gave to `checkpoint`."""
     context = body.meta.get("_checkpoint_context_fn")
     return {**node.kwargs} | ({} if context is None else {"context_fn": context})

@@ -10,6 +10,9 @@ from triton.language.extra import cuda
 
 Pointer: TypeAlias = tl.tensor
 
+constant = tl.constexpr
+"""Wraps a launch argument to make it a compile-time constant."""
+
 
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, except that a parameter annotated `int` never causes a compilation.

@@ -6,6 +6,8 @@ it is tried once on a tiny kernel, and every launch takes the ordinary route if 
 
 import logging
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -20,7 +22,8 @@ class Launch:
     """A kernel bound to a device, a grid and its fixed arguments.
 
     The kernel's parameters are its pointers, then the scalars that each call passes, then `fixed`.
-    Every call must pass the same dtypes, and `None` in the same places.
+    Every call must pass the same dtypes, and `None` in the same places. With `overlap`, the kernel may
+    start before the previous one ends, and must call `await_previous_kernel`.
     """
 
     __slots__ = ("_direct", "_tail", "device", "fixed", "grid", "kernel", "options")
@@ -44,13 +47,9 @@ class Launch:
         self._direct: tuple[Any, ...] | None = None
 
     def __call__(self, tensors: Sequence[Tensor | None], *scalars: float) -> None:
-        pointers, low_bits = [], 0
-        for tensor in tensors:
-            pointer = 0 if tensor is None else tensor.data_ptr()
-            pointers.append(pointer)
-            low_bits |= pointer
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Triton compiles for each pointer's alignment; the short cut keeps the all-aligned kernel.
-        aligned = not low_bits & 15
+        aligned = not reduce(or_, pointers) & 15
 
         if aligned and self._direct:
             run, function, metadata, index = self._direct

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,6 +46,11 @@ def vector_width(channels: int) -> int:
     return math.gcd(channels, 8)
 
 
+def elements_per_load(channels: int, dtype: torch.dtype) -> int:
+    """A lane's unit of work: 16 bytes, or 4 elements where the channel count only allows narrow accesses."""
+    return max(4, min(vector_width(channels), 16 // dtype.itemsize))
+
+
 def next_power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
@@ -53,10 +59,8 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def fingerprint(value: object) -> object:
-    """A hashable of all that a choice of kernel may depend on, for an argument that should be a tensor."""
-    if value is None:
-        return None
-    if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
-        return type(value), value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-    return type(value)
+def fingerprints(*tensors: Any) -> tuple[Any, ...]:
+    """All that a choice of kernel may depend on. Raises for anything but None or a strided tensor."""
+    return tuple(
+        [None if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
+    )

@@ -1,5 +1,8 @@
 """States of PyTorch in which a kernel must not stand in for an operator."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -41,3 +44,8 @@ def is_plain(value: object) -> bool:
 def backward_needs_pytorch(grad: Tensor) -> bool:
     """True under `create_graph`, for batched gradients, and wherever a forward call would step aside."""
     return torch.is_grad_enabled() or not is_plain(grad) or interception() is not None
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only serves what `interception` rules out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

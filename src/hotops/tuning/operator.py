@@ -50,7 +50,7 @@ class Operator(ABC, Generic[P]):
 
     @abstractmethod
     def key(self, *args: Any) -> Hashable:
-        """Equal for calls that are the same problem. Runs on every call, so it validates nothing."""
+        """Equal for calls that are the same problem. Runs on every call, so it validates nothing, but it may raise."""
 
     @abstractmethod
     def problem(self, *args: Any) -> P:
@@ -77,8 +77,11 @@ class Operator(ABC, Generic[P]):
         backend = current_backend()
         if reason := interception():
             return self._fall_back(backend, reason)
-        key = self.key(*args)
-        choice = self._choices.get(key)
+        try:
+            key = self.key(*args)
+            choice = self._choices.get(key)
+        except (AttributeError, RuntimeError, TypeError):
+            return self._fall_back(backend, "an argument is not a dense tensor or a plain value")
         # A forward call during backward is a checkpoint's recomputation. It must save what the
         # first run saved, although that run's `with backend(...)` is out of sight by now.
         if choice is None or (choice.backend != backend and not in_backward()):

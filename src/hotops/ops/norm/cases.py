@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from hotops.ops.norm.function import BATCH_NORM
-from hotops.ops.norm.plans import Problem
 from hotops.ops.suites import Arguments, Case, Maker, Suite
 from hotops.ops.support import FLOATS
 
@@ -28,11 +27,12 @@ def _arguments(
     narrow_parameters: bool = False,
     alter: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Arguments:
+    x = alter(make.images(*shape)).detach().requires_grad_("input" in grads)
+
     def vector(role: str) -> Tensor | None:
-        values = make.normal(shape[1], dtype=make.dtype if narrow_parameters else torch.float32)
+        values = make.normal(x.shape[1], dtype=make.dtype if narrow_parameters else torch.float32)
         return values.requires_grad_(role in grads) if role in present else None
 
-    x = alter(make.images(*shape)).detach().requires_grad_("input" in grads)
     shortcut = make.images(*x.shape).requires_grad_("residual" in grads) if residual else None
     mean, spread = vector("statistics"), vector("statistics")
     variance = None if spread is None else spread.square() + 0.5
@@ -40,7 +40,9 @@ def _arguments(
     return x, mean, variance, vector("weight"), vector("bias"), training, 0.1, 1e-5, relu, shortcut, batches, fork
 
 
-def _case(name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS, cross_compile: bool = False, **options: Any) -> Case:
+def _case(
+    name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS, cross_compile: bool = False, **options: Any
+) -> Case:
     return Case(name, partial(_arguments, shape=shape, **options), dtypes, cross_compile)
 
 
@@ -58,9 +60,8 @@ def _odd_offset(x: Tensor) -> Tensor:
     return x.new_empty(x.numel() + 1).as_strided(x.shape, x.stride(), 1).copy_(x)
 
 
-def _traffic(problem: Problem) -> tuple[int, int]:
-    size = problem.rows * problem.channels * problem.dtype.itemsize
-    return (3 + problem.residual) * size, (5 + problem.residual) * size
+def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
+    return 3 * output.nbytes, 5 * output.nbytes
 
 
 _COUNTED = "statistics", "weight", "bias", "batches"
@@ -85,7 +86,8 @@ SUITE = Suite(
         _case("constant residual", _SMALL, FP32, residual=True, fork=True, grads=("input", "bias")),
         _case("no statistics", _SMALL, FP32, present=("weight", "bias")),
         _case("not affine", _SMALL, FP32, present=("statistics",)),
-        _case("bias alone", _SMALL, FP32, present=("statistics", "bias")),
+        _case("bias alone", _SMALL, FP32, present=("statistics", "bias"), grads=("input",)),
+        _case("weight alone", _SMALL, FP32, present=("statistics", "weight")),
         _case("narrow parameters", _SMALL, FLOATS[1:], narrow_parameters=True),
         _case("1 channel", (4, 1, 9, 9), FP32, residual=True),
         _case("3 channels", (5, 3, 13, 11), BF16, cross_compile=True, residual=True),
@@ -100,10 +102,10 @@ SUITE = Suite(
         _case("constant channels", _SMALL, relu=False, alter=lambda x: x.fill_(3.3)),
         _case("NaN", _SMALL, FP32, alter=_one_nan),
         _case("odd storage offset", _SMALL, alter=_odd_offset),
-        _case("gaps", _SMALL, FP32, alter=lambda x: x[:, :, 1:, ::2]),
+        _case("gaps", _SMALL, FP32, alter=lambda x: x[:, 2:14, 1:]),
     ],
     workloads=[
-        _case(f"batch_norm+relu {shape}", shape, BF16)
+        _case("batch_norm+relu", shape, BF16)
         for shape in [(256, 256, 56, 56), (256, 512, 28, 28), (256, 256, 14, 14), (256, 2048, 7, 7)]
     ],
     traffic=_traffic,

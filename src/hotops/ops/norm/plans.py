@@ -1,163 +1,214 @@
-"""Batch norm's problems, and the launches that solve them."""
+"""Batch norm's candidates: which kernels run, on what grid, and which is the default."""
 
-import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hotops.ops.norm.problem import Problem
 from hotops.runtime import device
+from hotops.runtime.buffers import Buffer
 from hotops.runtime.launch import Launch
-from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two, vector_width
-
-MAX_SPLITS = 512
-"""The most partial results that a channel has. Fixed, so that no size changes the combining kernels."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    shape: Shape
-    strides: Shape
-    """The output's."""
-    dtype: torch.dtype
-    device: torch.device
-    training: bool
-    eps: float
-    relu: bool
-    residual: bool
-    differentiable: bool
-
-    @property
-    def channels(self) -> int:
-        return self.shape[1]
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.shape) // self.channels
+from hotops.runtime.layouts import ceil_div, elements_per_load, next_power_of_two, vector_width
 
 
 class Tile(NamedTuple):
     """What one program holds at a time."""
 
-    bytes: int
     columns: int
     warps: int
-    stages: int = 1
-    evict: str = ""
+    loads: int
+    """For each lane."""
 
 
-class Tiling(NamedTuple):
-    moments: Tile
-    sums: Tile
-    normalize: Tile
-    gradient: Tile
-    moments_per_processor: int = 4
-    sums_per_processor: int = 4
-    overlap: bool = True
-    rev: bool = False
-    rev_back: bool = False
-    combine: int = 1
+REDUCE = Tile(columns=64, warps=4, loads=4)
+SWEEP = Tile(columns=64, warps=4, loads=2)
+COLUMN = Tile(columns=16, warps=8, loads=2)
+MOMENTS_STAGES = 5
+SUMS_STAGES = 3
+"""Tiles that a loop has in flight. Backward reads up to three tensors, so it takes fewer."""
+REDUCERS_PER_PROCESSOR = 2
+MAX_SPLITS = 512
+"""The most partial results that a channel has. Fixed, so that no size changes the combining kernels."""
+MAX_COLUMN_ROWS = 8192
+"""Up to here, one launch saves more on the host than its few programs lose on the device."""
+INTERPRETED_SIDE = 64
+"""The interpreter pays by the program, so its tiles are wide; it adds rows one by one, so they are not tall."""
 
 
-TILINGS = {
-    "triton": Tiling(Tile(4096, 64, 4, 4), Tile(4096, 64, 4, 3), Tile(4096, 64, 4), Tile(4096, 64, 4)),
-}
+class Wanted(NamedTuple):
+    """The gradients that a backward pass needs, and whether two arrive."""
 
-
-class Backward(NamedTuple):
-    """Which gradients arrive, and which are wanted."""
-
-    two_grads: bool
     input: bool
     weight: bool
     bias: bool
     residual: bool
+    two_grads: bool
 
 
-class Plan:
-    """One tiling of one problem. Each launch is built when it is first needed."""
+Step = Callable[..., None]
 
-    def __init__(self, problem: Problem, tiling: Tiling) -> None:
+
+class Plan(ABC):
+    """One way to solve one problem. Launches are built when first needed, as that imports Triton."""
+
+    def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.tiling = tiling
-        self.channels = problem.channels
-        self.strides = problem.strides
+        channels, where = problem.channels, problem.device
+        self.new_image = Buffer(problem.shape, problem.strides, problem.dtype, where)
+        self.new_vector = Buffer.flat(channels, problem.parameter_dtype, where)
+        self.new_table = Buffer.flat(4 * channels, torch.float32, where)
         # With a residual, ReLU's mask cannot be recomputed from the input, so it is saved as bits.
-        saves_mask = problem.relu and problem.residual and problem.differentiable
-        self.mask_shape = (problem.rows, ceil_div(problem.channels, 8)) if saves_mask else None
-        self._facts = device.facts(problem.device)
-        self._overlap = self._facts.overlaps_launches and tiling.overlap
-        self._backward: dict[Backward, tuple[Launch, Launch, Launch]] = {}
+        self.saves_mask = problem.relu and problem.residual and problem.differentiable
+        self.new_mask = Buffer.flat(problem.rows * ceil_div(channels, 8), torch.uint8, where)
+        self._recomputes_mask = problem.relu and not problem.residual
+        self._backward: dict[tuple[bool, ...], Step] = {}
 
     @cached_property
-    def training_launches(self) -> tuple[Launch, Launch, Launch]:
-        from hotops.ops.norm import kernels
+    def forward(self) -> Step:
+        """Takes the pointers of `forward_by_columns` as a tuple, and the momentum."""
+        if self.problem.training:
+            return self._training_forward()
+        from hotops.ops.norm.kernels.forward import normalize_by_running
 
-        problem, tiling = self.problem, self.tiling
-        reduce = self._reduction(kernels.partial_moments, tiling.moments, tiling.moments_per_processor, REV=tiling.rev)
-        combine = self._combination(kernels.combine_moments, reduce, eps=problem.eps)
-        sweep = self._sweep(kernels.normalize, tiling.normalize, self._overlap, eps=problem.eps, RELU=problem.relu, REV=tiling.rev)
-        return reduce, combine, sweep
+        launch = self._sweep(normalize_by_running, eps=self.problem.eps, RELU=self.problem.relu)
+        return lambda tensors, momentum: launch(tensors[:6] + tensors[7:])  # all but the counter
 
-    @cached_property
-    def eval_launch(self) -> Launch:
-        from hotops.ops.norm import kernels
+    def backward(self, wanted: tuple[bool, ...]) -> Step:
+        """Takes the pointers of `backward_by_columns` as a tuple."""
+        step = self._backward.get(wanted)
+        if step is None:
+            step = self._backward[wanted] = self._new_backward(Wanted(*wanted))
+        return step
+
+    @abstractmethod
+    def _training_forward(self) -> Step: ...
+
+    @abstractmethod
+    def _new_backward(self, wanted: Wanted) -> Step: ...
+
+    def _tiled(self, kernel: Any, tile: Tile, grid: Callable[[int, int], tuple[int, ...]], **fixed: Any) -> Launch:
+        """`grid` takes the number of tiles across and down."""
+        problem, facts = self.problem, device.facts(self.problem.device)
+        vector = vector_width(problem.channels)
+        # NVIDIA's 16-byte loads can wait in shared memory. All others hold registers while in flight.
+        if not (facts.nvidia and vector * problem.dtype.itemsize >= 16):
+            tile = tile._replace(loads=min(tile.loads, 2))
+            if "STAGES" in fixed:
+                fixed["STAGES"] = 2
+        widest = max(8, next_power_of_two(problem.channels))  # 8 fill a byte of the mask
+        columns = min(tile.columns, widest)
+        rows = tile.warps * facts.lanes * tile.loads * elements_per_load(problem.channels, problem.dtype) // columns
+        if device.interpreting():
+            rows, columns = INTERPRETED_SIDE, min(INTERPRETED_SIDE, widest)
+        return Launch(
+            kernel,
+            problem.device,
+            grid(ceil_div(problem.channels, columns), ceil_div(problem.rows, rows)),
+            warps=tile.warps,
+            rows=problem.rows,
+            vectors=problem.channels // vector,
+            VECTOR=vector,
+            ROWS=rows,
+            COLUMNS=columns,
+            **fixed,
+        )
+
+    def _sweep(self, kernel: Any, **fixed: Any) -> Launch:
+        return self._tiled(kernel, SWEEP, lambda across, down: (across * down,), **fixed)
+
+
+class ByColumns(Plan):
+    """One launch each way."""
+
+    def _training_forward(self) -> Step:
+        from hotops.ops.norm.kernels.forward import forward_by_columns
+
+        return self._by_columns(forward_by_columns, eps=self.problem.eps, RELU=self.problem.relu)
+
+    def _new_backward(self, wanted: Wanted) -> Step:
+        from hotops.ops.norm.kernels.backward import backward_by_columns
+
+        return self._by_columns(backward_by_columns, TRAINING=self.problem.training, RELU=self._recomputes_mask)
+
+    def _by_columns(self, kernel: Any, **fixed: Any) -> Launch:
+        return self._tiled(kernel, COLUMN, lambda across, down: (across,), STAGES=SUMS_STAGES, **fixed)
+
+
+class Split(Plan):
+    """Reduce, combine and sweep, with the rows split over the whole GPU."""
+
+    def _training_forward(self) -> Step:
+        from hotops.ops.norm.kernels import forward
 
         problem = self.problem
-        return self._sweep(kernels.normalize, self.tiling.normalize, False, eps=problem.eps, RELU=problem.relu, REV=False)
+        reduce, new_partials = self._reduction(forward.partial_moments, STAGES=MOMENTS_STAGES)
+        combine = self._combination(forward.combine_moments, reduce, eps=problem.eps)
+        sweep = self._sweep(forward.normalize, RELU=problem.relu, **self._following(True))
 
-    def backward_launches(self, backward: Backward) -> tuple[Launch, Launch, Launch]:
-        if launches := self._backward.get(backward):
-            return launches
-        from hotops.ops.norm import kernels
+        def step(tensors: tuple[Tensor | None, ...], momentum: float) -> None:
+            x, residual, weight, bias, running_mean, running_var, batches, table, y, mask = tensors
+            partials = new_partials()
+            reduce((x, partials))
+            combine((partials, weight, bias, running_mean, running_var, batches, table), momentum)
+            sweep((x, residual, table, y, mask))
 
-        problem, tiling = self.problem, self.tiling
-        reduce = self._reduction(kernels.partial_gradient_sums, tiling.sums, tiling.sums_per_processor, RELU=problem.relu, REV=tiling.rev_back)
-        combine = self._combination(kernels.combine_gradient_sums, reduce, rows=problem.rows)
-        # Only a sweep that follows the combining kernel may overlap: others could outrun their gradient.
-        overlap = self._overlap and problem.training and backward.input
-        recomputes_mask = problem.relu and not problem.residual
-        sweep = self._sweep(kernels.input_gradient, tiling.gradient, overlap, RELU=recomputes_mask, REV=tiling.rev_back, EARLY=not problem.residual)
-        launches = self._backward[backward] = reduce, combine, sweep
-        return launches
+        return step
 
-    def new_partials(self, like: Tensor, reduce: Launch) -> Tensor:
-        return like.new_empty((2 * self.channels + 1) * reduce.grid[1], dtype=torch.float32)
+    def _new_backward(self, wanted: Wanted) -> Step:
+        from hotops.ops.norm.kernels import backward
 
-    def _geometry(self, tile: Tile) -> dict[str, Any]:
-        vector = vector_width(self.channels)
-        columns = min(tile.columns, max(8, next_power_of_two(self.channels)))
-        return {
-            "warps": tile.warps,
-            "rows": self.problem.rows,
-            "vectors": self.channels // vector,
-            "VECTOR": vector,
-            "ROWS": tile.bytes // self.problem.dtype.itemsize // columns,
-            "COLUMNS": columns,
-            "EVICT": tile.evict,
-        }
+        problem, relu = self.problem, self._recomputes_mask
+        fits = problem.training and wanted.input
+        sums = fits or wanted.weight or wanted.bias
+        reduce, new_partials = self._reduction(backward.partial_gradient_sums, RELU=relu, STAGES=SUMS_STAGES)
+        combine = self._combination(backward.combine_gradient_sums, reduce, rows=problem.rows)
+        sweep = self._sweep(backward.input_gradient, RELU=relu, **self._following(sums))
+        new_fit = Buffer.flat(2 * problem.channels, torch.float32, problem.device)
 
-    def _tiles(self, geometry: dict[str, Any]) -> tuple[int, int]:
-        return ceil_div(self.channels, geometry["COLUMNS"]), ceil_div(self.problem.rows, geometry["ROWS"])
+        def step(tensors: tuple[Tensor | None, ...]) -> None:
+            x, grad, other_grad, mask, table, x_grad, weight_grad, bias_grad, residual_grad = tensors
+            fit = new_fit() if fits else None
+            if sums:
+                partials = new_partials()
+                reduce((x, grad, other_grad, mask, table, residual_grad, partials))
+                combine((partials, table, weight_grad, bias_grad, fit))
+                if residual_grad is not None:  # one tensor to read back, in place of up to three
+                    grad, other_grad, mask, residual_grad = residual_grad, None, None, None
+            if x_grad is not None or residual_grad is not None:
+                sweep((x, grad, other_grad, mask, table, fit, residual_grad, x_grad))
 
-    def _reduction(self, kernel: Any, tile: Tile, per_processor: int, **fixed: Any) -> Launch:
-        """One wave of programs, each looping over its share of the rows."""
-        geometry = self._geometry(tile)
-        across, down = self._tiles(geometry)
-        splits = max(1, min(down, self._facts.processors * per_processor // across, MAX_SPLITS))
-        fixed |= {"STAGES": tile.stages, "OVERLAP": self._overlap}
-        return Launch(kernel, self.problem.device, (across, splits), **geometry, **fixed)
+        return step
+
+    def _following(self, our_kernel: bool) -> dict[str, bool]:
+        """A launch may start early only behind a kernel of ours, which leaves its first reads alone."""
+        overlap = our_kernel and device.facts(self.problem.device).overlaps_launches
+        return {"overlap": overlap, "OVERLAP": overlap}
+
+    def _reduction(self, kernel: Any, **fixed: Any) -> tuple[Launch, Buffer]:
+        """One wave of programs, each looping over its share of the rows; and room for their results."""
+        facts = device.facts(self.problem.device)
+
+        def grid(across: int, down: int) -> tuple[int, int]:
+            return across, max(1, min(down, facts.processors * REDUCERS_PER_PROCESSOR // across, MAX_SPLITS))
+
+        launch = self._tiled(kernel, REDUCE, grid, OVERLAP=facts.overlaps_launches, **fixed)
+        return launch, Buffer.flat((2 * self.problem.channels + 1) * launch.grid[1], torch.float32, self.problem.device)
 
     def _combination(self, kernel: Any, reduce: Launch, **fixed: Any) -> Launch:
-        """A warp a channel, which needs no shared memory."""
-        columns = self.tiling.combine if self.problem.device.type == "cuda" else 64
-        fixed |= {"channels": self.channels, "splits": reduce.grid[1], "COLUMNS": columns, "SPLITS": MAX_SPLITS}
-        grid = (ceil_div(self.channels, columns),)
-        return Launch(kernel, self.problem.device, grid, warps=min(columns, 8), overlap=self._overlap, OVERLAP=self._overlap, **fixed)
+        """A warp to a channel, which needs no shared memory."""
+        problem = self.problem
+        columns = INTERPRETED_SIDE if device.interpreting() else 1
+        fixed |= {"channels": problem.channels, "splits": reduce.grid[1], "COLUMNS": columns, "SPLITS": MAX_SPLITS}
+        return Launch(
+            kernel, problem.device, (ceil_div(problem.channels, columns),), warps=1, **self._following(True), **fixed
+        )
 
-    def _sweep(self, kernel: Any, tile: Tile, overlap: bool, **fixed: Any) -> Launch:
-        geometry = self._geometry(tile)
-        grid = (math.prod(self._tiles(geometry)),)
-        return Launch(kernel, self.problem.device, grid, overlap=overlap, OVERLAP=overlap, **geometry, **fixed)
+
+def plans(problem: Problem) -> dict[str, Plan]:
+    """The default comes first."""
+    both = [("triton-columns", ByColumns(problem)), ("triton-split", Split(problem))]
+    return dict(both if problem.rows <= MAX_COLUMN_ROWS else reversed(both))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from hotops.ops.pool.function import MAX_POOL2D
-from hotops.ops.pool.plans import Problem
 from hotops.ops.suites import Arguments, Case, Maker, Suite
 from hotops.ops.support import FLOATS
 
@@ -33,7 +32,14 @@ def _arguments(
     return x, kernel, stride, padding, dilation, ceil_mode, indices
 
 
-def _case(name: str, shape: Sequence[int], window: Sequence[Any], dtypes: Sequence[torch.dtype] = FP32, cross_compile: bool = False, **options: Any) -> Case:
+def _case(
+    name: str,
+    shape: Sequence[int],
+    window: Sequence[Any],
+    dtypes: Sequence[torch.dtype] = FP32,
+    cross_compile: bool = False,
+    **options: Any,
+) -> Case:
     return Case(name, lambda make: _arguments(make, shape, *window, **options), dtypes, cross_compile)
 
 
@@ -41,9 +47,8 @@ def _with(value: float, above: float) -> Callable[[Tensor], Tensor]:
     return lambda x: x.masked_fill_(x > above, value)
 
 
-def _traffic(problem: Problem) -> tuple[int, int]:
-    inputs, outputs = math.prod(problem.input_shape), math.prod(problem.output_shape)
-    each_way = (inputs + outputs) * problem.dtype.itemsize + outputs
+def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
+    each_way = args[0].nbytes + output.nbytes + output.numel()  # a byte for each winning tap
     return each_way, each_way
 
 
@@ -65,7 +70,12 @@ SUITE = Suite(
         _case("ceil mode, no window starts in the padding", (2, 8, 5, 3), (2, 2, 1), ceil_mode=True),
         _case("ceil mode, window past the image", (2, 8, 2, 6), (3, 3), ceil_mode=True),
         _case("large window", (1, 8, 11, 13), ((7, 6), (3, 4), 3), BF16, cross_compile=True, ceil_mode=True),
-        _case("more taps than a byte counts", (1, 8, 17, 16), ((17, 16),), alter=lambda x: x.cumsum(2).abs_()),
+        _case(
+            "more taps than a byte counts",
+            (1, 8, 17, 16),
+            ((17, 16),),
+            alter=lambda x: x.copy_(x.abs().cumsum(2).cumsum(3)),
+        ),
         _case("3 channels", (3, 3, 21, 19), (3, 2, 1), FLOATS[:1] + BF16, cross_compile=True),
         _case("1 channel", (2, 1, 6, 7), (2, 1)),
         _case("one pixel", (2, 8, 1, 1), (3, 1, 1)),
@@ -77,7 +87,7 @@ SUITE = Suite(
         _case("gaps", (2, 16, 7, 10), (3, 2, 1), alter=lambda x: x[:, 3:14, 1:]),
     ],
     workloads=[
-        _case(f"max_pool2d{window} {shape}", shape, window, BF16, indices=False)
+        _case(f"max_pool2d{window}", shape, window, BF16, indices=False)
         for shape, window in [
             ((256, 64, 112, 112), (3, 2, 1)),
             ((64, 128, 112, 112), (2, 2)),

@@ -1,6 +1,6 @@
 """Max pooling's public function, and its autograd."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotops.ops.pool.plans import TILINGS, Axis, Plan, Problem
+from hotops.ops.pool.plans import Axis, Plan, Problem
 from hotops.ops.support import MAX_PIXELS, output_strides, require, require_input
-from hotops.runtime.layouts import channels_last_strides, fingerprint, with_strides
-from hotops.runtime.modes import backward_needs_pytorch
+from hotops.runtime.layouts import Shape, fingerprints, with_strides
+from hotops.runtime.modes import backward_needs_pytorch, direct_apply
 from hotops.tuning.operator import PYTORCH, Candidate, Operator
 
 
@@ -29,41 +29,36 @@ def max_pool2d(
 
 
 def _run(plan: Plan, x: Tensor, *_settled_in_the_plan: object) -> Any:
-    y, indices = _MaxPool.apply(x, plan) if plan.problem.differentiable else _forward(plan, x)[:2]
-    return y if indices is None else (y, indices)
-
-
-def _forward(plan: Plan, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Returns the output, the indices and the winning taps."""
-    problem, shape = plan.problem, plan.output_shape
-    x = with_strides(x, plan.input_strides)
-    y = x.new_empty_strided(shape, problem.strides)
-    indices = torch.empty_like(y, dtype=torch.int64) if problem.return_indices else None
-    taps = torch.empty_like(y, dtype=plan.tap_dtype) if problem.differentiable else None
-    plan.forward((x, y, taps, indices))
-    return y, indices, taps
+    return _apply(x, plan) if plan.problem.differentiable else _MaxPool.forward(None, x, plan)
 
 
 class _MaxPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: Plan) -> tuple[Tensor, Tensor | None]:
-        y, indices, taps = _forward(plan, x)
-        ctx.save_for_backward(taps)
-        ctx.set_materialize_grads(False)
-        ctx.plan = plan
-        return y, indices
+    def forward(ctx: Any, x: Tensor, plan: Plan) -> Any:
+        y = plan.new_output()
+        indices = plan.new_indices() if plan.problem.return_indices else None
+        taps = None if ctx is None else plan.new_taps()
+        plan.forward((with_strides(x, plan.input_strides), y, taps, indices))
+        if ctx is not None:
+            ctx.save_for_backward(taps)
+            ctx.set_materialize_grads(False)
+            ctx.plan = plan
+        return y if indices is None else (y, indices)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Tensor | None, None]:
         if grad is None:
             return None, None
         plan, (taps,) = ctx.plan, ctx.saved_tensors
         if backward_needs_pytorch(grad):
             return _backward_in_pytorch(plan.problem, grad, taps), None
         strides = plan.problem.strides
-        x_grad = grad.new_empty_strided(plan.input_shape, plan.input_strides)
+        x_grad = plan.new_input()
         plan.backward((with_strides(grad, strides), with_strides(taps, strides), x_grad))
         return x_grad, None
+
+
+_apply = direct_apply(_MaxPool)
 
 
 def _backward_in_pytorch(problem: Problem, grad: Tensor, taps: Tensor) -> Tensor:
@@ -74,15 +69,20 @@ def _backward_in_pytorch(problem: Problem, grad: Tensor, taps: Tensor) -> Tensor
     h = top[:, None] + taps // across.kernel * down.dilation
     w = left + taps % across.kernel * across.dilation
     indices = (h * across.size + w).contiguous(memory_format=torch.channels_last)
-    shape_only = torch.empty(problem.input_shape, dtype=grad.dtype, device=taps.device, memory_format=torch.channels_last)
+    shape_only = torch.empty(
+        problem.input_shape, dtype=grad.dtype, device=taps.device, memory_format=torch.channels_last
+    )
     _, *window, _ = zip(down, across, strict=True)
     return torch.ops.aten.max_pool2d_with_indices_backward(grad, shape_only, *window, down.ceil_mode, indices)
 
 
-def _pool_contiguous(x: Tensor, *window: Any) -> Any:
+def _pool_contiguous(strides: Shape, x: Tensor, *window: Any) -> Any:
     """PyTorch's channels-last GPU kernel gives a window that is all -inf the index 0. Its other one is right."""
     outputs = F.max_pool2d(x.contiguous(), *window)
-    restore = partial(Tensor.contiguous, memory_format=torch.channels_last)
+
+    def restore(output: Tensor) -> Tensor:
+        return output.new_empty_strided(output.shape, strides).copy_(output)
+
     return restore(outputs) if isinstance(outputs, Tensor) else tuple(map(restore, outputs))
 
 
@@ -101,9 +101,9 @@ class _MaxPool2dOperator(Operator[Problem]):
     def stock(self, *args: Any) -> Any:
         return F.max_pool2d(*args)
 
-    def key(self, *args: Any) -> Hashable:
+    def key(self, *args: Any) -> tuple[Any, ...]:
         # `repr` takes lists, and tells 2 from 2.0, which PyTorch refuses.
-        return fingerprint(args[0]), repr(args[1:]), torch.is_grad_enabled()
+        return fingerprints(args[0]), repr(args[1:]), torch.is_grad_enabled()
 
     def problem(self, *args: Any) -> Problem:
         x, kernel, stride, padding, dilation, ceil_mode, return_indices = args
@@ -134,9 +134,9 @@ class _MaxPool2dOperator(Operator[Problem]):
         )
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
-        kernels = {name: partial(_run, Plan(problem, tiling)) for name, tiling in TILINGS.items()}
         indices_matter = problem.return_indices or problem.differentiable
-        return {**kernels, PYTORCH: _pool_contiguous if indices_matter else self.stock}
+        pytorch = partial(_pool_contiguous, problem.strides) if indices_matter else self.stock
+        return {"triton": partial(_run, Plan(problem)), PYTORCH: pytorch}
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
         return None

@@ -16,6 +16,7 @@ import triton.language as tl
 from hotops.runtime.jit import Pointer, kernel
 
 Extent: TypeAlias = tl.tensor
+"""An integer, or a constant. Not `int`, under which `kernel` would treat a constant as a run-time value."""
 
 
 @triton.jit
@@ -43,7 +44,9 @@ def _divide(a: tl.tensor, b: int) -> tl.tensor:
 
 
 @triton.jit
-def _offset(image: tl.tensor, h: tl.tensor, w: tl.tensor, c: tl.tensor, height: int, width: int, channels: int) -> tl.tensor:
+def _offset(
+    image: tl.tensor, h: tl.tensor, w: tl.tensor, c: tl.tensor, height: int, width: int, channels: int
+) -> tl.tensor:
     return ((image * height + h) * width + w).to(tl.int64) * channels + c
 
 
@@ -72,7 +75,6 @@ def max_forward(
     VECTOR: tl.constexpr,
     PIXELS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    MODE: tl.constexpr,
 ) -> None:  # fmt: skip
     channels = vectors * VECTOR
     image, out_h, out_w, c, inside = _lanes(pixels, out_height, out_width, channels, PIXELS, COLUMNS)
@@ -82,36 +84,17 @@ def max_forward(
 
     best = tl.full((PIXELS, COLUMNS), float("-inf"), tl.float32)
     winner = tl.broadcast_to(first_i * k_w + first_j, (PIXELS, COLUMNS))
-    if MODE == 3:
-        winner = winner.to(tl.float32)
-    if MODE == 1:
-        best, winner = best.to(tl.bfloat16), winner.to(tl.int16)
     # A tap in the padding reads the nearest one on the image again, which changes nothing.
     for row in tl.range(k_h, loop_unroll_factor=UNROLL_H):
         i = tl.minimum(tl.maximum(first_i, row), last_i)
         line = x + _offset(image, top + i * d_h, left, c, height, width, channels)
         for column in tl.range(k_w, loop_unroll_factor=UNROLL_W):
             j = tl.minimum(tl.maximum(first_j, column), last_j)
-            value = tl.load(line + (j * d_w).to(tl.int64) * channels, c < channels)
-            if MODE == 0:
-                value = value.to(tl.float32)
-                wins = (value > best) | (value != value)  # the first of equals, but the last NaN
-                best = tl.where(wins, value, best)
-                winner = tl.where(wins, i * k_w + j, winner)
-            elif MODE == 2:
-                value = value.to(tl.float32)
-                wins = (value > best) | (value != value)
-                best = tl.maximum(value, best, tl.PropagateNan.ALL)
-                winner = tl.where(wins, i * k_w + j, winner)
-            elif MODE == 3:
-                value = value.to(tl.float32)
-                wins = (value > best) | (value != value)
-                best = tl.where(wins, value, best)
-                winner = tl.where(wins, (i * k_w + j).to(tl.float32), winner)
-            else:
-                best, winner = tl.inline_asm_elementwise(
-                    "{.reg .b32 a, b; set.gt.u32.bf16x2 a, $2, $3; set.nan.u32.bf16x2 b, $2, $2; or.b32 a, a, b; lop3.b32 $0, a, $2, $3, 0xCA; lop3.b32 $1, a, $4, $5, 0xCA;}",
-                    "=r,=r,r,r,r,r", [value, best, tl.broadcast_to(i * k_w + j, (PIXELS, COLUMNS)).to(tl.int16), winner], (tl.bfloat16, tl.int16), True, 2)
+            value = tl.load(line + (j * d_w).to(tl.int64) * channels, c < channels).to(tl.float32)
+            wins = (value > best) | (value != value)  # the first of equals, but the last NaN
+            winner = tl.where(wins, i * k_w + j, winner)
+            # Unlike a select on `wins`, this compiles to one instruction for two 16-bit channels.
+            best = tl.maximum(value, best, tl.PropagateNan.ALL)
 
     at = _offset(image, out_h, out_w, c, out_height, out_width, channels)
     tl.store(y + at, best, inside)
@@ -149,7 +132,8 @@ def max_backward_by_cell(
     REACH_H: tl.constexpr = (k_h + s_h - 1) // s_h
     REACH_W: tl.constexpr = (k_w + s_w - 1) // s_w
 
-    grads, winners = (), ()
+    grads: tl.tuple = ()
+    winners: tl.tuple = ()
     for window in tl.static_range(REACH_H * REACH_W):
         out_h, out_w = cell_h - window // REACH_W, cell_w - window % REACH_W
         exists = inside & (out_h >= 0) & (out_h < out_height) & (out_w >= 0) & (out_w < out_width)

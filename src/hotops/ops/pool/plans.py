@@ -1,17 +1,27 @@
 """Max pooling's problems, and the launches that solve them."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from hotops.runtime import device
+from hotops.runtime.buffers import Buffer
 from hotops.runtime.launch import Launch
-from hotops.runtime.layouts import Shape, ceil_div, channels_last_strides, next_power_of_two, vector_width
+from hotops.runtime.layouts import (
+    Shape,
+    ceil_div,
+    channels_last_strides,
+    elements_per_load,
+    next_power_of_two,
+    vector_width,
+)
 
 MAX_UNROLLED = 5
 """The longest side of a window, or of a stride, for which a kernel of its own is compiled."""
+WARPS = 4
+COLUMNS = 64
 
 
 class Axis(NamedTuple):
@@ -52,6 +62,10 @@ class Problem:
     differentiable: bool
 
     @property
+    def taps(self) -> int:
+        return self.down.kernel * self.across.kernel
+
+    @property
     def input_shape(self) -> Shape:
         return self.batch, self.channels, self.down.size, self.across.size
 
@@ -60,42 +74,35 @@ class Problem:
         return self.batch, self.channels, self.down.windows, self.across.windows
 
 
-class Tiling(NamedTuple):
-    elements: int
-    columns: int
-    warps: int
-    mode: int = 0
-
-
-TILINGS = {"triton": Tiling(elements=1024, columns=64, warps=4)}
-
-
 class Plan:
-    """One tiling of one problem. Each launch is built when it is first needed."""
+    """The launches for one problem. They are built when first needed, as that imports Triton."""
 
-    def __init__(self, problem: Problem, tiling: Tiling) -> None:
+    def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.tiling = tiling
-        self.input_shape, self.output_shape = problem.input_shape, problem.output_shape
-        self.input_strides = channels_last_strides(self.input_shape)
         down, across = problem.down, problem.across
-        taps = down.kernel * across.kernel
-        self.tap_dtype = torch.uint8 if taps <= 256 else torch.int32
+        self.input_strides = channels_last_strides(problem.input_shape)
+        self.new_input = Buffer(problem.input_shape, self.input_strides, problem.dtype, problem.device)
+        tap_dtype = torch.uint8 if problem.taps <= 256 else torch.int32
+        self.new_output, self.new_indices, self.new_taps = (
+            Buffer(problem.output_shape, problem.strides, dtype, problem.device)
+            for dtype in (problem.dtype, torch.int64, tap_dtype)
+        )
         self._unrolled = max(down.kernel, across.kernel, down.stride, across.stride) <= MAX_UNROLLED
 
     @cached_property
     def forward(self) -> Launch:
-        import triton.language as tl
-
         from hotops.ops.pool import kernels
+        from hotops.runtime.jit import constant
 
         problem, window = self.problem, self._window()
         unroll = {"UNROLL_H": 1, "UNROLL_W": 1}
         if self._unrolled:
             unroll = {"UNROLL_H": window["k_h"], "UNROLL_W": window["k_w"]}
-            window = {name: tl.constexpr(value) for name, value in window.items()}
+            window = {name: constant(value) for name, value in window.items()}
         pixels = problem.batch * problem.down.windows * problem.across.windows
-        return self._launch(kernels.max_forward, pixels, **window, **unroll, MODE=self.tiling.mode)
+        # A second pixel for each lane hides more latency, where the registers allow it.
+        loads = 2 if problem.taps <= 9 and device.facts(problem.device).nvidia else 1
+        return self._launch(kernels.max_forward, pixels, loads, **window, **unroll)
 
     @cached_property
     def backward(self) -> Launch:
@@ -108,7 +115,13 @@ class Plan:
         del window["d_h"], window["d_w"]
         cells_down, cells_across = (ceil_div(axis.size + axis.padding, axis.stride) for axis in (down, across))
         cells = batch * cells_down * cells_across
-        return self._launch(kernels.max_backward_by_cell, cells, cells_down=cells_down, cells_across=cells_across, **window)
+        return self._launch(
+            kernels.max_backward_by_cell,
+            cells,
+            cells_down=cells_down,
+            cells_across=cells_across,
+            **window,
+        )
 
     def _window(self) -> dict[str, Any]:
         return {
@@ -117,16 +130,17 @@ class Plan:
             for letter, value in zip("kspd", (axis.kernel, axis.stride, axis.padding, axis.dilation), strict=True)
         }
 
-    def _launch(self, kernel: Any, pixels: int, **fixed: Any) -> Launch:
-        problem, tiling = self.problem, self.tiling
+    def _launch(self, kernel: Any, pixels: int, loads: int = 1, **fixed: Any) -> Launch:
+        problem = self.problem
         vector = vector_width(problem.channels)
-        columns = min(tiling.columns, next_power_of_two(problem.channels))
-        per_program = tiling.elements // columns
+        columns = min(COLUMNS, next_power_of_two(problem.channels))
+        lanes = WARPS * device.facts(problem.device).lanes
+        per_program = lanes * loads * elements_per_load(problem.channels, problem.dtype) // columns
         return Launch(
             kernel,
             problem.device,
             (ceil_div(pixels, per_program) * ceil_div(problem.channels, columns),),
-            warps=tiling.warps,
+            warps=WARPS,
             pixels=pixels,
             height=problem.down.size,
             width=problem.across.size,

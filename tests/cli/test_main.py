@@ -1,0 +1,100 @@
+import dataclasses
+import json
+
+import pytest
+import torch
+
+from hotops.cli import main as cli
+from hotops.ops.pool.cases import SUITE
+from hotops.ops.pool.function import MAX_POOL2D
+from hotops.report import model_bench, operator_bench
+from tests.support import DEVICE, NET_BACKWARD, python
+
+NET = "tests.support:Net", "--batch", "2", "--size", "8"
+
+
+@pytest.fixture(autouse=True)
+def _brief(monkeypatch):
+    monkeypatch.setattr(model_bench, "ROUNDS", 1)
+    monkeypatch.setattr(operator_bench, "ROUNDS", 1)
+    small = dataclasses.replace(SUITE, workloads=[case for case in SUITE.cases if case.name == "stem"])
+    monkeypatch.setattr("hotops.ops.pool.cases.SUITE", small)
+
+
+@pytest.fixture
+def hotops(capsys):
+    def run(*args):
+        try:
+            cli.main(args)
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+def test_bench_a_model(hotops, launches, triton_backend):
+    status, out, err = hotops("bench", *NET, "--json")
+    result = json.loads(out)
+    assert (status, result["correct"], list(result["sides"])) == (0, True, ["PyTorch", "hotops"])
+    assert list(result["errors"]) == ["outputs", "gradients", "buffers"]
+    assert set(NET_BACKWARD) <= set(launches)
+    assert ("No GPU found" in err) == (DEVICE.type == "cpu")
+
+
+def test_bench_an_operator(hotops, launches, triton_backend):
+    status, out, _ = hotops("bench", "--ops", "max_pool2d")
+    assert status == 0
+    assert all(words in out for words in ("floor", "backward alone", "match float64"))
+    assert "max_backward_by_cell" in launches
+
+
+@pytest.mark.parametrize("args", [NET, ("--ops", "max_pool2d")], ids=["model", "operator"])
+def test_bench_catches_a_wrong_kernel(args, hotops, monkeypatch):
+    choice = MAX_POOL2D.choose((torch.ones(1, 1, 2, 2), 2, 2, 0, 1, False, False))
+    monkeypatch.setattr(
+        MAX_POOL2D, "choose", lambda _: choice._replace(run=lambda x, *rest: -MAX_POOL2D.stock(-x, *rest))
+    )
+    status, out, _ = hotops("bench", *args)
+    assert status == 1
+    assert "WRONG" in out
+
+
+def test_explain(hotops):
+    status, out, _ = hotops("explain", *NET)
+    assert status == 0
+    assert "block.norm  batch_norm+add+relu" in out
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["bench", "resnet5O"], "no torchvision model named 'resnet5o'; did you mean resnet50"),
+        (["bench", "timm:resnet5O"], "no timm model named 'resnet5O'"),
+        (["bench", "nowhere.near:build"], "cannot import 'nowhere.near'"),
+        (["bench", ":"], "cannot import ''"),
+        (["bench", "tests.support:Nett"], "did you mean Net"),
+        (["bench", "tests.support:images"], "gave a Tensor, not a torch.nn.Module"),
+        (["bench", "tests.support:twins"], "cannot build tests.support:twins: TypeError"),
+        (["bench", "tests.support:Block"], "failed on images of shape"),
+        (["bench", "--ops", "max_pool"], "no operator named 'max_pool'; did you mean max_pool2d?"),
+        (["bench", "--ops", "--batch", "2"], "are for models"),
+        (["bench", "resnet50", "--batch", "0"], "--batch"),
+        (["bench"], "name a model"),
+        (["explain"], "MODEL"),
+        (["bnech"], "bnech"),
+    ],
+)
+def test_a_mistake_gets_one_line(args, cause, hotops):
+    status, out, err = hotops(*args)
+    lines = [line for line in err.splitlines() if "No GPU found" not in line]
+    assert (status, out, len(lines)) == (2, "", 1)
+    assert cause in lines[0]
+
+
+def test_a_mistyped_setting_gets_one_line():
+    run = python("-m", "hotops", "bench", "resnet50", HOTOPS_BACKEND="tritn")
+    assert (run.returncode, run.stderr) == (
+        2,
+        "hotops: HOTOPS_BACKEND must be one of auto, torch, triton, not 'tritn'\n",
+    )

@@ -1,0 +1,51 @@
+"""Kernels run on the GPU if there is one, and otherwise under Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("HOTOPS_BACKEND", None)
+
+import hotops
+from hotops.runtime.buffers import Buffer
+from hotops.runtime.launch import Launch
+
+torch.set_num_threads(1)  # pytest-xdist has the cores
+torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_buffers(monkeypatch):
+    """An element that no kernel writes shows up as NaN, or as an impossible index."""
+    allocate = Buffer.__call__
+    monkeypatch.setattr(
+        Buffer, "__call__", lambda self: allocate(self).fill_(torch.nan if self.dtype.is_floating_point else 127)
+    )
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the kernels launched so far."""
+    names, launch = [], Launch.__call__
+
+    def spy(self, *args):
+        if self.kernel.__name__ != "probe":
+            names.append(self.kernel.__name__)
+        launch(self, *args)
+
+    monkeypatch.setattr(Launch, "__call__", spy)
+    return names
+
+
+@pytest.fixture
+def triton_backend():
+    with hotops.backend("triton"):
+        yield

@@ -1,0 +1,76 @@
+"""Compiles the kernels of the declared cases for one GPU, with none present, and prints their resources as JSON.
+
+It runs as a script, because the tests' own process has Triton's interpreter on.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hotops.ops import reference
+from hotops.ops.suites import Maker, suites
+from hotops.runtime import device
+from hotops.runtime.launch import Launch
+from hotops.tuning.operator import PYTORCH
+
+
+def resources(compiled):
+    if "amdgcn" in compiled.asm:
+        code = compiled.asm["amdgcn"]
+        spilled = int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", code)[1])
+        wide = re.search(r"(global|buffer)_load_(lds_)?(dwordx4|b128)", code)
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(compiled.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        spilled = int(re.search(r"STACK:(\d+)", usage)[1])
+        wide = re.search(r"ld\.global\.v4\.b32|cp\.async\.cg", compiled.asm["ptx"])
+    return {"kernel": compiled.name, "spilled": spilled, "shared": compiled.metadata.shared, "wide_loads": bool(wide)}
+
+
+def pretend(name):
+    """Makes Triton and hotops take CPU tensors to be on that GPU."""
+    if name.startswith("sm_"):
+        target = GPUTarget("cuda", int(name[3:]), 32)
+    else:
+        target = GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    device.obstacle = lambda _: None
+    device.facts = lambda _: device.Facts(
+        100, target.warp_size, nvidia=target.backend == "cuda", overlaps_launches=name == "sm_90"
+    )
+
+
+def main(name):
+    pretend(name)
+    built = {}
+
+    def compile_only(launch, tensors, *scalars):
+        compiled = launch.kernel.warmup(*tensors, *scalars, grid=launch.grid, **launch.fixed, **launch.options)
+        built.setdefault(compiled.hash, {"case": case.name, "workload": case in suite.workloads} | resources(compiled))
+
+    Launch.__call__ = compile_only
+    for suite in suites():
+        for case in [*suite.workloads, *(case for case in suite.cases if case.cross_compile)]:
+            make = Maker("cpu", case.dtypes[0], max_batch=2)
+            args = case.build(make)
+            outputs = reference.as_tuple(suite.operator.stock(*args))
+            grads = [make.images(*output.shape) for output in outputs if output.requires_grad]
+            for candidate, run in suite.operator.candidates(suite.operator.problem(*args)).items():
+                if candidate != PYTORCH:
+                    reference.evaluate(run, args, grads)
+    print(json.dumps(list(built.values())))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

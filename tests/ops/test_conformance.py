@@ -1,0 +1,126 @@
+"""Every candidate of every operator, on every case that the operator declares, against CPU float64."""
+
+import pytest
+import torch
+
+from hotops.ops import reference
+from hotops.ops.suites import Maker, suites
+from hotops.tuning.operator import PYTORCH
+from tests.support import DEVICE
+
+
+def candidates(suite, args):
+    return suite.operator.candidates(suite.operator.problem(*args))
+
+
+def combinations(cases=lambda suite: suite.cases, dtypes=lambda case: case.dtypes):
+    return [
+        pytest.param(suite, case, dtype, name, id=f"{suite.operator.name}-{case.name}-{str(dtype)[6:]}-{name}")
+        for suite in suites()
+        for case in cases(suite)
+        for dtype in dtypes(case)
+        for name in candidates(suite, case.build(Maker(DEVICE, dtype)))
+    ]
+
+
+def incoming_gradients(suite, case, dtype):
+    make = Maker(DEVICE, dtype, seed=1)
+    outputs = reference.as_tuple(suite.operator.stock(*case.build(make)))
+    return [make.images(*output.shape) for output in outputs if output.requires_grad]
+
+
+def second_order(run, args, grads):
+    """Differentiates a weighted sum of the gradients, by the arguments and by the incoming gradients."""
+    grads = [grad.detach().requires_grad_() for grad in grads]
+    first = {
+        n: t for n, t in reference.evaluate(run, args, grads, create_graph=True).items() if n.startswith("gradient")
+    }
+    weights = [(torch.arange(t.numel(), device=t.device) % 7 - 3).view(t.shape) for t in first.values()]
+    penalty = sum((t * w).sum() for t, w in zip(first.values(), weights, strict=True))
+    wanted = [*reference.leaves(args).values(), *grads]
+    second = torch.autograd.grad(penalty, wanted, allow_unused=True, materialize_grads=True)
+    return first | {f"second {i}": each for i, each in enumerate(second)}
+
+
+def assert_conforms(suite, case, dtype, name, grads, evaluate=reference.evaluate):
+    def on_cpu(convert):
+        args, incoming = (reference.map_tensors(convert, each) for each in (case.build(Maker(DEVICE, dtype)), grads))
+        return evaluate(suite.operator.stock, args, incoming)
+
+    exact, pytorch = on_cpu(lambda t: reference.widened(t.cpu())), on_cpu(torch.Tensor.cpu)
+    args = case.build(Maker(DEVICE, dtype))
+    untouched = [grad.clone() for grad in grads]
+    found = evaluate(candidates(suite, args)[name], args, grads)
+
+    assert found.keys() == exact.keys()
+    assert all(map(torch.equal, grads, untouched))
+    for key, value in found.items():
+        assert (value.shape, value.dtype) == (exact[key].shape, pytorch[key].dtype), key
+        truth, ours, theirs = (each.detach().cpu().double() for each in (exact[key], value, pytorch[key]))
+        finite = truth.isfinite()
+        torch.testing.assert_close(ours[~finite], truth[~finite], equal_nan=True, msg=key)
+        if suite.moves_data_only and key.startswith("output"):
+            assert torch.equal(ours[finite], truth[finite]), key
+        elif finite.any():
+            for norm in (2, torch.inf):
+                size = truth[finite].norm(norm).clamp_min(1e-300)
+                error, pytorch_error = ((each - truth)[finite].norm(norm) / size for each in (ours, theirs))
+                assert error <= reference.tolerance(pytorch_error, value.dtype), f"{key}, {norm}-norm"
+    return found
+
+
+@pytest.mark.parametrize(("suite", "case", "dtype", "name"), combinations())
+def test_candidate_conforms(suite, case, dtype, name, launches):
+    found = assert_conforms(suite, case, dtype, name, incoming_gradients(suite, case, dtype))
+
+    assert bool(launches) == (name != PYTORCH)
+    stock = reference.as_tuple(suite.operator.stock(*case.build(Maker(DEVICE, dtype))))
+    for i, output in enumerate(stock):
+        assert found[f"output {i}"].stride() == output.stride()
+        assert found[f"output {i}"].requires_grad == output.requires_grad
+
+
+def differentiable(suite):
+    return [case for case in suite.cases if reference.leaves(case.build(Maker(DEVICE, case.dtypes[0])))]
+
+
+@pytest.mark.parametrize(
+    ("suite", "case", "dtype", "name"),
+    combinations(differentiable, lambda case: case.dtypes[:1]),
+)
+def test_second_order_gradients_conform(suite, case, dtype, name, launches):
+    assert_conforms(suite, case, dtype, name, incoming_gradients(suite, case, dtype), second_order)
+    assert bool(launches) == (name != PYTORCH)
+
+
+RELAYOUTS = {
+    "contiguous": lambda g: g.contiguous(),
+    "slice of a cat": lambda g: torch.cat([g[:, :3], g], 1)[:, 3:],
+    "expanded": lambda g: g[:1, :1, :1, :1].expand_as(g),
+    "odd offset": lambda g: g.new_empty(g.numel() + 1).as_strided(g.shape, g.stride(), 1).copy_(g),
+}
+
+
+@pytest.mark.parametrize("layout", RELAYOUTS)
+@pytest.mark.parametrize(
+    ("suite", "case", "dtype", "name"),
+    combinations(lambda suite: [case for case in suite.cases if case.cross_compile][:1], lambda case: case.dtypes[:1]),
+)
+def test_incoming_gradients_may_have_any_strides(suite, case, dtype, name, layout, launches):
+    grads = [RELAYOUTS[layout](grad) for grad in incoming_gradients(suite, case, dtype)]
+    assert_conforms(suite, case, dtype, name, grads)
+    assert bool(launches) == (name != PYTORCH)
+
+
+@pytest.mark.parametrize("suite", suites(), ids=lambda suite: suite.operator.name)
+def test_reference_on_the_device_agrees_with_the_cpu(suite):
+    case, stock = suite.cases[0], suite.operator.stock
+    args, grads = case.build(Maker(DEVICE, torch.float32)), incoming_gradients(suite, case, torch.float32)
+    wide = [reference.map_tensors(lambda t: reference.widened(t.cpu()), each) for each in (args, grads)]
+    exact = {name: value.detach().to(DEVICE) for name, value in reference.evaluate(stock, *wide).items()}
+    spoiled = exact | {"gradient 0": exact["gradient 0"] * 1.25}
+
+    right, wrong = reference.errors_on_device(stock, args, grads, [exact, spoiled], chunk=args[0].numel() // 5)
+
+    assert max(right.values()) < 1e-12
+    assert wrong["gradient 0"] == pytest.approx(0.25)

@@ -1,0 +1,26 @@
+import json
+import re
+
+import pytest
+
+from tests.support import ROOT, python
+
+SHARED_MEMORY_KIB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "sm_80": 163, "sm_90": 227}
+KERNELS = {
+    name
+    for path in (ROOT / "src/hotops/ops").rglob("*.py")
+    for name in re.findall(r"^@kernel\ndef (\w+)", path.read_text(), re.MULTILINE)
+}
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY_KIB)
+def test_kernels_compile_and_fit(target):
+    run = python("-m", "tests.ops.cross_compile", target)
+    assert run.returncode == 0, run.stderr
+    built = json.loads(run.stdout.splitlines()[-1])
+
+    assert {each["kernel"] for each in built} == KERNELS
+    assert [each for each in built if each["spilled"]] == []
+    assert [each for each in built if each["shared"] > SHARED_MEMORY_KIB[target] * 1024] == []
+    streaming = [each for each in built if each["workload"] and not each["kernel"].startswith("combine")]
+    assert [each for each in streaming if not each["wide_loads"]] == []

@@ -1,0 +1,280 @@
+"""What `hotops.functional` promises besides values: errors, fall-backs and what it saves."""
+
+import inspect
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import hotops
+import hotops.functional as H
+from tests.support import DEVICE, assert_close, images
+
+
+def vector(size=8, **options):
+    return torch.ones(size, device=DEVICE, **options)
+
+
+def both(library, x):
+    return library.max_pool2d(library.batch_norm(x, None, None, training=True), 2)
+
+
+def outcome(function, *args):
+    try:
+        return function(*args)
+    except Exception as error:
+        return type(error), str(error)
+
+
+BAD_CALLS = {
+    "zero kernel": lambda f, x: f.max_pool2d(x, 0),
+    "float kernel": lambda f, x: f.max_pool2d(x, 2.0),
+    "float in kernel": lambda f, x: f.max_pool2d(x, (2, 2.0)),
+    "three sizes": lambda f, x: f.max_pool2d(x, (2, 2, 2)),
+    "zero stride": lambda f, x: f.max_pool2d(x, 2, 0),
+    "negative padding": lambda f, x: f.max_pool2d(x, 2, 2, -1),
+    "too much padding": lambda f, x: f.max_pool2d(x, 2, 2, 2),
+    "zero dilation": lambda f, x: f.max_pool2d(x, 2, dilation=0),
+    "window too large": lambda f, x: f.max_pool2d(x, 9),
+    "matrix": lambda f, x: f.max_pool2d(x[0, 0], 2),
+    "no channels": lambda f, x: f.max_pool2d(x[:, :0], 2),
+    "no tensor": lambda f, x: f.max_pool2d([1.0], 2),
+    "None": lambda f, x: f.max_pool2d(None, 2),
+    "one value per channel": lambda f, x: f.batch_norm(x[:1, :, :1, :1], None, None, training=True),
+    "eval without statistics": lambda f, x: f.batch_norm(x, None, None),
+    "short statistics": lambda f, x: f.batch_norm(x, vector(7), vector(7)),
+    "long weight": lambda f, x: f.batch_norm(x, vector(), vector(), vector(9)),
+    "no momentum": lambda f, x: f.batch_norm(x, vector(), vector(), training=True, momentum=None),
+    "integer training": lambda f, x: f.batch_norm(x, vector(), vector(), training=1),
+    "negative eps": lambda f, x: f.batch_norm(x, vector(), vector(), training=True, eps=-1.0),
+    "double weight": lambda f, x: f.batch_norm(x, vector(), vector(), vector(dtype=torch.float64)),
+    "integers": lambda f, x: f.batch_norm(x.long(), vector(), vector()),
+    "statistics with gradients": lambda f, x: f.batch_norm(x, vector(requires_grad=True), vector()),
+}
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("call", BAD_CALLS.values(), ids=BAD_CALLS)
+def test_bad_arguments_raise_what_pytorch_raises(call, backend):
+    x = images(2, 8, 4, 4)
+    expected = outcome(call, F, x)
+    assert isinstance(expected, tuple)
+    with hotops.backend(backend):
+        H.max_pool2d(x, 2), H.batch_norm(x, vector(), vector(), training=True)  # near misses must not hit these
+        assert outcome(call, H, x) == expected
+
+
+def test_signatures_are_pytorchs():
+    def defaults(function):
+        return [(name, each.default) for name, each in inspect.signature(function).parameters.items()]
+
+    assert defaults(H.batch_norm) == defaults(F.batch_norm) == defaults(H.batch_norm_act)[:-2]
+    assert defaults(H.max_pool2d) == defaults(F.max_pool2d_with_indices)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+WITHOUT_KERNEL = {
+    "float64": lambda x: x.double(),
+    "not channels-last": lambda x: x.contiguous(),
+    "Tagged": lambda x: x.as_subclass(Tagged),
+    "meta": lambda x: x.to("meta"),
+}
+
+
+@pytest.mark.parametrize("reason", WITHOUT_KERNEL)
+def test_what_has_no_kernel_runs_in_pytorch_or_is_refused(reason, launches):
+    x = WITHOUT_KERNEL[reason](images(2, 8, 4, 4))
+    ours, stock = both(H, x), both(F, x)
+    assert (type(ours), ours.stride()) == (type(stock), stock.stride())
+    assert_close(ours, stock)
+    with hotops.backend("triton"), pytest.raises(NotImplementedError, match=reason):
+        both(H, x)
+    assert not launches
+
+
+def test_a_refusal_leaves_running_statistics_alone(triton_backend):
+    mean = vector()
+    with pytest.raises(NotImplementedError):
+        H.batch_norm(images(2, 8, 4, 4).contiguous(), mean, vector(), training=True)
+    assert torch.equal(mean, vector())
+
+
+def dual_tangent(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.sin()))).tangent
+
+
+TRANSFORMS = {
+    "vmap": lambda f, x: torch.vmap(f)(x.contiguous()[None]),
+    "grad": lambda f, x: torch.func.grad(lambda x: f(x).sin().sum())(x),
+    "forward mode": dual_tangent,
+    "compile": lambda f, x: torch.compile(f, backend="eager", fullgraph=True)(x),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_transforms_see_pytorchs_operators(transform, launches):
+    x = images(2, 8, 4, 4)
+    assert_close(transform(lambda x: both(H, x), x), transform(lambda x: both(F, x), x))
+    assert not launches
+
+
+def test_batched_gradients(triton_backend):
+    x, grads = images(2, 8, 4, 4, grad=True), torch.randn(3, 2, 8, 2, 2, device=DEVICE)
+    assert_close(*(torch.autograd.grad(both(f, x), x, grads, is_grads_batched=True) for f in (H, F)))
+
+
+def test_gradgradcheck():
+    x, shortcut = (images(2, 2, 4, 4, dtype=torch.float64, grad=True) for _ in range(2))
+
+    def fused(x, shortcut):
+        return H.max_pool2d(H.batch_norm_act(x, None, None, training=True, residual=shortcut), 2)
+
+    assert torch.autograd.gradgradcheck(fused, (x, shortcut), nondet_tol=1e-12)
+
+
+def test_an_empty_batch_works(triton_backend):
+    x, mean = images(0, 8, 4, 4, grad=True), vector()
+    y = H.max_pool2d(H.batch_norm_act(x, mean, vector(), training=True), 2)
+    y.sum().backward()
+    assert (y.shape, x.grad.shape) == ((0, 8, 2, 2), x.shape)
+    assert torch.equal(mean, vector())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_changes_no_dtype(dtype, triton_backend):
+    x = images(2, 8, 4, 4, dtype=dtype)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        found, expected = both(H, x), both(F, x)
+    assert found.dtype == expected.dtype
+    torch.testing.assert_close(found, both(F, x.cpu().double()).to(found))
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+def test_activations(activation, triton_backend):
+    x, shortcut = images(2, 8, 4, 4), images(2, 8, 4, 4).contiguous()
+    expected = F.batch_norm(x, vector(), vector()) + shortcut
+    expected = getattr(F, activation)(expected) if activation else expected
+    found = H.batch_norm_act(x, vector(), vector(), activation=activation, residual=shortcut)
+    torch.testing.assert_close(found, expected, check_stride=True)
+
+
+@pytest.mark.parametrize("activation", ["reloo", F.relu])
+def test_an_unknown_activation_is_refused_before_statistics_move(activation):
+    mean = vector()
+    with pytest.raises(ValueError, match="activation must be"):
+        H.batch_norm_act(images(2, 8, 4, 4), mean, vector(), training=True, activation=activation)
+    assert torch.equal(mean, vector())
+
+
+def test_a_residual_broadcasts():
+    x, shortcut = images(2, 8, 4, 4), images(1, 8, 1, 1)
+    assert_close(
+        H.batch_norm_act(x, vector(), vector(), residual=shortcut),
+        (F.batch_norm(x, vector(), vector()) + shortcut).relu(),
+    )
+
+
+def test_momentum_may_change_between_calls(triton_backend):
+    x, ours, stock = images(2, 8, 4, 4), (vector(), vector()), (vector(), vector())
+    for momentum in (1, 0.5, 1 / 3, 0):
+        H.batch_norm(x * momentum + 1, *ours, training=True, momentum=momentum)
+        F.batch_norm(x * momentum + 1, *stock, training=True, momentum=momentum)
+        assert_close(ours, stock)
+
+
+def saved_bytes(function):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda _: None):
+        function()
+    return sum(sizes)
+
+
+def test_max_pool_saves_a_byte_an_output(triton_backend):
+    x = images(2, 8, 4, 4, grad=True)
+    assert saved_bytes(lambda: H.max_pool2d(x, 2)) == 2 * 8 * 2 * 2
+
+
+def test_max_pool_writes_no_index_unless_a_gradient_is_needed(triton_backend, monkeypatch):
+    written = []
+    monkeypatch.setattr("hotops.runtime.launch.Launch.__call__", lambda _, tensors: written.append(tensors[1:]))
+    H.max_pool2d(images(2, 8, 4, 4), 2)
+    with torch.no_grad():
+        H.max_pool2d(images(2, 8, 4, 4, grad=True), 2)
+    assert [[tensor is not None for tensor in each] for each in written] == [[True, False, False]] * 2
+
+
+def test_a_residual_costs_a_bit_an_element(triton_backend):
+    x = images(2, 8, 4, 4, grad=True)
+    plain, fused = (
+        saved_bytes(lambda r=r: H.batch_norm_act(x, None, None, training=True, residual=r)) for r in (None, x)
+    )
+    assert fused - plain == x.numel() // 8
+
+
+def test_saved_tensors_may_come_back_in_another_layout(triton_backend):
+    x = images(2, 8, 4, 4, grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda t: t):
+        y = both(H, x)
+    assert_close(*(torch.autograd.grad(each.sin().sum(), x) for each in (y, both(F, x))))
+
+
+def test_backward_belongs_to_its_own_forward(triton_backend):
+    inputs = [images(*shape, grad=True) for shape in [(2, 8, 4, 6), (3, 8, 6, 4), (2, 8, 4, 6)]]
+    assert_close(*(torch.autograd.grad(sum(both(f, x).sin().sum() for x in inputs), inputs) for f in (H, F)))
+
+
+def test_changing_a_saved_input_is_an_error(triton_backend):
+    x = images(2, 8, 4, 4, grad=True) * 1
+    y = H.batch_norm(x, None, None, training=True)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("forward", "backward"), [("triton", "torch"), ("torch", "triton")])
+def test_backward_keeps_the_backend_of_its_forward(forward, backward, recompute, launches):
+    x = images(2, 8, 4, 4, grad=True)
+    with hotops.backend(forward):
+        y = checkpoint(both, H, x, use_reentrant=False) if recompute else both(H, x)
+    launches.clear()
+    with hotops.backend(backward):
+        grad = torch.autograd.grad(y.sin().sum(), x)
+    assert bool(launches) == (forward == "triton")
+    assert_close(grad, torch.autograd.grad(both(F, x).sin().sum(), x))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_windows(seed):
+    draw = random.Random(seed)
+
+    def pair(low, high):
+        return draw.randint(low, high), draw.randint(low, high)
+
+    kernel = pair(1, 4)
+    window = (
+        kernel,
+        pair(1, 4),
+        tuple(draw.randint(0, k // 2) for k in kernel),
+        pair(1, 1 + seed % 3),
+        seed % 2 == 0,
+        True,
+    )
+    x = images(2, draw.choice([2, 5, 8]), *pair(2, 11)).round()
+    expected = outcome(F.max_pool2d, x.cpu().contiguous(), *window)
+    if isinstance(expected[0], type):
+        assert outcome(H.max_pool2d, x, *window)[0] is expected[0]
+        return
+    with hotops.backend("triton"):
+        y, indices = H.max_pool2d(x.requires_grad_(), *window)
+    grad = torch.randn_like(y)
+    gathered = torch.zeros_like(x).flatten(2).scatter_add(2, indices.flatten(2), grad.flatten(2)).view(x.shape)
+    torch.testing.assert_close((y.cpu(), indices.cpu()), expected, rtol=0, atol=0)
+    torch.testing.assert_close(torch.autograd.grad(y, x, grad)[0], gathered)

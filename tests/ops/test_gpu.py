@@ -1,0 +1,123 @@
+"""What only a GPU can show."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import hotops.functional as H
+from hotops.ops import reference
+from hotops.ops.norm.function import BATCH_NORM
+from hotops.ops.suites import Maker
+from tests.support import DEVICE, assert_close, images, needs_gpu, python
+
+pytestmark = [needs_gpu, pytest.mark.usefixtures("triton_backend")]
+
+
+def step(x, shortcut):
+    y = H.max_pool2d(H.batch_norm_act(x, None, None, training=True, residual=shortcut), 3, 2, 1)
+    return y, *torch.autograd.grad(y, (x, shortcut), y.detach())
+
+
+def needs_gib(gib):
+    if torch.cuda.mem_get_info()[0] < gib << 30:
+        pytest.skip(f"needs {gib} GiB of GPU memory")
+
+
+@pytest.mark.parametrize(
+    "shape", [(32, 64, 56, 57), (7, 200, 61, 47), (64, 1000, 13, 11), (300, 3, 64, 64), (8, 520, 28, 28)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_batch_norm_on_grids_that_fill_the_gpu(shape, dtype):
+    make = Maker(DEVICE, dtype)
+    mean, variance, weight, bias = (make.normal(shape[1], dtype=torch.float32).abs() for _ in range(4))
+    x, shortcut, *grads = (make.images(*shape) for _ in range(4))
+    leaves = [each.requires_grad_() for each in (x.add_(30), weight, bias, shortcut)]
+    args = leaves[0], mean, variance, *leaves[1:3], True, 0.1, 1e-5, True, leaves[3], None, True
+    candidates = BATCH_NORM.candidates(BATCH_NORM.problem(*args))
+    results = [reference.evaluate(run, reference.map_tensors(torch.clone, args), grads) for run in candidates.values()]
+
+    *ours, stock = reference.errors_on_device(BATCH_NORM.stock, args, grads, results)
+
+    for errors in ours:
+        assert all(
+            error <= reference.tolerance(stock[name], results[0][name].dtype) for name, error in errors.items()
+        ), (errors, stock)
+
+
+def test_results_repeat_bit_for_bit():
+    x, shortcut = (images(64, 96, 28, 28, dtype=torch.bfloat16, grad=True) for _ in range(2))
+    first = step(x, shortcut)
+    for _ in range(200):
+        assert all(map(torch.equal, step(x, shortcut), first))
+
+
+def test_more_than_2_to_the_31_elements():
+    needs_gib(40)
+    x = Maker(DEVICE, torch.bfloat16).images(190, 64, 64, 2933).requires_grad_()
+    last = x[-1:].detach().clone().requires_grad_()
+    statistics = torch.zeros(64, device=DEVICE), torch.ones(64, device=DEVICE)
+
+    def run(library, x):
+        y = library.max_pool2d(library.batch_norm(x, *statistics), 2)
+        return y[-1].clone(), torch.autograd.grad(y, x, y.detach())[0][-1].clone()
+
+    torch.testing.assert_close(run(H, x), run(F, last))
+
+    with torch.no_grad():
+        x[-1] += 190
+    y = H.batch_norm(x, *statistics, training=True, momentum=1.0)
+    torch.testing.assert_close(statistics[0], torch.ones_like(statistics[0]), rtol=0, atol=0.01)
+    torch.testing.assert_close(statistics[1], torch.full_like(statistics[1], 190), rtol=0.01, atol=0)
+    grad = torch.autograd.grad(y, x, y.detach())[0]  # rescaling the output is what normalising undoes
+    assert y[-1].float().mean().item() == pytest.approx(189**0.5, rel=0.01)
+    assert grad[-1].abs().max() < 0.01
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 2, 600_000), (1, 8, 600_000, 2), (70_000, 8, 2, 2), (2, 70_000, 2, 2)])
+def test_extreme_proportions(shape):
+    x = images(*shape, grad=True)
+    ours, stock = H.max_pool2d(x, 2), F.max_pool2d(x.cpu(), 2).to(DEVICE)
+    assert torch.equal(ours, stock)
+    assert torch.equal(*(torch.autograd.grad(y, x, stock.detach())[0] for y in (ours, stock)))
+    assert_close(
+        H.batch_norm(x, None, None, training=True).cpu(),
+        F.batch_norm(x.cpu().double(), None, None, training=True).float(),
+    )
+
+
+def test_kernels_run_on_the_current_stream():
+    x, shortcut = (images(64, 64, 28, 28, grad=True) for _ in range(2))
+    expected = step(x, shortcut)
+    late, stream = torch.zeros_like(x), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)
+        found = step(late.copy_(x.detach()).requires_grad_(), shortcut)
+    stream.synchronize()
+    assert all(map(torch.equal, found, expected))
+
+
+def test_the_first_call_may_be_inside_graph_capture():
+    script = """
+import torch
+from tests.ops.test_gpu import images, step
+with torch.cuda.stream(torch.cuda.Stream()):
+    x, shortcut = (images(64, 64, 28, 28, grad=True) for _ in range(2))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        captured = step(x, shortcut)
+    for _ in range(3):
+        x.detach().normal_()
+        graph.replay()
+        assert all(map(torch.equal, captured, step(x, shortcut)))
+"""
+    run = python("-c", script, HOTOPS_BACKEND="triton")
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_kernels_run_on_the_tensors_device():
+    x, shortcut = (images(64, 64, 28, 28, grad=True) for _ in range(2))
+    moved = [each.detach().to("cuda:1").requires_grad_() for each in (x, shortcut)]
+    for _ in range(2):
+        torch.testing.assert_close(step(*moved), step(x, shortcut), check_device=False)

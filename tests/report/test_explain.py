@@ -1,0 +1,47 @@
+import copy
+import json
+
+import torch
+from torch import nn
+
+import hotops
+from tests.support import NET_FORWARD, Net, images, twins
+
+
+def rows(report, *columns):
+    return [tuple(call[column] for column in columns) for call in json.loads(report.to_json())["calls"]]
+
+
+def test_each_layer_is_named_with_what_ran_it(launches, triton_backend):
+    report = hotops.explain(twins(Net())[0], images(), gain=2.0)
+    assert rows(report, "layer", "operator", "input", "runs") == [
+        ("stem.1", "max_pool2d", "2x8x6x6 float32", "triton"),
+        ("stem.2", "batch_norm+relu", "2x8x3x3 float32", "triton-columns"),
+        ("block.norm", "batch_norm+add+relu", "2x8x3x3 float32", "triton-columns"),
+    ]
+    assert str(report).startswith("Net: hotops' kernels run 3 of 3 operator calls.")
+    assert launches == NET_FORWARD
+
+
+def test_a_fall_back_has_its_reason_and_advice():
+    report = hotops.explain(Net().to(images().device), images().contiguous())
+    assert set(rows(report, "runs", "reason")) == {("torch", "the input is not channels-last")}
+    assert "memory_format=torch.channels_last" in str(report)
+
+
+def test_layers_outside_the_graph_are_listed():
+    model = Net()
+    model.block.norm.momentum = None
+    assert "(as with momentum=None): " in str(hotops.explain(twins(model)[0], images()))
+
+
+def test_nothing_changes():
+    _, model = twins(nn.Sequential(nn.Dropout(inplace=True), Net()))
+    x = images(grad=True) * 2
+    before = copy.deepcopy(model.state_dict()), x.detach().clone(), torch.get_rng_state()
+    kind = type(model)
+
+    assert len(rows(hotops.explain(model, x), "layer")) == 3
+
+    torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
+    assert type(model) is kind

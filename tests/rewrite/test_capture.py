@@ -1,0 +1,293 @@
+"""Ordinary uses of a model that capturing its graph could break."""
+
+import copy
+import inspect
+import io
+import pickle
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
+
+import hotops
+from hotops.rewrite import backend
+from tests.support import DEVICE, NET_BACKWARD, NET_FORWARD, Net, assert_close, assert_same_step, images, twins
+
+pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs captured so far."""
+    seen = []
+    monkeypatch.setattr(backend, "PATTERNS", (*backend.PATTERNS, seen.append))
+    return seen
+
+
+def test_the_model_is_changed_in_place_and_looks_the_same(launches):
+    model = Net().to(DEVICE, memory_format=torch.channels_last)
+    stock, parameters = copy.deepcopy(model), list(model.parameters())
+
+    assert hotops.accelerate(hotops.accelerate(model)) is model
+
+    assert isinstance(model, Net)
+    assert (repr(model), vars(model).keys()) == (repr(stock), vars(stock).keys())
+    assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert_same_step(stock, model, images(), lambda model, x: model(x=x, gain=2.0))
+    assert launches == NET_FORWARD + NET_BACKWARD
+
+
+def test_restore(launches):
+    stock, ours = twins(Net())
+    assert hotops.restore(hotops.restore(ours)) is ours
+    assert type(ours) is Net
+    assert_same_step(stock, ours, images())
+    assert not launches
+
+
+def test_restore_after_something_else_has_subclassed_the_model(launches):
+    _, ours = twins(nn.BatchNorm2d(3))
+    parametrize.register_parametrization(ours, "weight", nn.Identity())
+    hotops.restore(ours)(images())
+    assert not launches
+
+
+@pytest.mark.parametrize("function", [hotops.accelerate, hotops.restore, hotops.explain])
+def test_only_modules_are_taken(function):
+    with pytest.raises(TypeError, match="Module, not function"):
+        function(lambda x: x)
+
+
+def test_many_models_of_one_class(launches):
+    for width in range(1, 13):
+        twins(nn.Sequential(nn.BatchNorm2d(width), nn.ReLU()))[1](images(2, width, 2, 2))
+    assert launches == ["forward_by_columns"] * 12
+
+
+def test_one_model_in_more_than_eight_states(launches, graphs):
+    _, ours = twins(nn.Sequential(nn.BatchNorm2d(3), nn.ReLU()))
+    for training in (True, False):
+        for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+            for dtype in (torch.float32, torch.bfloat16):
+                with mode():
+                    ours.train(training)(images(dtype=dtype))
+    assert len(graphs) > 8
+    assert launches == ["forward_by_columns"] * 6 + ["normalize_by_running"] * 6
+
+
+def test_varying_sizes_stop_being_captured(launches, graphs):
+    stock, ours = twins(Net())
+    for shape in [(2, 3, 8, 8), (3, 3, 10, 12), (4, 3, 9, 14), (5, 3, 13, 11)]:
+        assert_same_step(stock, ours, images(*shape))
+    assert len(graphs) == 2
+    assert launches == (NET_FORWARD + NET_BACKWARD) * 4
+
+
+def test_autocast(launches):
+    stock, ours = twins(Net())
+    x = images()
+    with torch.autocast(DEVICE.type, torch.float16):
+        found, expected = ours(x), stock(x)
+    torch.testing.assert_close(found, expected, rtol=5e-3, atol=5e-3, check_stride=True)
+    assert launches == NET_FORWARD
+
+
+def test_hooks_added_and_removed_after_the_first_call(launches):
+    stock, ours = twins(Net())
+    assert_same_step(stock, ours, images())
+    seen = []
+    handles = [m.block.norm.register_forward_hook(lambda _, __, y: seen.append(y.clone())) for m in (stock, ours)]
+    assert_same_step(stock, ours, images())
+    for handle in handles:
+        handle.remove()
+    assert_same_step(stock, ours, images())
+    assert len(seen) == 2
+    assert_close(*seen)
+    assert launches == (NET_FORWARD + NET_BACKWARD) * 3
+
+
+def test_a_changed_momentum_is_seen(launches):
+    stock, ours = twins(Net())
+    for momentum in (0.1, 0.5, 0.25, 0.75):
+        stock.block.norm.momentum = ours.block.norm.momentum = momentum
+        assert_same_step(stock, ours, images())
+    assert launches == (NET_FORWARD + NET_BACKWARD) * 4
+
+
+def test_a_cumulative_average():
+    model = Net()
+    model.block.norm.momentum = None
+    stock, ours = twins(model)
+    for _ in range(3):
+        assert_same_step(stock, ours, images())
+
+
+def test_an_outer_compiler_gets_the_whole_stock_graph(launches):
+    stock, ours = twins(Net())
+    targets = []
+
+    def compiler(graph, inputs):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph.forward
+
+    assert_same_step(
+        stock, ours, images(), lambda m, x: torch.compile(m, backend=compiler, fullgraph=True)(x) if m is ours else m(x)
+    )
+    assert targets.count(nn.functional.batch_norm) == 2
+    assert not launches
+
+
+EXPORTERS = {
+    "jit.trace": lambda model, x: torch.jit.trace(model, x),
+    "jit.script": lambda model, x: torch.jit.script(model),
+    "fx": lambda model, x: torch.fx.symbolic_trace(model),
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+}
+
+
+@pytest.mark.parametrize("export", EXPORTERS.values(), ids=EXPORTERS)
+def test_tracers_and_exporters(export, launches):
+    stock, ours = twins(Net().block.eval())
+    exported, x = export(ours, images(2, 8, 4, 4)), images(2, 8, 4, 4)
+    launches.clear()  # torch.jit.trace checks itself with an ordinary call
+    assert_close(exported(x), stock(x))
+    assert not launches
+
+
+class Picky(Net):
+    def forward(self, x):
+        y = self.stem(x)
+        if x.shape[2] == 5:
+            raise ValueError("not five")
+        return self.block(y)
+
+
+class Broken(Net):
+    def forward(self, x):
+        y = self.stem(x)
+        torch._dynamo.graph_break()
+        return self.block(y).reshape(-1, 72)
+
+
+@pytest.mark.parametrize(("model", "shape"), [(Net, (2, 4, 8, 8)), (Picky, (2, 3, 5, 5)), (Broken, (2, 3, 5, 5))])
+def test_bad_input_raises_pytorchs_error_and_harms_nothing(model, shape, launches, capfd):
+    stock, ours = twins(model())
+    bad, errors = images(*shape), []
+    for each in (stock, ours):
+        with pytest.raises((RuntimeError, ValueError)) as caught:
+            each(bad)
+        errors.append((caught.type, str(caught.value)))
+    assert errors[1] == errors[0]
+    assert "Traceback" not in capfd.readouterr().err
+
+    launches.clear()
+    assert_same_step(stock, ours, images())
+    assert launches == NET_FORWARD + NET_BACKWARD
+
+
+def test_a_failed_rewrite_warns_once_and_runs_the_original(monkeypatch, launches):
+    monkeypatch.setattr(backend, "PATTERNS", (lambda graph: 1 / 0,))
+    stock, ours = twins(Net())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_same_step(stock, ours, images())
+    assert ["ZeroDivisionError" in str(each.message) for each in caught if "hotops" in str(each.message)] == [True]
+    assert not launches
+
+
+def test_what_cannot_be_captured_is_returned_with_a_warning():
+    scripted = torch.jit.script(nn.ReLU())
+    with pytest.warns(RuntimeWarning, match="TorchScript"):
+        assert hotops.accelerate(scripted) is scripted
+
+
+def through_torch_save(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), through_torch_save])
+def test_copies_are_accelerated_and_separate(duplicate, launches):
+    stock, ours = twins(Net())
+    assert_same_step(stock, duplicate(ours), images())
+    assert launches == NET_FORWARD + NET_BACKWARD
+    assert ours.block.norm.num_batches_tracked == 0
+
+
+def test_pickles_name_nothing_private():
+    stored = pickle.dumps(hotops.accelerate(nn.ReLU()), protocol=2)
+    assert stored.count(b"hotops") == stored.count(b"chotops\naccelerate\n") == 1
+
+
+def test_a_replica_runs_its_own_parameters(launches):
+    stock, ours = twins(nn.BatchNorm2d(3))
+    replica = ours._replicate_for_data_parallel()
+    replica.weight, replica.bias = ours.weight * 2, ours.bias + 1
+    x = images()
+    assert_close(replica(x), stock(x) * 2 + 1)
+    assert launches == ["forward_by_columns"]
+
+
+def test_data_parallel(launches):
+    stock, ours = twins(Net())
+    assert_same_step(stock, ours, images(), lambda model, x: nn.DataParallel(model, [0])(x))
+    assert launches == NET_FORWARD + NET_BACKWARD
+
+
+def test_calling_forward_directly(launches):
+    assert_same_step(*twins(Net()), images(), lambda model, x: model.forward(x))
+    assert launches == NET_FORWARD + NET_BACKWARD
+
+
+def test_threads_capture_side_by_side(graphs):
+    pairs, x = [twins(Net()) for _ in range(3)], images()
+    limit = torch._dynamo.config.recompile_limit
+
+    def run(pair):
+        with hotops.backend("triton" if DEVICE.type == "cuda" else "torch"):  # the interpreter is for one thread
+            assert_close(pair[1](x), pair[0](x))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, pairs))
+    assert len(graphs) == 3
+    assert torch._dynamo.config.recompile_limit == limit
+
+
+class Checkpointed(Net):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.reentrant = reentrant
+        self.block = nn.Sequential(nn.Dropout(), self.block)
+
+    def forward(self, x):
+        return checkpoint(self.block, self.stem(x), use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_really_recomputes(reentrant, launches):
+    stock, ours = twins(Checkpointed(reentrant))
+    for _ in range(2):
+        assert_same_step(stock, ours, images())
+    assert ours.block[1].norm.num_batches_tracked == 4
+    assert launches == [*NET_FORWARD, "forward_by_columns", *NET_BACKWARD] * 2
+
+
+def test_checkpointing_around_the_model(launches, graphs):
+    stock, ours = twins(Net())
+    for _ in range(2):
+        assert_same_step(stock, ours, images(), lambda model, x: checkpoint(model, x, use_reentrant=False))
+    assert launches == (NET_FORWARD * 2 + NET_BACKWARD) * 2
+    assert len(graphs) == 1
+
+
+def test_converting_to_sync_batch_norm_keeps_the_activation():
+    stock, ours = twins(Net().eval())
+    assert_close(*(nn.SyncBatchNorm.convert_sync_batchnorm(m)(x) for x in [images()] for m in (ours, stock)))

@@ -1,0 +1,134 @@
+"""Each spelling is fused as far as nobody could tell, and no further."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from hotops.ops.norm.function import BATCH_NORM
+from hotops.ops.norm.problem import Call
+from tests.support import assert_same_step, images, twins
+
+pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
+
+
+class Layers(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.a, self.b, self.body = nn.BatchNorm2d(3), nn.BatchNorm2d(3), body
+
+    def forward(self, x):
+        return self.body(self, x * 1, x.cos())
+
+
+def in_place_into_norm(m, x, r):
+    y = m.a(x)
+    y += r
+    return y.relu_()
+
+
+def in_place_into_residual(m, x, r):
+    r += m.a(x)
+    return r.relu(), r
+
+
+def norm_escapes(m, x, r):
+    y = m.a(x)
+    return y.relu(), y
+
+
+def sum_escapes(m, x, r):
+    y = m.a(x) + r
+    return y.relu(), y
+
+
+def statistics_read_between(m, x, r):
+    y = m.a(x)
+    return (y + r * m.a.running_mean.mean()).relu()
+
+
+def residual_changed_between(m, x, r):
+    y = m.a(x) + r
+    r += 1
+    return y.relu(), r
+
+
+def grad_mode_changed_between(m, x, r):
+    y = m.a(x)
+    with torch.no_grad():
+        y = y.relu()
+    return y * r
+
+
+def two_users(m, x, r):
+    y = m.a(x).relu()
+    return (m.b(y * r) + y).relu()
+
+
+def two_users_one_in_place(m, x, r):
+    y = m.a(x)
+    doubled = y * 2
+    y += r
+    return y * doubled
+
+
+def two_users_one_a_view(m, x, r):
+    y = m.a(x)
+    y[0].mul_(2)
+    return y * r
+
+
+NORMS = {
+    "F.relu": (lambda m, x, r: F.relu(m.a(x)), ["relu"]),
+    "F.relu in place": (lambda m, x, r: F.relu(m.a(x), inplace=True), ["relu"]),
+    "torch.relu": (lambda m, x, r: torch.relu(input=m.a(x)), ["relu"]),
+    "F.relu_": (lambda m, x, r: F.relu_(m.a(x)), ["relu"]),
+    "other activation": (lambda m, x, r: F.silu(m.a(x)), [""]),
+    "residual": (lambda m, x, r: (m.a(x) + r).relu(), ["add relu"]),
+    "residual first": (lambda m, x, r: torch.add(r, m.a(x)).relu(), ["add relu"]),
+    "residual is the input": (lambda m, x, r: m.a(x).add(x), ["add"]),
+    "two norms": (lambda m, x, r: (m.a(x) + m.b(r)).relu(), ["", "add relu"]),
+    "one norm twice": (lambda m, x, r: (m.a(x) + m.a(r)).relu(), ["", "add relu"]),
+    "scaled residual": (lambda m, x, r: torch.add(m.a(x), r, alpha=2).relu(), [""]),
+    "scalar": (lambda m, x, r: (m.a(x) + 1).relu(), [""]),
+    "broadcast": (lambda m, x, r: (r[:1] + m.a(x)).relu(), [""]),
+    "promotion": (lambda m, x, r: (r.double() + m.a(x)).relu(), [""]),
+    "residual first, in another layout": (lambda m, x, r: r.contiguous() + m.a(x), [""]),
+    "in place into the norm": (in_place_into_norm, ["add relu"]),
+    "in place into the residual": (in_place_into_residual, [""]),
+    "norm escapes": (norm_escapes, [""]),
+    "sum escapes": (sum_escapes, ["add"]),
+    "statistics read between": (statistics_read_between, [""]),
+    "residual changed between": (residual_changed_between, ["add"]),
+    "grad mode changed between": (grad_mode_changed_between, [""]),
+    "two users": (two_users, ["relu fork", "add relu"]),
+    "two users, one in place": (two_users_one_in_place, [""]),
+    "two users, one a view": (two_users_one_a_view, [""]),
+}
+
+
+@pytest.mark.parametrize(("body", "expected"), NORMS.values(), ids=NORMS)
+def test_batch_norm(body, expected, monkeypatch):
+    calls, choose = [], BATCH_NORM.choose
+    monkeypatch.setattr(BATCH_NORM, "choose", lambda args: calls.append(Call(*args)) or choose(args))
+
+    assert_same_step(*twins(Layers(body)), images(2, 3, 4, 4))
+
+    fused = [["add"] * (call.residual is not None) + ["relu"] * call.relu + ["fork"] * call.fork for call in calls]
+    assert list(map(" ".join, fused)) == expected
+    assert all(call.batches is not None for call in calls)
+
+
+POOLS = {
+    "keywords": lambda m, x, r: F.max_pool2d(input=x, ceil_mode=True, kernel_size=3),
+    "torch": lambda m, x, r: torch.max_pool2d(x, [2, 3], [], 1),
+    "indices": lambda m, x, r: F.max_pool2d(x, 2, return_indices=True),
+    "with_indices": lambda m, x, r: F.max_pool2d_with_indices(x, 2),
+    "global": lambda m, x, r: F.max_pool2d(x, x.shape[2:]),
+}
+
+
+@pytest.mark.parametrize("body", POOLS.values(), ids=POOLS)
+def test_max_pool(body, launches):
+    assert_same_step(*twins(Layers(body)), images(2, 3, 4, 4))
+    assert launches == ["max_forward", "max_backward_by_cell"]

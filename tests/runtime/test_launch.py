@@ -1,0 +1,102 @@
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from hotops.runtime import launch as launching
+from hotops.runtime.jit import probe
+from hotops.runtime.launch import Launch
+from tests.support import DEVICE, needs_gpu, python
+
+
+class FakeKernel:
+    """Stands in for a compiled `probe`, and notes the route of each launch."""
+
+    arg_names = probe.arg_names
+
+    def __init__(self, direct_gain=1.0):
+        self.routes, self.tensors, self.direct_gain = [], {}, direct_gain
+
+    def __getitem__(self, grid):
+        def ordinary(source, absent, out, gain, size, **_):
+            self.routes.append("ordinary")
+            self.tensors |= {source.data_ptr(): source, out.data_ptr(): out}
+            out.copy_(source * gain + size)
+            return SimpleNamespace(run=self.direct, function=None, packed_metadata=None)
+
+        return ordinary
+
+    def direct(self, *args):
+        self.routes.append("direct")
+        source, _, out, gain, size, _ = args[9:]
+        self.tensors[out].copy_(self.tensors[source] * gain * self.direct_gain + size)
+
+
+@pytest.fixture
+def unproven(monkeypatch):
+    monkeypatch.setattr(launching, "_direct_verdict", None)
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch, unproven):
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
+
+
+def run(kernel, device, offsets):
+    launch = Launch(kernel, device, (2,), warps=1, size=5, BLOCK=16)
+    source, out = torch.arange(33.0, device=device), torch.empty(32, device=device)
+    for gain, offset in enumerate(offsets):
+        launch((source[offset : offset + 32], None, out), float(gain))
+        assert torch.equal(out, source[offset : offset + 32] * gain + 5)
+    return launch
+
+
+def test_aligned_launches_go_direct_once_proven(fake_gpu, monkeypatch):
+    monkeypatch.setattr("hotops.runtime.jit.probe", FakeKernel())
+    kernel = FakeKernel()
+    run(kernel, torch.device("cpu"), offsets=[1, 0, 0, 1, 0])
+    assert kernel.routes == ["ordinary", "ordinary", "direct", "ordinary", "direct"]
+
+
+@pytest.mark.parametrize("direct_gain", [2.0, None], ids=["wrong values", "raises"])
+def test_a_failed_self_check_falls_back_with_one_warning(direct_gain, fake_gpu, monkeypatch, caplog):
+    monkeypatch.setattr("hotops.runtime.jit.probe", FakeKernel(direct_gain))
+    kernel = FakeKernel(direct_gain)
+    with caplog.at_level(logging.WARNING, "hotops"):
+        run(kernel, torch.device("cpu"), offsets=[0, 0, 0])
+    assert kernel.routes == ["ordinary"] * 3
+    assert ["ordinary launch" in message for message in caplog.messages] == [True]
+
+
+@needs_gpu
+def test_the_direct_launch_works_with_this_triton(unproven):
+    assert run(probe, DEVICE, offsets=[0, 0, 1, 0])._direct
+
+
+def test_varying_sizes_compile_nothing_new():
+    script = """
+import torch, triton, hotops, hotops.functional as H
+from hotops.runtime import device
+from hotops.runtime.launch import Launch
+from tests.ops.cross_compile import pretend
+
+pretend("sm_90")
+kernels = set()
+Launch.__call__ = lambda self, tensors, *scalars: kernels.add(
+    self.kernel.warmup(*tensors, *scalars, grid=self.grid, **self.fixed, **self.options).hash)
+
+def count_after(*sizes):
+    for n, h, w in sizes:
+        x = torch.randn(n, h, w, 64).permute(0, 3, 1, 2).requires_grad_()
+        H.max_pool2d(H.batch_norm_act(x, None, None, training=True), 3, 2, 1).sum().backward()
+    return len(kernels)
+
+with hotops.backend("triton"):
+    print(count_after((2, 9, 9), (3, 99, 99)))
+    print(count_after((1, 2, 2), (16, 16, 32), (1, 1, 7), (5, 224, 33), (32, 64, 64)))
+"""
+    run = python("-c", script)
+    assert run.stdout.split() == ["10", "10"], run.stderr
