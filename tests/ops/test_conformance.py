@@ -5,6 +5,7 @@ import torch
 
 from hotops.ops import reference
 from hotops.ops.suites import Maker, suites
+from hotops.runtime.layouts import aligned
 from hotops.tuning.operator import PYTORCH
 from tests.support import DEVICE
 
@@ -23,10 +24,14 @@ def combinations(cases=lambda suite: suite.cases, dtypes=lambda case: case.dtype
     ]
 
 
+def stock_outputs(suite, case, dtype):
+    x, *rest = case.build(Maker(DEVICE, dtype))
+    return reference.as_tuple(suite.operator.stock(aligned(x), *rest))
+
+
 def incoming_gradients(suite, case, dtype):
     make = Maker(DEVICE, dtype, seed=1)
-    outputs = reference.as_tuple(suite.operator.stock(*case.build(make)))
-    return [make.images(*output.shape) for output in outputs if output.requires_grad]
+    return [make.images(*output.shape) for output in stock_outputs(suite, case, dtype) if output.requires_grad]
 
 
 def second_order(run, args, grads):
@@ -74,8 +79,7 @@ def test_candidate_conforms(suite, case, dtype, name, launches):
     found = assert_conforms(suite, case, dtype, name, incoming_gradients(suite, case, dtype))
 
     assert bool(launches) == (name != PYTORCH)
-    stock = reference.as_tuple(suite.operator.stock(*case.build(Maker(DEVICE, dtype))))
-    for i, output in enumerate(stock):
+    for i, output in enumerate(stock_outputs(suite, case, dtype)):
         assert found[f"output {i}"].stride() == output.stride()
         assert found[f"output {i}"].requires_grad == output.requires_grad
 

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import hotops
 import hotops.functional as H
+from hotops.ops.norm.function import BATCH_NORM
+from hotops.runtime import device
 from tests.support import DEVICE, assert_close, images
 
 
@@ -278,3 +280,31 @@ def test_random_windows(seed):
     gathered = torch.zeros_like(x).flatten(2).scatter_add(2, indices.flatten(2), grad.flatten(2)).view(x.shape)
     torch.testing.assert_close((y.cpu(), indices.cpu()), expected, rtol=0, atol=0)
     torch.testing.assert_close(torch.autograd.grad(y, x, grad)[0], gathered)
+
+
+@pytest.mark.parametrize("rows", [105, 3000])
+def test_a_constant_channel_gives_exactly_its_bias(rows, triton_backend):
+    x, bias = torch.full((rows, 8), 3.3, device=DEVICE), torch.randn(8, device=DEVICE)
+    assert torch.equal(H.batch_norm(x, None, None, vector(), bias, training=True), bias.expand_as(x))
+
+
+def test_a_frozen_norm_reduces_nothing(launches, triton_backend):
+    H.batch_norm_act(images(2, 8, 4, 4, grad=True), vector(), vector(), vector(), vector()).sum().backward()
+    assert launches == ["normalize_by_running", "input_gradient"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((2, 64, 7, 7), "triton-1"),
+        ((8, 64, 32, 33), "triton-2"),
+        ((64, 64, 56, 56), "triton-3"),
+        ((64, 35, 56, 56), "torch"),
+    ],
+)
+def test_the_default_rule_on_an_h200(shape, expected, monkeypatch):
+    monkeypatch.setattr(device, "facts", lambda _: device.Facts(processors=132, nvidia=True))
+    monkeypatch.setattr(device, "interpreting", lambda: False)
+    monkeypatch.setattr(device, "obstacle", lambda _: None)
+    args = images(*shape, dtype=torch.bfloat16), None, None, None, None, True, 0.1, 1e-5, False, None, None, False
+    assert type(BATCH_NORM)().choose(args).name == expected

@@ -33,15 +33,8 @@ def test_batch_norm_on_grids_that_fill_the_gpu(shape, dtype):
     x, shortcut, *grads = (make.images(*shape) for _ in range(4))
     leaves = [each.requires_grad_() for each in (x.add_(30), weight, bias, shortcut)]
     args = leaves[0], mean, variance, *leaves[1:3], True, 0.1, 1e-5, True, leaves[3], None, True
-    candidates = BATCH_NORM.candidates(BATCH_NORM.problem(*args))
-    results = [reference.evaluate(run, reference.map_tensors(torch.clone, args), grads) for run in candidates.values()]
-
-    *ours, stock = reference.errors_on_device(BATCH_NORM.stock, args, grads, results)
-
-    for errors in ours:
-        assert all(
-            error <= reference.tolerance(stock[name], results[0][name].dtype) for name, error in errors.items()
-        ), (errors, stock)
+    for name, run in BATCH_NORM.candidates(BATCH_NORM.problem(*args)).items():
+        assert reference.faults_on_device(run, BATCH_NORM.stock, args, grads) == {}, name
 
 
 def test_results_repeat_bit_for_bit():

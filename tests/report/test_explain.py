@@ -16,8 +16,8 @@ def test_each_layer_is_named_with_what_ran_it(launches, triton_backend):
     report = hotops.explain(twins(Net())[0], images(), gain=2.0)
     assert rows(report, "layer", "operator", "input", "runs") == [
         ("stem.1", "max_pool2d", "2x8x6x6 float32", "triton"),
-        ("stem.2", "batch_norm+relu", "2x8x3x3 float32", "triton-columns"),
-        ("block.norm", "batch_norm+add+relu", "2x8x3x3 float32", "triton-columns"),
+        ("stem.2", "batch_norm+relu", "2x8x3x3 float32", "triton-1"),
+        ("block.norm", "batch_norm+add+relu", "2x8x3x3 float32", "triton-1"),
     ]
     assert str(report).startswith("Net: hotops' kernels run 3 of 3 operator calls.")
     assert launches == NET_FORWARD

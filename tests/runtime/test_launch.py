@@ -95,8 +95,8 @@ def count_after(*sizes):
     return len(kernels)
 
 with hotops.backend("triton"):
-    print(count_after((2, 9, 9), (3, 99, 99)))
+    print(count_after((2, 9, 9), (3, 99, 99), (20, 99, 99)))
     print(count_after((1, 2, 2), (16, 16, 32), (1, 1, 7), (5, 224, 33), (32, 64, 64)))
 """
     run = python("-c", script)
-    assert run.stdout.split() == ["10", "10"], run.stderr
+    assert run.stdout.split() == ["14", "14"], run.stderr

@@ -76,3 +76,18 @@ def errors_on_device(
 def tolerance(pytorch_error: float, dtype: torch.dtype) -> float:
     """The relative error allowed where PyTorch's own, in the same dtype, is `pytorch_error`."""
     return max(2 * pytorch_error, ULPS * torch.finfo(dtype).eps) if dtype.is_floating_point else 0.0
+
+
+def faults_on_device(run: Candidate, stock: Candidate, args: Arguments, grads: Sequence[Tensor]) -> dict[str, float]:
+    """The results of `run` whose error is beyond tolerance, with that error. Leaves `args` as they are."""
+    # Rounding decides on which side of ReLU's kink a value near zero falls, and either gradient is right.
+    ours, theirs = (
+        [y == 0 for y in as_tuple(each(*map_tensors(torch.clone, args))) if y.requires_grad] for each in (run, stock)
+    )
+    grads = [grad.clone().masked_fill_(a != b, 0) for grad, a, b in zip(grads, ours, theirs, strict=True)]
+
+    results = [evaluate(each, map_tensors(torch.clone, args), grads) for each in (run, stock)]
+    errors, pytorch = errors_on_device(stock, args, grads, results)
+    return {
+        name: error for name, error in errors.items() if not error <= tolerance(pytorch[name], results[0][name].dtype)
+    }

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,21 +98,13 @@ def _row(suite: Suite, case: Case, device: torch.device, rate: float, with_compi
         return args, [make.images(*output.shape) for output in outputs if output.requires_grad]
 
     args, grads = operands(0)
-    correct = _is_correct(operator, args, grads)
+    correct = not reference.faults_on_device(operator, operator.stock, args, grads)
     copies = min(CALLS, ceil_div(ROTATED_BYTES, args[0].nbytes)) if on_gpu else 1
     rotation = [(args, grads), *map(operands, range(1, copies))]
     times = _times(sides, rotation, device)
     forward, backward = (1e6 * size / rate for size in suite.traffic(args, grads[0]))
     workload = f"{case.name} {tuple(args[0].shape)}"
     return Row(operator.name, workload, operator.choose(args).name, correct, forward + backward, backward, times)
-
-
-def _is_correct(operator: Any, args: Arguments, grads: list[Tensor]) -> bool:
-    results = [
-        reference.evaluate(run, reference.map_tensors(torch.clone, args), grads) for run in (operator, operator.stock)
-    ]
-    ours, theirs = reference.errors_on_device(operator.stock, args, grads, results)
-    return all(ours[name] <= reference.tolerance(theirs[name], results[0][name].dtype) for name in ours)
 
 
 def _times(

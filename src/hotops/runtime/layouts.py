@@ -41,6 +41,11 @@ def with_strides(tensor: Tensor, strides: Shape) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy with the same strides if it is channels-last and starts off a 16-byte boundary."""
+    return tensor.clone() if tensor.data_ptr() % 16 and is_channels_last(tensor) else tensor
+
+
 def vector_width(channels: int) -> int:
     """How many channels one aligned access may take: at most 8, which is 16 bytes of halves."""
     return math.gcd(channels, 8)

@@ -60,9 +60,9 @@ class Operator(ABC, Generic[P]):
     def candidates(self, problem: P) -> dict[str, Candidate]:
         """Every implementation by name: the default kernel first, and `PYTORCH` among the rest."""
 
-    @abstractmethod
     def prefers_pytorch(self, problem: P) -> str | None:
         """The default rule: why PyTorch is faster than the default kernel here, or None."""
+        return None
 
     def describe(self, *args: Any) -> str:
         """What the call computes, for a report."""

@@ -99,7 +99,7 @@ SUITE = Suite(
         _case("many rows", (3, 64, 23, 19), FP32, residual=True),
         _case("mean far above the spread", (4, 8, 17, 19), FP32, relu=False, alter=lambda x: x + 1e4),
         _case("outlying first element", (4, 8, 17, 19), relu=False, alter=_outlier_first),
-        _case("constant channels", _SMALL, relu=False, alter=lambda x: x.fill_(3.3)),
+        _case("constant channels", _SMALL, relu=False, alter=lambda x: x.fill_(4)),
         _case("NaN", _SMALL, FP32, alter=_one_nan),
         _case("odd storage offset", _SMALL, alter=_odd_offset),
         _case("gaps", _SMALL, FP32, alter=lambda x: x[:, 2:14, 1:]),

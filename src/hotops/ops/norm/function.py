@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotops.ops.norm import differentiable
-from hotops.ops.norm.plans import Plan, plans
+from hotops.ops.norm.plans import Plan, plans, prefers_pytorch
 from hotops.ops.norm.problem import Call, Problem, problem_of
-from hotops.runtime.layouts import fingerprints, with_strides
+from hotops.runtime.layouts import aligned, fingerprints, with_strides
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply
 from hotops.tuning.operator import PYTORCH, Candidate, Operator
 
@@ -83,7 +83,7 @@ class _BatchNorm(torch.autograd.Function):
             residual = with_strides(residual, problem.strides)
         y = plan.new_image()
         table = plan.new_table() if problem.training or problem.differentiable else None
-        mask = plan.new_mask() if plan.saves_mask else None
+        mask = plan.new_mask() if problem.saves_mask else None
         plan.forward(
             (dense, residual, weight, bias, running_mean, running_var, batches, table, y, mask), float(momentum)
         )
@@ -117,7 +117,7 @@ class _BatchNorm(torch.autograd.Function):
         bias_grad = plan.new_vector() if needs_bias else None
         # The residual's gradient is the incoming one, unless there is a mask or a sum to apply first.
         computed = plan.new_image() if needs_residual and (problem.relu or other_grad is not None) else None
-        step = plan.backward((*needs, other_grad is not None))
+        step = plan.backward(needs, other_grad is not None)
         step((x, grad, other_grad, mask, table, x_grad, weight_grad, bias_grad, computed))
         return x_grad, weight_grad, bias_grad, grad if needs_residual and computed is None else computed, None
 
@@ -152,13 +152,16 @@ class _BatchNormOperator(Operator[Problem]):
         return tensors, training, type(training), type(momentum), eps, relu, torch.is_grad_enabled()
 
     def problem(self, *args: Any) -> Problem:
-        return problem_of(Call(*args), self.stock)
+        return problem_of(Call(*args), self._pytorch)
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
-        return {**{name: partial(_run, plan) for name, plan in plans(problem).items()}, PYTORCH: self.stock}
+        return {**{name: partial(_run, plan) for name, plan in plans(problem).items()}, PYTORCH: self._pytorch}
+
+    def _pytorch(self, x: Tensor, *rest: Any) -> Any:
+        return self.stock(aligned(x), *rest)  # cuDNN faults on a channels-last view at an odd offset
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
-        return None
+        return prefers_pytorch(problem)
 
 
 BATCH_NORM = _BatchNormOperator()

@@ -51,6 +51,11 @@ class Problem:
         return self.shape[1]
 
     @property
+    def saves_mask(self) -> bool:
+        """With a residual, backward cannot recompute ReLU's mask from the input, so it is saved as bits."""
+        return self.relu and self.residual and self.differentiable
+
+    @property
     def rows(self) -> int:
         return math.prod(self.shape) // self.channels
 

@@ -138,8 +138,5 @@ class _MaxPool2dOperator(Operator[Problem]):
         pytorch = partial(_pool_contiguous, problem.strides) if indices_matter else self.stock
         return {"triton": partial(_run, Plan(problem)), PYTORCH: pytorch}
 
-    def prefers_pytorch(self, problem: Problem) -> str | None:
-        return None
-
 
 MAX_POOL2D = _MaxPool2dOperator()

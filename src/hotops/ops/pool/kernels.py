@@ -72,6 +72,7 @@ def max_forward(
     p_h: Extent, p_w: Extent, d_h: Extent, d_w: Extent,
     UNROLL_H: tl.constexpr,
     UNROLL_W: tl.constexpr,
+    STAGES: tl.constexpr,
     VECTOR: tl.constexpr,
     PIXELS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -88,7 +89,7 @@ def max_forward(
     for row in tl.range(k_h, loop_unroll_factor=UNROLL_H):
         i = tl.minimum(tl.maximum(first_i, row), last_i)
         line = x + _offset(image, top + i * d_h, left, c, height, width, channels)
-        for column in tl.range(k_w, loop_unroll_factor=UNROLL_W):
+        for column in tl.range(k_w, loop_unroll_factor=UNROLL_W, num_stages=STAGES):
             j = tl.minimum(tl.maximum(first_j, column), last_j)
             value = tl.load(line + (j * d_w).to(tl.int64) * channels, c < channels).to(tl.float32)
             wins = (value > best) | (value != value)  # the first of equals, but the last NaN

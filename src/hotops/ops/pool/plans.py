@@ -95,14 +95,14 @@ class Plan:
         from hotops.runtime.jit import constant
 
         problem, window = self.problem, self._window()
-        unroll = {"UNROLL_H": 1, "UNROLL_W": 1}
+        loops = {"UNROLL_H": 1, "UNROLL_W": 1, "STAGES": 6}
         if self._unrolled:
-            unroll = {"UNROLL_H": window["k_h"], "UNROLL_W": window["k_w"]}
+            loops = {"UNROLL_H": window["k_h"], "UNROLL_W": window["k_w"], "STAGES": 1}
             window = {name: constant(value) for name, value in window.items()}
         pixels = problem.batch * problem.down.windows * problem.across.windows
         # A second pixel for each lane hides more latency, where the registers allow it.
         loads = 2 if problem.taps <= 9 and device.facts(problem.device).nvidia else 1
-        return self._launch(kernels.max_forward, pixels, loads, **window, **unroll)
+        return self._launch(kernels.max_forward, pixels, loads, **window, **loops)
 
     @cached_property
     def backward(self) -> Launch:

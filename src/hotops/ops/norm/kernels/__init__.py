@@ -1,11 +1,10 @@
 """Batch norm over a matrix with a row for each pixel and a column for each channel.
 
-A tall matrix takes three kernels in each direction. The first reduces the rows to a few partial
-results a channel, the second combines those in a fixed order, and the third sweeps the matrix again,
-last rows first, because those are still in L2. A short one takes a single kernel, whose programs own
-whole columns and do all three steps.
+Each direction has three steps. The first reduces the rows to a few partial results a channel, the
+second combines those in a fixed order, and the third sweeps the matrix again, last rows first, because
+those are still in L2. On smaller matrices, one kernel does the last two steps, or all three.
 
-                reduce                 combine                sweep           all three
+                reduce                 combine                sweep           two or three steps
     forward     partial_moments        combine_moments        normalize       forward_by_columns
     backward    partial_gradient_sums  combine_gradient_sums  input_gradient  backward_by_columns
 

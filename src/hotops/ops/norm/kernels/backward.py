@@ -63,6 +63,12 @@ def _sums(
 
 
 @triton.jit
+def _add_partials(partials: Pointer, c: tl.tensor, channels: int, splits: int, SPLITS: tl.constexpr) -> tl.tuple:
+    total, moment = tiles.load_partials(partials, c, channels, splits, SPLITS)
+    return tl.sum(total, 0, keep_dims=True), tl.sum(moment, 0, keep_dims=True)
+
+
+@triton.jit
 def _finish(
     total: tl.tensor,
     moment: tl.tensor,
@@ -124,12 +130,11 @@ def combine_gradient_sums(
     OVERLAP: tl.constexpr,
 ) -> None:
     admit_next_kernel(OVERLAP)
-    c = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    c = tiles.columns(tl.program_id(0) * COLUMNS, COLUMNS)
     entries = tiles.load_table(table, c, channels)
 
     await_previous_kernel(OVERLAP)
-    total, moment = tiles.load_partials(partials, c, channels, splits, SPLITS)
-    total, moment = tl.sum(total, 1, keep_dims=True), tl.sum(moment, 1, keep_dims=True)
+    total, moment = _add_partials(partials, c, channels, splits, SPLITS)
     tiles.store_channels(fit, _finish(total, moment, entries, weight_grad, bias_grad, rows, c, channels), c, channels)
 
 
@@ -180,6 +185,7 @@ def backward_by_columns(
     weight_grad: Pointer,
     bias_grad: Pointer,
     residual_grad: Pointer,
+    partials: Pointer,
     rows: int,
     vectors: int,
     TRAINING: tl.constexpr,
@@ -188,19 +194,29 @@ def backward_by_columns(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    """Each program combines its columns' `partials`, or reduces the columns itself, then sweeps its share."""
     channels = vectors * VECTOR
-    first_column = tl.program_id(0) * COLUMNS
+    first_column, splits = tl.program_id(0) * COLUMNS, tl.num_programs(1)
     c = tiles.columns(first_column, COLUMNS)
     entries = tiles.load_table(table, c, channels)
-    total, moment = _sums(
-        x, grad, other_grad, mask, residual_grad, entries, rows, channels, RELU, ROWS, COLUMNS, STAGES
-    )
-    intercept, slope = _finish(total, moment, entries, weight_grad, bias_grad, rows, c, channels)
+
+    await_previous_kernel(OVERLAP)
+    if partials is None:
+        total, moment = _sums(
+            x, grad, other_grad, mask, residual_grad, entries, rows, channels, RELU, ROWS, COLUMNS, STAGES
+        )
+    else:
+        total, moment = _add_partials(partials, c, channels, splits, SPLITS)
+    owned = tl.where(tl.program_id(1) == 0, channels, 0)  # one split writes the parameters' gradients
+    intercept, slope = _finish(total, moment, entries, weight_grad, bias_grad, rows, c, owned)
 
     if x_grad is not None:
-        for first_row in tl.range(0, rows, ROWS, num_stages=STAGES):
-            tile = tiles.tile_at(first_row, rows, first_column, channels, ROWS, COLUMNS)
+        last_row = tiles.last_row_of_share(rows, ROWS)
+        for back in tl.range(0, last_row + 1, splits * ROWS, num_stages=STAGES):
+            tile = tiles.tile_at(last_row - back, rows, first_column, channels, ROWS, COLUMNS)
             centred = tiles.load(x, tile) - entries[0]
             g = _before_relu(grad, other_grad, mask, centred, entries, tile, RELU)
             if TRAINING:

@@ -25,19 +25,27 @@ def _moments(
         count += exists.to(tl.float32)
         mean += delta * (1 / step)
         squares += delta * (delta * (1 - 1 / step))
-    return _merge(count, mean, squares, 0)
+    return _merge(count, mean, squares)
 
 
 @triton.jit
-def _merge(count: tl.tensor, mean: tl.tensor, squares: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
-    """Pools the moments of the groups along `AXIS`. An empty group must hold zeros."""
-    total = tl.sum(count, AXIS, keep_dims=True)
-    estimate = tl.sum(count * mean, AXIS, keep_dims=True) / total
+def _merge(count: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
+    """Pools the moments of a group in each row. An empty group must hold zeros."""
+    total = tl.sum(count, 0, keep_dims=True)
+    estimate = tl.sum(count * mean, 0, keep_dims=True) / total
     gap = mean - estimate
     # Summing the small gaps recovers what rounding took from the estimate.
-    correction = tl.sum(count * gap, AXIS, keep_dims=True) / total
-    squares = tl.sum(squares + count * gap * gap, AXIS, keep_dims=True) - total * correction * correction
+    correction = tl.sum(count * gap, 0, keep_dims=True) / total
+    squares = tl.sum(squares + count * gap * gap, 0, keep_dims=True) - total * correction * correction
     return total, estimate + correction, tl.where(squares < 0, 0.0, squares)
+
+
+@triton.jit
+def _merge_partials(partials: Pointer, c: tl.tensor, channels: int, splits: int, SPLITS: tl.constexpr) -> tl.tuple:
+    s = tl.arange(0, SPLITS)[:, None]
+    count = tl.load(partials + 2 * channels * splits + s, s < splits, other=0)
+    mean, squares = tiles.load_partials(partials, c, channels, splits, SPLITS)
+    return _merge(count, mean, squares)
 
 
 @triton.jit
@@ -139,14 +147,11 @@ def combine_moments(
     OVERLAP: tl.constexpr,
 ) -> None:
     admit_next_kernel(OVERLAP)
-    c = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    c = tiles.columns(tl.program_id(0) * COLUMNS, COLUMNS)
     state = _load_state(weight, bias, running_mean, running_var, c, channels)
 
     await_previous_kernel(OVERLAP)
-    s = tiles.columns(0, SPLITS)
-    count = tl.load(partials + 2 * channels * splits + s, s < splits, other=0)
-    mean, squares = tiles.load_partials(partials, c, channels, splits, SPLITS)
-    count, mean, squares = _merge(count, mean, squares, 1)
+    count, mean, squares = _merge_partials(partials, c, channels, splits, SPLITS)
     tiles.store_channels(table, _table_rows(state, mean, squares / count, eps), c, channels)
     _track(running_mean, running_var, batches, state, (count, mean, squares), momentum, c, channels)
 
@@ -220,6 +225,7 @@ def forward_by_columns(
     table: Pointer,
     y: Pointer,
     mask: Pointer,
+    partials: Pointer,
     momentum: float,
     eps: float,
     rows: int,
@@ -229,17 +235,26 @@ def forward_by_columns(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    """Each program combines its columns' `partials`, or reduces the columns itself, then sweeps its share."""
     channels = vectors * VECTOR
-    first_column = tl.program_id(0) * COLUMNS
+    first_column, splits = tl.program_id(0) * COLUMNS, tl.num_programs(1)
     c = tiles.columns(first_column, COLUMNS)
     state = _load_state(weight, bias, running_mean, running_var, c, channels)
-    count, mean, squares = _moments(x, rows, channels, ROWS, COLUMNS, STAGES)
 
+    await_previous_kernel(OVERLAP)
+    if partials is None:
+        count, mean, squares = _moments(x, rows, channels, ROWS, COLUMNS, STAGES)
+    else:
+        count, mean, squares = _merge_partials(partials, c, channels, splits, SPLITS)
     entries = _table_rows(state, mean, squares / count, eps)
-    tiles.store_channels(table, entries, c, channels)
-    _track(running_mean, running_var, batches, state, (count, mean, squares), momentum, c, channels)
+    if tl.program_id(1) == 0:
+        tiles.store_channels(table, entries, c, channels)
+        _track(running_mean, running_var, batches, state, (count, mean, squares), momentum, c, channels)
 
-    for first_row in tl.range(0, rows, ROWS, num_stages=STAGES):
-        tile = tiles.tile_at(first_row, rows, first_column, channels, ROWS, COLUMNS)
+    last_row = tiles.last_row_of_share(rows, ROWS)
+    for back in tl.range(0, last_row + 1, splits * ROWS, num_stages=STAGES):
+        tile = tiles.tile_at(last_row - back, rows, first_column, channels, ROWS, COLUMNS)
         _normalize_tile(tiles.load(x, tile), entries, residual, y, mask, tile, RELU)

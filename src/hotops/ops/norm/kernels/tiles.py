@@ -1,4 +1,4 @@
-"""Addressing that both directions share. `c` is a row or column vector of channels."""
+"""Addressing that both directions share. `c` is a row vector of channels."""
 
 import triton
 import triton.language as tl
@@ -24,7 +24,7 @@ def tile_at(
     """A tile's offsets and which of them exist; then the same in the ReLU mask, at eight channels a byte."""
     at, inside = _offsets(first_row, rows, columns(first_column, COLUMNS), channels, ROWS)
     byte_at, byte_inside = _offsets(
-        first_row, rows, columns(first_column // 8, COLUMNS // 8), tl.cdiv(channels, 8), ROWS
+        first_row, rows, columns(first_column // 8, (COLUMNS + 7) // 8), tl.cdiv(channels, 8), ROWS
     )
     return at, inside, byte_at, byte_inside
 
@@ -35,6 +35,13 @@ def last_tile_first(channels: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) ->
     index = tl.num_programs(0) - 1 - tl.program_id(0)
     across = tl.cdiv(channels, COLUMNS)
     return index // across * ROWS, index % across * COLUMNS
+
+
+@triton.jit
+def last_row_of_share(rows: int, ROWS: tl.constexpr) -> tl.tensor:
+    """Where this program's last tile starts. Splits take tiles in turn, so together they stream in order."""
+    first, step = tl.program_id(1) * ROWS, tl.num_programs(1) * ROWS
+    return first + (rows - 1 - first) // step * step
 
 
 @triton.jit
@@ -90,15 +97,13 @@ def load_table(table: Pointer, c: tl.tensor, channels: int) -> tl.tuple:
 
 @triton.jit
 def store_partials(partials: Pointer, first: tl.tensor, second: tl.tensor, c: tl.tensor, channels: int) -> None:
-    """Writes this program's split of a [2, channels, splits] array."""
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    tl.store(partials + c * splits + split, first, c < channels)
-    tl.store(partials + (channels + c) * splits + split, second, c < channels)
+    """Writes this program's split of a [splits, 2, channels] array."""
+    store_channels(partials + 2 * tl.program_id(1) * channels, (first, second), c, channels)
 
 
 @triton.jit
 def load_partials(partials: Pointer, c: tl.tensor, channels: int, splits: int, SPLITS: tl.constexpr) -> tl.tuple:
-    s = columns(0, SPLITS)
-    inside = (c < channels) & (s < splits)
-    first = tl.load(partials + c * splits + s, inside, other=0)
-    return first, tl.load(partials + (channels + c) * splits + s, inside, other=0)
+    """Reads two tiles with a row for each split."""
+    at, inside = _offsets(0, splits, c, 2 * channels, SPLITS)
+    inside &= c < channels
+    return tl.load(partials + at, inside, other=0), tl.load(partials + channels + at, inside, other=0)
