@@ -132,6 +132,12 @@ def test_batched_gradients(triton_backend):
     assert_close(*(torch.autograd.grad(both(f, x), x, grads, is_grads_batched=True) for f in (H, F)))
 
 
+def test_a_gradient_with_no_memory(triton_backend):
+    x = images(2, 8, 4, 4, grad=True)
+    for y in (H.batch_norm(x, None, None, training=True), H.max_pool2d(x, 2)):
+        assert not torch.autograd.grad(y.sgn().sum(), x)[0].any()  # sgn's gradient is a ZeroTensor
+
+
 def test_gradgradcheck():
     x, shortcut = (images(2, 2, 4, 4, dtype=torch.float64, grad=True) for _ in range(2))
 

@@ -35,6 +35,12 @@ def test_layers_outside_the_graph_are_listed():
     assert "(as with momentum=None): " in str(hotops.explain(twins(model)[0], images()))
 
 
+def test_the_models_own_hooks_run():
+    model = twins(Net())[0]
+    model.register_forward_pre_hook(lambda _, args: args[0] / 255)
+    assert len(rows(hotops.explain(model, images().byte()), "layer")) == 3
+
+
 def test_nothing_changes():
     _, model = twins(nn.Sequential(nn.Dropout(inplace=True), Net()))
     x = images(grad=True) * 2

@@ -111,6 +111,71 @@ def test_hooks_added_and_removed_after_the_first_call(launches):
     assert launches == (NET_FORWARD + NET_BACKWARD) * 3
 
 
+def test_a_global_hook_added_after_the_first_call():
+    stock, ours = twins(Net())
+    ours(images())
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module).__name__)):
+        stock(images()), ours(images())
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+
+
+class Swish(torch.autograd.Function):
+    gain = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return Swish.gain * grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+
+
+class Custom(Net):
+    def forward(self, x):
+        return self.block(Swish.apply(self.stem(x)))
+
+
+def test_a_custom_backward_runs_as_written(launches, monkeypatch):
+    def penalty(model, x):
+        monkeypatch.setattr(Swish, "gain", 1.0)
+        y = model(x)
+        monkeypatch.setattr(Swish, "gain", 0.25)
+        return torch.autograd.grad(y.sin().mean(), x, create_graph=True)[0].square()
+
+    assert_same_step(*twins(Custom()), images(), penalty)
+    assert launches[:3] == NET_FORWARD
+
+
+class Counting(Net):
+    steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        return super().forward(x, gain=self.steps)
+
+
+def test_a_step_counter_stops_being_captured(graphs):
+    stock, ours = twins(Counting())
+    with torch.no_grad():
+        for x in [images()] * 6:
+            assert_close(ours(x), stock(x))
+    assert ours.steps == 6
+    assert len(graphs) <= 3
+
+
+def test_a_class_that_refuses_subclasses_is_returned_with_a_warning():
+    class Final(nn.ReLU):
+        def __init_subclass__(cls):
+            raise KeyError("already registered")
+
+    with pytest.warns(RuntimeWarning, match="already registered"):
+        assert type(hotops.accelerate(Final())) is Final
+
+
 def test_a_changed_momentum_is_seen(launches):
     stock, ours = twins(Net())
     for momentum in (0.1, 0.5, 0.25, 0.75):
@@ -278,6 +343,17 @@ def test_checkpointing_really_recomputes(reentrant, launches):
         assert_same_step(stock, ours, images())
     assert ours.block[1].norm.num_batches_tracked == 4
     assert launches == [*NET_FORWARD, "forward_by_columns", *NET_BACKWARD] * 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_keeps_its_backend_past_other_calls(reentrant, launches):
+    _, ours = twins(Checkpointed(reentrant))
+    with hotops.backend("torch"):
+        y = ours(images())
+    ours(images()).sum().backward()
+    launches.clear()
+    y.sum().backward()
+    assert not launches
 
 
 def test_checkpointing_around_the_model(launches, graphs):

@@ -7,7 +7,7 @@ from torch import nn
 
 from hotops.ops.norm.function import BATCH_NORM
 from hotops.ops.norm.problem import Call
-from tests.support import assert_same_step, images, twins
+from tests.support import assert_close, assert_same_step, images, twins
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
 
@@ -117,6 +117,20 @@ def test_batch_norm(body, expected, monkeypatch):
     fused = [["add"] * (call.residual is not None) + ["relu"] * call.relu + ["fork"] * call.fork for call in calls]
     assert list(map(" ".join, fused)) == expected
     assert all(call.batches is not None for call in calls)
+
+
+class Aliased(nn.BatchNorm2d):
+    def forward(self, x, r):
+        y = super().forward(x)
+        r.relu_()
+        return y + r
+
+
+def test_inputs_that_share_memory_only_after_tracing():
+    stock, ours = twins(Aliased(3))
+    ours(images(), images())
+    x = images()
+    assert_close(*(model(v, v[:]) for model, v in ((ours, x.clone()), (stock, x.clone()))))
 
 
 POOLS = {

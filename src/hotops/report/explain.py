@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,9 +66,10 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
     model, inputs, keyword_inputs = _scratch_copy(model, inputs, keyword_inputs)
     observer = _Observer(restore(model))
     capture = Capture(type(model).forward, observer.backend)
+    model.forward = partial(capture, model)
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus):
-        capture(model, *inputs, **keyword_inputs)
+        model(*inputs, **keyword_inputs)
     capture.attempts.forget()
 
     if capture.failure:

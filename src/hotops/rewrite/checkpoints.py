@@ -7,6 +7,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint
 
 from hotops.runtime import dynamo
+from hotops.tuning.settings import keeping_backend
 
 
 def make_real(module: fx.GraphModule) -> list[fx.GraphModule]:
@@ -30,6 +31,7 @@ def _checkpointed(state: set[int], options: dict[str, Any]) -> Callable[..., Any
     def checkpointed(body: fx.GraphModule, *inputs: Any) -> Any:
         held = [each if i in state else None for i, each in enumerate(inputs)]
 
+        @keeping_backend
         def run(*passed: Any) -> Any:
             return body.forward(*(held[i] if i in state else each for i, each in enumerate(passed)))
 

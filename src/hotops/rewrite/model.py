@@ -14,7 +14,7 @@ from torch import nn
 
 from hotops.rewrite.backend import backend
 from hotops.rewrite.capture import Capture
-from hotops.runtime.modes import interception
+from hotops.runtime.modes import has_global_module_hooks, interception
 from hotops.tuning.settings import current_backend
 
 M = TypeVar("M", bound=nn.Module)
@@ -33,7 +33,10 @@ def accelerate(model: M) -> M:
     if reason := capture_obstacle(model):
         _warn_unaccelerated(model, reason)
     elif not hasattr(type(model), _ORIGINAL):
-        model.__class__ = _accelerated_class(type(model))
+        try:
+            model.__class__ = _accelerated_class(type(model))
+        except Exception as error:  # from the class's own `__init_subclass__` or metaclass
+            _warn_unaccelerated(model, f"its class cannot be subclassed ({error!r})")
     return model
 
 
@@ -77,7 +80,7 @@ def _accelerated_class(original: Any) -> Any:
 
     @functools.wraps(original_forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if interception() or capture.failure:
+        if interception() or capture.failure or has_global_module_hooks():
             return original_forward(self, *args, **kwargs)
         output = capture(self, *args, **kwargs)
         if capture.failure:

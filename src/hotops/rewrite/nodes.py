@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from hotops.runtime.dynamo import example
+from hotops.runtime.dynamo import example, is_module_state
 
 # A string is a tensor method.
 RELU = {F.relu, torch.relu, "relu"}
@@ -54,9 +54,14 @@ def writes(node: fx.Node) -> list[Any] | None:
 
 def independent(first: fx.Node, second: fx.Node) -> bool:
     """Whether the two may run in either order: neither writes memory that the other uses."""
+    # Inputs that are apart in the traced call may share memory in the next.
+    inputs = _storages(node for node in first.graph.find_nodes(op="placeholder") if not is_module_state(node))
     for writer, other in ((first, second), (second, first)):
         written = writes(writer)
-        if written is None or _storages(written) & _storages(other.all_input_nodes):
+        if written is None:
+            return False
+        changed, used = _storages(written), _storages(other.all_input_nodes)
+        if changed & used or (changed & inputs and used & inputs):
             return False
     return True
 

@@ -18,6 +18,7 @@ Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 CONFIG = {
     "recompile_limit": 32,  # train, eval, no_grad, autocast and two sizes already take the default 8
     "skip_nnmodule_hook_guards": False,  # else a hook added after the first call never fires
+    "allow_unspec_int_on_nn_module": True,  # else a step counter makes a graph on every step
     "optimize_ddp": False,  # the graph runs eagerly, so DDP overlaps without having it cut up
 }
 
@@ -84,7 +85,10 @@ class _Callback:
 @contextmanager
 def _tracing_state() -> Iterator[None]:
     """Some of this is process-wide. Dynamo's lock keeps it from other threads' compilations."""
+    from unittest.mock import patch
+
     from torch._dynamo.convert_frame import compile_lock
+    from torch._dynamo.variables.misc import AutogradFunctionVariable
 
     def quiet(record: logging.LogRecord) -> bool:
         return record.levelno < logging.WARNING
@@ -94,11 +98,16 @@ def _tracing_state() -> Iterator[None]:
             logger.addFilter(quiet)
             undo.callback(logger.removeFilter, quiet)
         # torch 2.11 divides pooled sizes with a test of the remainder, which makes a graph for each parity.
-        shapes = vars(torch._meta_registrations)
-        if "div_rtn" in shapes:
-            undo.callback(shapes.update, div_rtn=shapes["div_rtn"])
-            shapes["div_rtn"] = operator.floordiv
+        undo.enter_context(patch.object(torch._meta_registrations, "div_rtn", operator.floordiv, create=True))
+        undo.enter_context(patch.object(AutogradFunctionVariable, "call_apply", _leave_to_autograd))
         yield
+
+
+def _leave_to_autograd(*_: object, **__: object) -> None:
+    """Breaks the graph. A traced backward would freeze the state that it reads, and lose second derivatives."""
+    from torch._dynamo.exc import unimplemented
+
+    unimplemented(gb_type="autograd.Function", context="", explanation="hotops runs it as written", hints=[])
 
 
 def example(node: object) -> torch.Tensor | None:

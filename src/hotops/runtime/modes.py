@@ -26,6 +26,13 @@ def interception() -> str | None:
     return None
 
 
+def has_global_module_hooks() -> bool:
+    """Dynamo does not notice one that is added after it has traced."""
+    registry = torch.nn.modules.module
+    forward = registry._global_forward_pre_hooks or registry._global_forward_hooks
+    return bool(forward or registry._global_backward_pre_hooks or registry._global_backward_hooks)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -38,6 +45,8 @@ def is_plain(value: object) -> bool:
         and value.layout is torch.strided
         and not value.is_nested
         and torch._C._has_storage(value)
+        and not value._is_zerotensor()
+        and not value.is_neg()
     )
 
 

@@ -7,8 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from hotops.runtime.modes import in_backward, interception
-from hotops.tuning.settings import current_backend
+from hotops.runtime.modes import interception
+from hotops.tuning.settings import backend_is_out_of_sight, current_backend
 
 PYTORCH = "torch"
 """The name of the candidate that is PyTorch's own operator."""
@@ -82,9 +82,8 @@ class Operator(ABC, Generic[P]):
             choice = self._choices.get(key)
         except (AttributeError, RuntimeError, TypeError):
             return self._fall_back(backend, "an argument is not a dense tensor or a plain value")
-        # A forward call during backward is a checkpoint's recomputation. It must save what the
-        # first run saved, although that run's `with backend(...)` is out of sight by now.
-        if choice is None or (choice.backend != backend and not in_backward()):
+        # A recomputation must save what its first run saved, which the latest choice is likeliest to do.
+        if choice is None or (choice.backend != backend and not backend_is_out_of_sight()):
             choice = self._decide(args, backend)
             if len(self._choices) >= MAX_CHOICES:
                 self._choices.clear()

@@ -11,7 +11,7 @@ from hotops.ops.norm import differentiable
 from hotops.ops.norm.plans import Plan, plans, prefers_pytorch
 from hotops.ops.norm.problem import Call, Problem, problem_of
 from hotops.runtime.layouts import aligned, fingerprints, with_strides
-from hotops.runtime.modes import backward_needs_pytorch, direct_apply
+from hotops.runtime.modes import backward_needs_pytorch, direct_apply, is_plain
 from hotops.tuning.operator import PYTORCH, Candidate, Operator
 
 
@@ -103,7 +103,7 @@ class _BatchNorm(torch.autograd.Function):
             return (None,) * 5
         plan, (x, weight, table, mask) = ctx.plan, ctx.saved_tensors
         problem, needs = plan.problem, ctx.needs_input_grad[:4]
-        if backward_needs_pytorch(grad):
+        if backward_needs_pytorch(grad) or (other_grad is not None and not is_plain(other_grad)):
             grad = grad if other_grad is None else grad.float() + other_grad
             grads = differentiable.gradients(problem, grad, x, weight, table, mask)
             return *(each if needed else None for each, needed in zip(grads, needs, strict=True)), None
