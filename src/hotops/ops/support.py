@@ -13,6 +13,8 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 MAX_PIXELS = 2**31 - 2**24
 """Kernels count pixels in 32 bits, with room to step past the end. Element offsets are 64-bit."""
+MAX_CHANNELS = 2**20
+"""Offsets within one tile are 32-bit."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -29,6 +31,7 @@ def require_input(input: Tensor, ranks: tuple[int, ...]) -> None:
     if input.numel() == 0:
         raise NoWork("the input is empty")
     require(input.numel() // input.shape[1] <= MAX_PIXELS, "the input has 2^31 pixels or more")
+    require(input.shape[1] <= MAX_CHANNELS, "the input has more than 2^20 channels")
 
 
 def output_strides(input: Tensor, shape: layouts.Shape, stock: Callable[[], Tensor]) -> layouts.Shape:
