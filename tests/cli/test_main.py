@@ -1,12 +1,13 @@
 import dataclasses
 import json
+from functools import partial
 
 import pytest
 import torch
 
 from hotops.cli import main as cli
-from hotops.ops.pool.cases import SUITE
 from hotops.ops.pool.function import MAX_POOL2D
+from hotops.ops.suites import suites
 from hotops.report import model_bench, operator_bench
 from tests.support import DEVICE, NET_BACKWARD, python
 
@@ -17,8 +18,8 @@ NET = "tests.support:Net", "--batch", "2", "--size", "8"
 def _brief(monkeypatch):
     monkeypatch.setattr(model_bench, "ROUNDS", 1)
     monkeypatch.setattr(operator_bench, "ROUNDS", 1)
-    small = dataclasses.replace(SUITE, workloads=[case for case in SUITE.cases if case.name == "stem"])
-    monkeypatch.setattr("hotops.ops.pool.cases.SUITE", small)
+    small = [dataclasses.replace(suite, workloads=suite.cases[:1]) for suite in suites()]
+    monkeypatch.setattr(cli, "suites", lambda: small)
 
 
 @pytest.fixture
@@ -58,6 +59,14 @@ def test_bench_catches_a_wrong_kernel(args, hotops, monkeypatch):
     status, out, _ = hotops("bench", *args)
     assert status == 1
     assert "WRONG" in out
+
+
+@pytest.mark.parametrize("args", [NET, ("--ops", "batch_norm")], ids=["model", "operator"])
+def test_bench_beside_torch_compile(args, hotops, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # Inductor takes a minute
+    status, out, _ = hotops("bench", *args, "--compile")
+    assert status == 0
+    assert "torch.compile" in out
 
 
 def test_explain(hotops):

@@ -121,9 +121,9 @@ def _times(
     timers = {}
     for side, run in sides.items():
         steps = [partial(both, run, *each) for each in rotation] * repeats
-        backwards = [
-            partial(torch.autograd.grad, *forward(run, args), grads, retain_graph=True) for args, grads in rotation
-        ]
+        # On copies: a compiled backward keeps the running statistics, which the other timers go on moving.
+        kept = [(*forward(run, reference.map_tensors(torch.clone, args)), grads) for args, grads in rotation]
+        backwards = [partial(torch.autograd.grad, *each, retain_graph=True) for each in kept]
         timers[f"{side} backward"] = timing.device_timer(backwards * repeats, device)
         timers[f"{side} device"] = timing.device_timer(steps, device)
         timers[f"{side} wall"] = timing.wall_timer(steps * 2, device)
