@@ -3,6 +3,6 @@
 from hotops import functional
 from hotops.report.explain import Report, explain
 from hotops.rewrite.model import accelerate, restore
-from hotops.tuning.settings import backend
+from hotops.tuner.settings import backend
 
 __all__ = ["Report", "accelerate", "backend", "explain", "functional", "restore"]

@@ -17,7 +17,7 @@ from hotops.ops import reference
 from hotops.ops.suites import Maker, suites
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
-from hotops.tuning.operator import PYTORCH
+from hotops.tuner.operator import PYTORCH
 
 
 def resources(compiled):

@@ -6,7 +6,7 @@ import torch
 from hotops.ops import reference
 from hotops.ops.suites import Maker, suites
 from hotops.runtime.layouts import aligned
-from hotops.tuning.operator import PYTORCH
+from hotops.tuner.operator import PYTORCH
 from tests.support import DEVICE
 
 

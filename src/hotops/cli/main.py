@@ -16,7 +16,7 @@ from hotops.report.explain import explain
 from hotops.report.model_bench import ModelBench, bench_model
 from hotops.report.operator_bench import OperatorBench, bench_operators
 from hotops.report.timing import default_device
-from hotops.tuning.settings import SettingError, current_backend
+from hotops.tuner.settings import SettingError, current_backend
 
 _batch = click.option(
     "--batch", type=click.IntRange(min=1), help="Images a step.  [default: 256; 64 below 32 GiB; 4 on a CPU]"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotops.ops.suites import Arguments
-from hotops.tuning.operator import Candidate
+from hotops.tuner.operator import Candidate
 
 Results = dict[str, Tensor]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from hotops import ops
 from hotops.ops.support import FLOATS
 from hotops.runtime.layouts import channels_last_strides
-from hotops.tuning.operator import Operator
+from hotops.tuner.operator import Operator
 
 Arguments = tuple[Any, ...]
 

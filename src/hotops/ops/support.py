@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hotops.runtime import device, layouts
 from hotops.runtime.modes import is_plain
-from hotops.tuning.operator import NoKernel, NoWork
+from hotops.tuner.operator import NoKernel, NoWork
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 

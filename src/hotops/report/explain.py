@@ -15,7 +15,7 @@ from hotops.rewrite.backend import rewrite
 from hotops.rewrite.capture import Capture
 from hotops.rewrite.model import capture_obstacle, require_module, restore
 from hotops.runtime import dynamo
-from hotops.tuning.operator import PYTORCH, Operator
+from hotops.tuner.operator import PYTORCH, Operator
 
 _LAYERS_WITH_KERNELS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.MaxPool2d)
 

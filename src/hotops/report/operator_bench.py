@@ -14,7 +14,7 @@ from hotops.ops.suites import Arguments, Case, Maker, Suite
 from hotops.report import timing
 from hotops.report.table import table
 from hotops.runtime.layouts import ceil_div
-from hotops.tuning.operator import Candidate
+from hotops.tuner.operator import Candidate
 
 ROTATED_BYTES = 256 << 20
 """Inputs are rotated through at least this much memory, several times any L2."""

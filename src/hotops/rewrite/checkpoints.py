@@ -7,7 +7,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint
 
 from hotops.runtime import dynamo
-from hotops.tuning.settings import keeping_backend
+from hotops.tuner.settings import keeping_backend
 
 
 def make_real(module: fx.GraphModule) -> list[fx.GraphModule]:

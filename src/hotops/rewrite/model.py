@@ -15,7 +15,7 @@ from torch import nn
 from hotops.rewrite.backend import backend
 from hotops.rewrite.capture import Capture
 from hotops.runtime.modes import has_global_module_hooks, interception
-from hotops.tuning.settings import current_backend
+from hotops.tuner.settings import current_backend
 
 M = TypeVar("M", bound=nn.Module)
 

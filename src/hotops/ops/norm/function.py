@@ -12,7 +12,7 @@ from hotops.ops.norm.plans import Plan, plans, prefers_pytorch
 from hotops.ops.norm.problem import Call, Problem, problem_of
 from hotops.runtime.layouts import aligned, fingerprints, with_strides
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply, is_plain
-from hotops.tuning.operator import PYTORCH, Candidate, Operator
+from hotops.tuner.operator import PYTORCH, Candidate, Operator
 
 
 def batch_norm(

@@ -12,7 +12,7 @@ from hotops.ops.pool.plans import Axis, Plan, Problem
 from hotops.ops.support import MAX_PIXELS, output_strides, require, require_input
 from hotops.runtime.layouts import Shape, fingerprints, with_strides
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply
-from hotops.tuning.operator import PYTORCH, Candidate, Operator
+from hotops.tuner.operator import PYTORCH, Candidate, Operator
 
 
 def max_pool2d(

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import hotops
-from hotops.tuning import operator
-from hotops.tuning.operator import PYTORCH, NoKernel, Operator
-from hotops.tuning.settings import current_backend
+from hotops.tuner import operator
+from hotops.tuner.operator import PYTORCH, NoKernel, Operator
+from hotops.tuner.settings import current_backend
 from tests.support import python
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotops.runtime.modes import interception
-from hotops.tuning.settings import backend_is_out_of_sight, current_backend
+from hotops.tuner.settings import backend_is_out_of_sight, current_backend
 
 PYTORCH = "torch"
 """The name of the candidate that is PyTorch's own operator."""
