@@ -12,6 +12,7 @@ os.environ.pop("HOTOPS_BACKEND", None)
 import hotops
 from hotops.runtime.buffers import Buffer
 from hotops.runtime.launch import Launch
+from hotops.tuner import log, state
 
 torch.set_num_threads(1)  # pytest-xdist has the cores
 torch.backends.cudnn.allow_tf32 = False
@@ -20,6 +21,18 @@ torch.backends.cudnn.allow_tf32 = False
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def results_path(tmp_path, monkeypatch):
+    """Each test has a results file of its own, and no choice or warning left over from another."""
+    for setting in [name for name in os.environ if name.startswith(("HOTOPS_", "PYTORCH_TUNABLEOP_"))]:
+        monkeypatch.delenv(setting)
+    path = tmp_path / "results.jsonl"
+    monkeypatch.setenv("HOTOPS_RESULTS", str(path))
+    state.reconsider_choices()
+    log.warn_once.cache_clear()
+    return path
 
 
 @pytest.fixture(autouse=True)

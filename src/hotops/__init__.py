@@ -1,8 +1,12 @@
 """Makes PyTorch convolutional networks faster on AMD and NVIDIA GPUs: `hotops.accelerate(model)`."""
 
 from hotops import functional
-from hotops.report.explain import Report, explain
+from hotops.report.explain import explain
+from hotops.report.report import Report
+from hotops.report.tune import tune
 from hotops.rewrite.model import accelerate, restore
+from hotops.tuner.session import tuning
 from hotops.tuner.settings import backend
+from hotops.tuner.tunable import TunableOp
 
-__all__ = ["Report", "accelerate", "backend", "explain", "functional", "restore"]
+__all__ = ["Report", "TunableOp", "accelerate", "backend", "explain", "functional", "restore", "tune", "tuning"]

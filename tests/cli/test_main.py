@@ -22,18 +22,6 @@ def _brief(monkeypatch):
     monkeypatch.setattr(cli, "suites", lambda: small)
 
 
-@pytest.fixture
-def hotops(capsys):
-    def run(*args):
-        try:
-            cli.main(args)
-        except SystemExit as stop:
-            return stop.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    return run
-
-
 def test_bench_a_model(hotops, launches, triton_backend):
     status, out, err = hotops("bench", *NET, "--json")
     result = json.loads(out)

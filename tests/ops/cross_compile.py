@@ -10,13 +10,15 @@ import sys
 import tempfile
 from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hotops.ops import reference
 from hotops.ops.suites import Maker, suites
-from hotops.runtime import device
+from hotops.runtime import device, pacing
 from hotops.runtime.launch import Launch
+from hotops.tuner import reference
+from hotops.tuner.arguments import tensors
 from hotops.tuner.operator import PYTORCH
 
 
@@ -32,7 +34,8 @@ def resources(compiled):
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         spilled = int(re.search(r"STACK:(\d+)", usage)[1])
         wide = re.search(r"ld\.global\.v4\.b32|cp\.async\.cg", compiled.asm["ptx"])
-    return {"kernel": compiled.name, "spilled": spilled, "shared": compiled.metadata.shared, "wide_loads": bool(wide)}
+    found = {"kernel": compiled.name, "spilled": spilled, "shared": compiled.metadata.shared, "wide_loads": bool(wide)}
+    return found | {"flushes": "s_icache_inv" in compiled.asm.get("amdgcn", "")}
 
 
 def pretend(name):
@@ -64,11 +67,13 @@ def main(name):
         for case in [*suite.workloads, *(case for case in suite.cases if case.cross_compile)]:
             make = Maker("cpu", case.dtypes[0], max_batch=2)
             args = case.build(make)
-            outputs = reference.as_tuple(suite.operator.stock(*args))
+            outputs = tensors(suite.operator.stock(*args)).values()
             grads = [make.images(*output.shape) for output in outputs if output.requires_grad]
             for candidate, run in suite.operator.candidates(suite.operator.problem(*args)).items():
                 if candidate != PYTORCH:
                     reference.evaluate(run, args, grads)
+    if flush := pacing.instruction_cache_flush(torch.device("cpu")):
+        flush()
     print(json.dumps(list(built.values())))
 
 

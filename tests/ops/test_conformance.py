@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from hotops.ops import reference
 from hotops.ops.suites import Maker, suites
 from hotops.runtime.layouts import aligned
+from hotops.tuner import reference
+from hotops.tuner.arguments import differentiable, map_tensors, tensors
+from hotops.tuner.limits import Deadline
 from hotops.tuner.operator import PYTORCH
 from tests.support import DEVICE
 
@@ -26,7 +28,7 @@ def combinations(cases=lambda suite: suite.cases, dtypes=lambda case: case.dtype
 
 def stock_outputs(suite, case, dtype):
     x, *rest = case.build(Maker(DEVICE, dtype))
-    return reference.as_tuple(suite.operator.stock(aligned(x), *rest))
+    return tensors(suite.operator.stock(aligned(x), *rest)).values()
 
 
 def incoming_gradients(suite, case, dtype):
@@ -42,14 +44,14 @@ def second_order(run, args, grads):
     }
     weights = [(torch.arange(t.numel(), device=t.device) % 7 - 3).view(t.shape) for t in first.values()]
     penalty = sum((t * w).sum() for t, w in zip(first.values(), weights, strict=True))
-    wanted = [*reference.leaves(args).values(), *grads]
+    wanted = [*differentiable(args).values(), *grads]
     second = torch.autograd.grad(penalty, wanted, allow_unused=True, materialize_grads=True)
     return first | {f"second {i}": each for i, each in enumerate(second)}
 
 
 def assert_conforms(suite, case, dtype, name, grads, evaluate=reference.evaluate):
     def on_cpu(convert):
-        args, incoming = (reference.map_tensors(convert, each) for each in (case.build(Maker(DEVICE, dtype)), grads))
+        args, incoming = (map_tensors(convert, each) for each in (case.build(Maker(DEVICE, dtype)), grads))
         return evaluate(suite.operator.stock, args, incoming)
 
     exact, pytorch = on_cpu(lambda t: reference.widened(t.cpu())), on_cpu(torch.Tensor.cpu)
@@ -84,13 +86,13 @@ def test_candidate_conforms(suite, case, dtype, name, launches):
         assert found[f"output {i}"].requires_grad == output.requires_grad
 
 
-def differentiable(suite):
-    return [case for case in suite.cases if reference.leaves(case.build(Maker(DEVICE, case.dtypes[0])))]
+def with_gradients(suite):
+    return [case for case in suite.cases if differentiable(case.build(Maker(DEVICE, case.dtypes[0])))]
 
 
 @pytest.mark.parametrize(
     ("suite", "case", "dtype", "name"),
-    combinations(differentiable, lambda case: case.dtypes[:1]),
+    combinations(with_gradients, lambda case: case.dtypes[:1]),
 )
 def test_second_order_gradients_conform(suite, case, dtype, name, launches):
     assert_conforms(suite, case, dtype, name, incoming_gradients(suite, case, dtype), second_order)
@@ -120,11 +122,12 @@ def test_incoming_gradients_may_have_any_strides(suite, case, dtype, name, layou
 def test_reference_on_the_device_agrees_with_the_cpu(suite):
     case, stock = suite.cases[0], suite.operator.stock
     args, grads = case.build(Maker(DEVICE, torch.float32)), incoming_gradients(suite, case, torch.float32)
-    wide = [reference.map_tensors(lambda t: reference.widened(t.cpu()), each) for each in (args, grads)]
+    wide = [map_tensors(lambda t: reference.widened(t.cpu()), each) for each in (args, grads)]
     exact = {name: value.detach().to(DEVICE) for name, value in reference.evaluate(stock, *wide).items()}
     spoiled = exact | {"gradient 0": exact["gradient 0"] * 1.25}
 
-    right, wrong = reference.errors_on_device(stock, args, grads, [exact, spoiled], chunk=args[0].numel() // 5)
+    in_chunks = reference.Reference(stock, stock, chunk=args[0].numel() // 5)
+    right, wrong = in_chunks.errors(args, grads, [exact, spoiled], Deadline())
 
-    assert max(right.values()) < 1e-12
-    assert wrong["gradient 0"] == pytest.approx(0.25)
+    assert max(map(max, right.values())) < 1e-12
+    assert wrong["gradient 0"] == pytest.approx([0.25, 0.25])

@@ -19,6 +19,10 @@ def test_kernels_compile_and_fit(target):
     assert run.returncode == 0, run.stderr
     built = json.loads(run.stdout.splitlines()[-1])
 
+    flushes = [each for each in built if each["flushes"]]
+    assert len(flushes) == target.startswith("gfx")
+    built = [each for each in built if each not in flushes]
+
     assert {each["kernel"] for each in built} == KERNELS
     assert [each for each in built if each["spilled"]] == []
     assert [each for each in built if each["shared"] > SHARED_MEMORY_KIB[target] * 1024] == []

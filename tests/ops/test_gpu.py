@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import hotops.functional as H
-from hotops.ops import reference
 from hotops.ops.norm.function import BATCH_NORM
 from hotops.ops.suites import Maker
+from hotops.tuner import reference
 from tests.support import DEVICE, assert_close, images, needs_gpu, python
 
 pytestmark = [needs_gpu, pytest.mark.usefixtures("triton_backend")]
@@ -34,7 +34,7 @@ def test_batch_norm_on_grids_that_fill_the_gpu(shape, dtype):
     leaves = [each.requires_grad_() for each in (x.add_(30), weight, bias, shortcut)]
     args = leaves[0], mean, variance, *leaves[1:3], True, 0.1, 1e-5, True, leaves[3], None, True
     for name, run in BATCH_NORM.candidates(BATCH_NORM.problem(*args)).items():
-        assert reference.faults_on_device(run, BATCH_NORM.stock, args, grads) == {}, name
+        assert reference.Reference(BATCH_NORM.stock, BATCH_NORM.stock).fault(run, args, grads) is None, name
 
 
 def test_results_repeat_bit_for_bit():

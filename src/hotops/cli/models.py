@@ -1,13 +1,20 @@
-"""From a name on the command line to a model."""
+"""From a name on the command line to a model, and a batch for it."""
 
 import difflib
 import importlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from hotops.ops.suites import Maker
+from hotops.report.timing import default_device
+from hotops.tuner.log import one_line
+from hotops.tuner.settings import SettingError
 
 
 def load(name: str) -> nn.Module:
@@ -25,8 +32,7 @@ def load(name: str) -> nn.Module:
         hf = _import("transformers")
         build = lambda: hf.AutoModelForImageClassification.from_config(hf.AutoConfig.from_pretrained(rest))  # noqa: E731
     else:
-        sys.path.append("")  # the user's own file, in the current folder
-        module = _import(source)
+        module = import_users(source)
         require_known(f"factory in {source}", rest, dir(module))
         build = getattr(module, rest)
 
@@ -39,6 +45,38 @@ def load(name: str) -> nn.Module:
     return model
 
 
+def device() -> torch.device:
+    found = default_device()
+    if found.type == "cpu":
+        click.echo("No GPU found: running small, on the CPU. hotops' kernels need a GPU, so expect no gain.", err=True)
+    return found
+
+
+@contextmanager
+def with_images(name: str, batch: int | None, size: int | None) -> Iterator[tuple[nn.Module, Tensor]]:
+    """A channels-last model and a batch for it. Whatever fails on them is reported in one line."""
+    torch.manual_seed(0)
+    model = load(name)
+    where = device()
+    if where.type == "cuda":
+        roomy = torch.cuda.get_device_properties(where).total_memory > 30 << 30
+        batch, size = batch or (256 if roomy else 64), size or 224
+    shape = batch or 4, 3, size or 64, size or 64
+    try:
+        model = model.to(where).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        yield model, Maker(where, torch.float32).images(*shape)
+    except torch.OutOfMemoryError as error:
+        raise click.ClickException(f"out of GPU memory at batch {shape[0]}: try a smaller --batch") from error
+    except SettingError:
+        raise
+    except Exception as error:
+        raise click.ClickException(f"{name} failed on images of shape {shape}: {one_line(error)}") from error
+
+
+def autocast(images: Tensor) -> torch.autocast:
+    return torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda)
+
+
 def require_known(kind: str, name: str, known: Iterable[str]) -> None:
     known = list(known)
     if name not in known:
@@ -47,8 +85,9 @@ def require_known(kind: str, name: str, known: Iterable[str]) -> None:
         raise click.ClickException(f"there is no {kind} named {name!r}{hint}")
 
 
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+def import_users(module: str) -> Any:
+    sys.path.append("")  # the user's own file, in the current folder
+    return _import(module)
 
 
 def _import(module: str) -> Any:

@@ -12,9 +12,8 @@ from torch import Tensor
 from hotops import ops
 from hotops.ops.support import FLOATS
 from hotops.runtime.layouts import channels_last_strides
+from hotops.tuner.arguments import Arguments
 from hotops.tuner.operator import Operator
-
-Arguments = tuple[Any, ...]
 
 
 class Maker:

@@ -9,12 +9,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hotops.ops import reference
-from hotops.ops.suites import Arguments, Case, Maker, Suite
+from hotops.ops.suites import Case, Maker, Suite
 from hotops.report import timing
 from hotops.report.table import table
 from hotops.runtime.layouts import ceil_div
-from hotops.tuner.operator import Candidate
+from hotops.tuner.arguments import Arguments, Candidate, differentiable, map_tensors
+from hotops.tuner.reference import Reference
 
 ROTATED_BYTES = 256 << 20
 """Inputs are rotated through at least this much memory, several times any L2."""
@@ -94,11 +94,11 @@ def _row(suite: Suite, case: Case, device: torch.device, rate: float, with_compi
     def operands(seed: int) -> tuple[Arguments, list[Tensor]]:
         make = Maker(device, case.dtypes[0], seed, max_batch=None if on_gpu else 1)
         args = case.build(make)
-        outputs = reference.as_tuple(operator.stock(*reference.map_tensors(torch.clone, args)))
-        return args, [make.images(*output.shape) for output in outputs if output.requires_grad]
+        outputs = differentiable(operator.stock(*map_tensors(torch.clone, args)))
+        return args, [make.images(*output.shape) for output in outputs.values()]
 
     args, grads = operands(0)
-    correct = not reference.faults_on_device(operator, operator.stock, args, grads)
+    correct = not Reference(operator.stock, operator.stock).fault(operator, args, grads)
     copies = min(CALLS, ceil_div(ROTATED_BYTES, args[0].nbytes)) if on_gpu else 1
     rotation = [(args, grads), *map(operands, range(1, copies))]
     times = _times(sides, rotation, device)
@@ -111,8 +111,7 @@ def _times(
     sides: dict[str, Candidate], rotation: list[tuple[Arguments, list[Tensor]]], device: torch.device
 ) -> dict[str, Times]:
     def forward(run: Candidate, args: Arguments) -> tuple[list[Tensor], list[Tensor]]:
-        roots = [output for output in reference.as_tuple(run(*args)) if output.requires_grad]
-        return roots, list(reference.leaves(args).values())
+        return list(differentiable(run(*args)).values()), list(differentiable(args).values())
 
     def both(run: Candidate, args: Arguments, grads: list[Tensor]) -> None:
         torch.autograd.grad(*forward(run, args), grads)
@@ -122,7 +121,7 @@ def _times(
     for side, run in sides.items():
         steps = [partial(both, run, *each) for each in rotation] * repeats
         # On copies: a compiled backward keeps the running statistics, which the other timers go on moving.
-        kept = [(*forward(run, reference.map_tensors(torch.clone, args)), grads) for args, grads in rotation]
+        kept = [(*forward(run, map_tensors(torch.clone, args)), grads) for args, grads in rotation]
         backwards = [partial(torch.autograd.grad, *each, retain_graph=True) for each in kept]
         timers[f"{side} backward"] = timing.device_timer(backwards * repeats, device)
         timers[f"{side} device"] = timing.device_timer(steps, device)

@@ -9,6 +9,8 @@ from hotops.rewrite import checkpoints
 from hotops.rewrite.patterns import batch_norm, max_pool
 
 PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (batch_norm.apply, max_pool.apply)
+TARGETS = {*batch_norm.TARGETS, *max_pool.TARGETS}
+"""A model that calls none of these has nothing to rewrite."""
 
 
 def backend(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from hotops.runtime import dynamo
 from hotops.runtime.modes import in_backward
+from hotops.tuner.log import one_line
 
 
 class Capture:
@@ -36,5 +37,5 @@ class Capture:
         finally:
             failure, attempts.failure = attempts.failure, None
         if failure is not None:
-            self.failure = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+            self.failure = one_line(failure)
         return output

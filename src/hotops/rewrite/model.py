@@ -15,7 +15,7 @@ from torch import nn
 from hotops.rewrite.backend import backend
 from hotops.rewrite.capture import Capture
 from hotops.runtime.modes import has_global_module_hooks, interception
-from hotops.tuner.settings import current_backend
+from hotops.tuner.settings import check_settings
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -29,10 +29,10 @@ def accelerate(model: M) -> M:
     and compiles the kernels. Copies and pickles of the model are accelerated too.
     """
     require_module(model)
-    current_backend()  # a mistyped setting should fail here, not in the first step
+    check_settings()
     if reason := capture_obstacle(model):
         _warn_unaccelerated(model, reason)
-    elif not hasattr(type(model), _ORIGINAL):
+    elif not is_accelerated(model):
         try:
             model.__class__ = _accelerated_class(type(model))
         except Exception as error:  # from the class's own `__init_subclass__` or metaclass
@@ -55,6 +55,10 @@ def restore(model: M) -> M:
             for name in (_ORIGINAL, "forward", "__reduce_ex__", "__prepare_scriptable__"):
                 delattr(cls, name)
     return model
+
+
+def is_accelerated(model: nn.Module) -> bool:
+    return hasattr(type(model), _ORIGINAL)
 
 
 def require_module(model: object) -> None:

@@ -7,6 +7,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -26,6 +27,8 @@ CONFIG = {
 NOISY_LOGGERS = ("torch._subclasses.fake_tensor", "torch._dynamo.variables.tensor")
 
 _serial = itertools.count()
+_tracing = ContextVar("hotops.tracing", default=False)
+_interrupt: ContextVar[Callable[[], None] | None] = ContextVar("hotops.interrupt", default=None)
 
 
 class Attempts(threading.local):
@@ -88,19 +91,39 @@ def _tracing_state() -> Iterator[None]:
     from unittest.mock import patch
 
     from torch._dynamo.convert_frame import compile_lock
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
     from torch._dynamo.variables.misc import AutogradFunctionVariable
 
     def quiet(record: logging.LogRecord) -> bool:
         return record.levelno < logging.WARNING
 
     with compile_lock, torch._dynamo.config.patch(CONFIG), ExitStack() as undo:
+        undo.callback(_tracing.reset, _tracing.set(True))
         for logger in map(logging.getLogger, NOISY_LOGGERS):
             logger.addFilter(quiet)
             undo.callback(logger.removeFilter, quiet)
         # torch 2.11 divides pooled sizes with a test of the remainder, which makes a graph for each parity.
         undo.enter_context(patch.object(torch._meta_registrations, "div_rtn", operator.floordiv, create=True))
         undo.enter_context(patch.object(AutogradFunctionVariable, "call_apply", _leave_to_autograd))
+        if interrupt := _interrupt.get():
+            step = Translator.step
+
+            def interruptible_step(translator: Translator) -> bool:
+                interrupt()
+                return step(translator)
+
+            undo.enter_context(patch.object(Translator, "step", interruptible_step))
         yield
+
+
+@contextmanager
+def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
+    """Tracing calls `interrupt` before each instruction. It may raise a BaseException to give up."""
+    token = _interrupt.set(interrupt)
+    try:
+        yield
+    finally:
+        _interrupt.reset(token)
 
 
 def _leave_to_autograd(*_: object, **__: object) -> None:
@@ -108,6 +131,21 @@ def _leave_to_autograd(*_: object, **__: object) -> None:
     from torch._dynamo.exc import unimplemented
 
     unimplemented(gb_type="autograd.Function", context="", explanation="hotops runs it as written", hints=[])
+
+
+def traces_for_hotops() -> bool:
+    """For code that Dynamo is tracing: whether `accelerate` asked for that, and not the user's own compiler."""
+    return _tracing.get()
+
+
+# As `assume_constant_result` would mark it, but that imports Dynamo.
+traces_for_hotops._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@torch._disable_dynamo
+def untraced(function: Callable[..., Any], *args: Any) -> Any:
+    """Breaks the graph, and calls `function` as written."""
+    return function(*args)
 
 
 def example(node: object) -> torch.Tensor | None:

@@ -43,3 +43,9 @@ def probe(source: Pointer, absent: Pointer, out: Pointer, gain: float, size: int
     """Takes every kind of argument that a real kernel does, for the launcher's self-check."""
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + i, tl.load(source + i) * gain + size)
+
+
+@kernel
+def invalidate_instructions(unused: Pointer) -> None:
+    """AMD only. The invalidation is asynchronous, and takes 16 cycles."""
+    tl.inline_asm_elementwise("s_icache_inv\ns_nop 7\ns_nop 7", "=v", [], dtype=tl.int32, is_pure=False, pack=1)

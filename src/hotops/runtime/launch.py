@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotops.runtime import compiling
+from hotops.runtime.modes import capturing
+
 log = logging.getLogger("hotops")
 
 _direct_verdict: bool | None = None
@@ -63,7 +66,9 @@ class Launch:
             self._adopt(compiled)
 
     def _ordinary(self, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> Any:
-        """Returns the compiled kernel, or None under the interpreter."""
+        """Returns the compiled kernel, or None under the interpreter and in a dry run."""
+        if compiling.defer(self, tensors, scalars):
+            return None
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             return self.kernel[self.grid](*tensors, *scalars, **self.fixed, **self.options)
 
@@ -75,7 +80,7 @@ def direct_launch_works(device: torch.device) -> bool:
     """Runs the self-check once. It reads a result back, so it waits out any graph capture."""
     global _direct_verdict
     if _direct_verdict is None:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if capturing():
             return False
         _direct_verdict = False  # the check's own launches must not start another
         try:

@@ -1,6 +1,7 @@
-"""States of PyTorch in which a kernel must not stand in for an operator."""
+"""States of PyTorch that decide whether a kernel may stand in for an operator, and whether the tuner may run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +36,50 @@ def has_global_module_hooks() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def capturing() -> bool:
+    """Whether the current stream is being captured into a CUDA or HIP graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """True inside a checkpoint, which counts what its first run saves and expects the same again."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    autograd, lifted = torch._C._autograd, []
+    try:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            lifted.append(hooks)
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextmanager
+def scratch_buffers(module: torch.nn.Module) -> Iterator[None]:
+    """`module` runs on copies of its buffers. Copying values back would spoil a backward that has saved them."""
+    originals = [(each._buffers, dict(each._buffers)) for each in module.modules()]
+    try:
+        for buffers, kept in originals:
+            buffers.update({name: tensor.clone() for name, tensor in kept.items() if tensor is not None})
+        yield
+    finally:
+        for buffers, kept in originals:
+            buffers.update(kept)
+
+
+def process_group_store() -> Any:
+    """The key-value store behind torch.distributed, or None where this process is alone."""
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        return distributed.distributed_c10d._get_default_store()
+    return None
 
 
 def is_plain(value: object) -> bool:

@@ -1,14 +1,27 @@
 """The shape that every operator has: a call is a problem, a problem has candidates, and one is chosen."""
 
+import inspect
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from hotops.runtime.modes import interception
-from hotops.tuner.settings import backend_is_out_of_sight, current_backend
+from hotops.runtime.modes import capturing, in_backward, interception
+from hotops.tuner import log, revision, state
+from hotops.tuner.arguments import Arguments, Candidate
+from hotops.tuner.choosing import verdict
+from hotops.tuner.reference import Reference
+from hotops.tuner.session import current_watch
+from hotops.tuner.settings import backend_is_out_of_sight, current_backend, verbosity
+from hotops.tuner.signature import Signature
+from hotops.tuner.survey import current_survey
+from hotops.tuner.task import Task
 
 PYTORCH = "torch"
 """The name of the candidate that is PyTorch's own operator."""
@@ -17,7 +30,8 @@ MAX_CHOICES = 4096
 """Choices that one operator remembers. Past it, it starts afresh: kernels stay compiled."""
 
 P = TypeVar("P")
-Candidate = Callable[..., Any]
+
+_operators: "list[weakref.ref[Operator[Any]]]" = []
 
 
 class NoKernel(Exception):
@@ -25,7 +39,7 @@ class NoKernel(Exception):
 
 
 class NoWork(NoKernel):
-    """The input is empty, so PyTorch answers under every backend."""
+    """PyTorch answers under every backend, as for an empty input."""
 
 
 class Choice(NamedTuple):
@@ -33,16 +47,22 @@ class Choice(NamedTuple):
     reason: str
     run: Candidate
     backend: str
+    epoch: int = state.PROVISIONAL
 
 
 class Operator(ABC, Generic[P]):
     """Calls the chosen candidate. Every method that takes `*args` takes the call's, by position."""
 
     name: str
+    ours = True
+    """False for a user's own operator, whose candidates the conformance tests have not seen."""
+    baseline = PYTORCH
+    """The candidate that runs when no other may."""
 
     def __init__(self) -> None:
         self.__name__ = self.name  # what an FX graph prints for a call to it
         self._choices: dict[Hashable, Choice] = {}
+        _operators.append(weakref.ref(self, _operators.remove))
 
     @abstractmethod
     def stock(self, *args: Any) -> Any:
@@ -68,6 +88,29 @@ class Operator(ABC, Generic[P]):
         """What the call computes, for a report."""
         return self.name
 
+    def family(self, problem: P, signature: Signature) -> str:
+        """Names the problem in the results file. Problems with the same name share a result."""
+        return signature.text(rounded=True)
+
+    @cached_property
+    def revision(self) -> str:
+        return revision.of_folder(Path(inspect.getfile(type(self))).parent)
+
+    def made_valid(self, args: Arguments) -> Arguments:
+        """Mends random arguments where the operator does not take every value."""
+        return args
+
+    def reference(self, baseline: Candidate, device: torch.device) -> Reference:
+        return Reference(self.stock, baseline)
+
+    def on_scratch(self, run: Candidate) -> Candidate:
+        """A candidate as a trial calls it."""
+        return run
+
+    def sandbox(self, device: torch.device) -> AbstractContextManager[None]:
+        """Keeps a trial from any state that candidates have besides their arguments."""
+        return nullcontext()
+
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Dynamo would break its graph on the lookup
             return self.stock(*args)
@@ -82,36 +125,65 @@ class Operator(ABC, Generic[P]):
             choice = self._choices.get(key)
         except (AttributeError, RuntimeError, TypeError):
             return self._fall_back(backend, "an argument is not a dense tensor or a plain value")
-        # A recomputation must save what its first run saved, which the latest choice is likeliest to do.
-        if choice is None or (choice.backend != backend and not backend_is_out_of_sight()):
+        if choice is None or ((choice.epoch != state.epoch or choice.backend != backend) and _is_due(choice, backend)):
             choice = self._decide(args, backend)
-            if len(self._choices) >= MAX_CHOICES:
-                self._choices.clear()
-            self._choices[key] = choice
+            if current_survey() is None:
+                if len(self._choices) >= MAX_CHOICES:
+                    self._choices.clear()
+                self._choices[key] = choice
         return choice
 
-    def _decide(self, args: tuple[Any, ...], backend: str) -> Choice:
-        if backend == "torch":
-            return Choice(PYTORCH, 'the backend is "torch"', self.stock, backend)
+    def _decide(self, args: Arguments, backend: str) -> Choice:
+        epoch, survey = state.epoch, current_survey()
         try:
-            problem = self.problem(*args)
-        except NoWork as reason:
-            return Choice(PYTORCH, str(reason), self.stock, backend)
-        except NoKernel as reason:
-            return self._fall_back(backend, str(reason))
+            if backend == "torch":
+                raise NoWork('the backend is "torch"')
+            task = Task(self, args)
+        except NoKernel as obstacle:
+            log.say(3, f"{self.name}: runs {self.baseline}: {obstacle}")
+            if not (self.ours or survey or isinstance(obstacle, NoWork)) and current_watch():
+                log.warn_once(f"{self.name} cannot be tuned: {obstacle}")
+            if survey:
+                survey.obstacles[f"{self.name}: {obstacle}"] += 1
+            return self._fall_back(backend, str(obstacle), excused=isinstance(obstacle, NoWork))._replace(epoch=epoch)
+        if survey:
+            return Choice(self.baseline, "a survey", partial(survey.run, task), backend)
 
-        candidates = self.candidates(problem)
-        name, run = next(iter(candidates.items()))
-        if backend == "triton":
-            return Choice(name, 'the backend is "triton"', run, backend)
-        if preference := self.prefers_pytorch(problem):
-            return Choice(PYTORCH, preference, candidates[PYTORCH], backend)
-        return Choice(name, "the default rule", run, backend)
+        name, reason, replay, final = verdict(task, kernels_only=self.ours and backend == "triton")
+        run = task.candidates[name]
+        if replay:
+            run = partial(_eager_or_captured, run, task.candidates[replay])
+        if verbosity() >= 3:
+            run = partial(_logged, f"{task}: runs {name}: {reason}", run)
+        return Choice(name, reason, run, backend, epoch if final else state.PROVISIONAL)
 
-    def _fall_back(self, backend: str, reason: str) -> Choice:
+    def _fall_back(self, backend: str, reason: str, excused: bool = False) -> Choice:
         def refuse(*args: Any) -> None:
             # Bad arguments come first, with PyTorch's own error. Copies keep running statistics still.
             self.stock(*(arg.clone() if isinstance(arg, Tensor) else arg for arg in args))
             raise NotImplementedError(f'the backend is "triton", but {self.name} has no kernel here: {reason}')
 
-        return Choice(PYTORCH, reason, refuse if backend == "triton" else self.stock, backend)
+        refuses = backend == "triton" and self.ours and not excused
+        return Choice(self.baseline, reason, refuse if refuses else self.stock, backend)
+
+
+def operators_named(name: str) -> list[Operator[Any]]:
+    """The newest first. A user's operator may share its name with another."""
+    return [each for reference in reversed(_operators) if (each := reference()) and each.name == name]
+
+
+def _is_due(choice: Choice, backend: str) -> bool:
+    """Whether a choice from another epoch or backend is to be made again now."""
+    # A recomputation must save what its first run saved, which the latest choice is likeliest to do.
+    if choice.backend != backend:
+        return not backend_is_out_of_sight()
+    return not in_backward() and not state.is_measuring()
+
+
+def _eager_or_captured(eager: Candidate, captured: Candidate, *args: Any) -> Any:
+    return (captured if capturing() else eager)(*args)
+
+
+def _logged(message: str, run: Candidate, *args: Any) -> Any:
+    log.say(3, message)
+    return run(*args)

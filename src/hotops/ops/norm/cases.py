@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hotops.ops.norm.function import BATCH_NORM
-from hotops.ops.suites import Arguments, Case, Maker, Suite
+from hotops.ops.suites import Case, Maker, Suite
 from hotops.ops.support import FLOATS
+from hotops.tuner.arguments import Arguments
 
 FP32, BF16 = (torch.float32,), (torch.bfloat16,)
 

@@ -12,7 +12,9 @@ from hotops.ops.norm.plans import Plan, plans, prefers_pytorch
 from hotops.ops.norm.problem import Call, Problem, problem_of
 from hotops.runtime.layouts import aligned, fingerprints, with_strides
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply, is_plain
-from hotops.tuner.operator import PYTORCH, Candidate, Operator
+from hotops.tuner.arguments import Arguments, Candidate
+from hotops.tuner.operator import PYTORCH, Operator
+from hotops.tuner.signature import Signature, dtype_name, near
 
 
 def batch_norm(
@@ -162,6 +164,20 @@ class _BatchNormOperator(Operator[Problem]):
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
         return prefers_pytorch(problem)
+
+    def family(self, problem: Problem, signature: Signature) -> str:
+        call = Call(*signature.args)
+        leaves: dict[str, Any] = {"input": call.x, "weight": call.weight, "bias": call.bias, "residual": call.residual}
+        gradients = "+".join(role for role, spec in leaves.items() if spec is not None and spec.grad) or "none"
+        kind = ("training" if problem.training else "eval") + "+add" * problem.residual + "+relu" * problem.relu
+        size = f"{problem.channels} channels, ~{near(problem.rows)} pixels"
+        return f"{kind}, {dtype_name(problem.dtype)}, {size}, gradients: {gradients}"
+
+    def made_valid(self, args: Arguments) -> Arguments:
+        variance = Call(*args).running_var
+        if variance is not None:
+            variance.abs_().add_(0.5)
+        return args
 
 
 BATCH_NORM = _BatchNormOperator()

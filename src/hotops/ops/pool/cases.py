@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from hotops.ops.pool.function import MAX_POOL2D
-from hotops.ops.suites import Arguments, Case, Maker, Suite
+from hotops.ops.suites import Case, Maker, Suite
 from hotops.ops.support import FLOATS
+from hotops.tuner.arguments import Arguments
 
 FP32, BF16 = (torch.float32,), (torch.bfloat16,)
 

@@ -12,7 +12,9 @@ from hotops.ops.pool.plans import Axis, Plan, Problem
 from hotops.ops.support import MAX_PIXELS, output_strides, require, require_input
 from hotops.runtime.layouts import Shape, fingerprints, with_strides
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply
-from hotops.tuner.operator import PYTORCH, Candidate, Operator
+from hotops.tuner.arguments import Candidate
+from hotops.tuner.operator import PYTORCH, Operator
+from hotops.tuner.signature import Signature, dtype_name, near
 
 
 def max_pool2d(
@@ -137,6 +139,13 @@ class _MaxPool2dOperator(Operator[Problem]):
         indices_matter = problem.return_indices or problem.differentiable
         pytorch = partial(_pool_contiguous, problem.strides) if indices_matter else self.stock
         return {"triton": partial(_run, Plan(problem)), PYTORCH: pytorch}
+
+    def family(self, problem: Problem, signature: Signature) -> str:
+        down, across = problem.down, problem.across
+        window = " ".join(f"{letter}{a}x{b}" for letter, a, b in zip("kspd", down[1:5], across[1:5], strict=True))
+        size = f"{problem.channels} channels, ~{near(problem.batch * down.size * across.size)} pixels"
+        extras = ", indices" * problem.return_indices + ", gradient" * problem.differentiable
+        return f"{window}, {dtype_name(problem.dtype)}, {size}{extras}"
 
 
 MAX_POOL2D = _MaxPool2dOperator()

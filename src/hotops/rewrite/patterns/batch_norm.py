@@ -11,6 +11,8 @@ from hotops.ops.norm.function import BATCH_NORM
 from hotops.rewrite import nodes
 from hotops.runtime.dynamo import example, example_geometry
 
+TARGETS = {F.batch_norm}
+
 
 @dataclass
 class _Match:
@@ -28,7 +30,7 @@ def apply(graph: fx.Graph) -> None:
     claimed: set[fx.Node] = set()
     matches = []
     for node in graph.nodes:
-        if nodes.calls(node, {F.batch_norm}):
+        if nodes.calls(node, TARGETS):
             matches.append(_match(node, claimed))
             claimed.update(matches[-1].members)
     forks = [_replace(graph, match) for match in matches]

@@ -6,10 +6,12 @@ from torch import fx
 from hotops.ops.pool.function import MAX_POOL2D, max_pool2d
 from hotops.rewrite import nodes
 
+TARGETS = nodes.MAX_POOL2D | {F.max_pool2d_with_indices}
+
 
 def apply(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        if nodes.calls(node, nodes.MAX_POOL2D | {F.max_pool2d_with_indices}):
+        if nodes.calls(node, TARGETS):
             named = nodes.arguments(node, max_pool2d)
             if node.target is F.max_pool2d_with_indices:
                 named["return_indices"] = True

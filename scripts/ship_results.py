@@ -1,0 +1,51 @@
+"""Tunes common models on this GPU, and puts the results into the package in place of its earlier ones for that GPU.
+
+Usage: .venv/bin/python scripts/ship_results.py
+"""
+
+import itertools
+import math
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+import torchvision
+
+import hotops
+from hotops.runtime import machine
+from hotops.tuner.entry import Entry
+from hotops.tuner.results import SHIPPED
+from hotops.tuner.results_file import ResultsFile
+from hotops.tuner.upkeep import Judge
+
+MODELS = ("resnet18", "resnet50", "resnext50_32x4d")
+BATCHES = (256, 128, 64, 32)
+
+
+def lines_of(path: Path) -> list[str]:
+    file = ResultsFile(path)
+    file.refresh()
+    return [line for line in file.index.lines() if not Judge(file.index).staleness(Entry.parse(line))]
+
+
+def main() -> None:
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["HOTOPS_RESULTS"] = fresh = f"{folder}/results.jsonl"
+        for name, batch in itertools.product(MODELS, BATCHES):
+            model = torchvision.models.get_model(name).to(gpu, memory_format=torch.channels_last)
+            images = torch.randn(batch, 3, 224, 224, device=gpu).contiguous(memory_format=torch.channels_last)
+            with torch.autocast("cuda", torch.bfloat16):
+                print(hotops.tune(model, images, budget=math.inf))
+        lines = lines_of(Path(fresh))
+
+    path = SHIPPED / f"{machine.architecture(gpu)}.jsonl"
+    lines += [line for line in lines_of(path) if Entry.parse(line).device != machine.device_name(gpu)]
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in sorted(lines)))
+    print(f"{len(lines)} entries in {path}")
+
+
+if __name__ == "__main__":
+    main()

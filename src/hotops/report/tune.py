@@ -1,0 +1,127 @@
+"""`tune`: finds a model's problems, has them tuned, and reports."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotops.report.rehearsal import rehearse
+from hotops.report.report import Report
+from hotops.report.table import table
+from hotops.rewrite.backend import TARGETS, backend
+from hotops.rewrite.model import capture_obstacle, is_accelerated, require_module
+from hotops.runtime.dynamo import interruptible
+from hotops.runtime.modes import capturing
+from hotops.tuner.entry import FULL
+from hotops.tuner.limits import Deadline, OutOfTime
+from hotops.tuner.results import Results, users_results
+from hotops.tuner.session import Outcome, Session, checked_budget
+from hotops.tuner.survey import Survey, surveying
+
+
+def tune(model: nn.Module, *inputs: Any, budget: float = 60, **keyword_inputs: Any) -> Report:
+    """Tunes the problems that one call of `model` meets, the costliest first, for at most `budget` seconds.
+
+    Call it under the autocast and grad mode that you train or infer in. The model, the inputs and the
+    random state stay as they are. Each result goes to the results file as it is found.
+    """
+    require_module(model)
+    start, deadline, results = time.perf_counter(), Deadline(checked_budget(budget)), users_results()
+    session = Session(results)
+    results.require_acceptable()
+    while isinstance(model, nn.parallel.DistributedDataParallel):  # a copy of the wrapper would communicate
+        model = model.module
+
+    survey, notes = _survey(model, inputs, keyword_inputs, deadline)
+    sightings = survey.costliest_first()
+    outcomes = session.tune_all([sighting.task for sighting in sightings], deadline)
+    notes += [f"Nothing to choose in {count} of the calls to {why}." for why, count in survey.obstacles.items()]
+    calls = [sighting.calls for sighting in sightings]
+    return tuning_report(type(model).__name__, outcomes, calls, results, time.perf_counter() - start, notes)
+
+
+def _survey(
+    model: nn.Module, inputs: tuple[Any, ...], keyword_inputs: dict[str, Any], deadline: Deadline
+) -> tuple[Survey, list[str]]:
+    if capturing():
+        return Survey(deadline), ["Nothing is tuned during graph capture."]
+    obstacle = capture_obstacle(model)
+    try:
+        # Capture takes seconds, so a model runs as written until it shows that there is something to rewrite.
+        if obstacle or not any(map(is_accelerated, model.modules())):
+            with (
+                suppress(_Rewritable),
+                surveying(deadline) as survey,
+                rehearse(model, inputs, keyword_inputs) as rehearsal,
+            ):
+                with _StopAtRewritable(survey, enabled=not obstacle):
+                    rehearsal.run()
+                return survey, [f"It runs unaccelerated: {obstacle}."] * bool(obstacle)
+        with surveying(deadline) as survey, rehearse(model, inputs, keyword_inputs) as rehearsal:
+            survey.stop_if_late()
+            with interruptible(survey.stop_if_late):
+                failure = rehearsal.run_captured(backend)
+        return survey, [f"Its graph could not be captured ({failure})."] * bool(failure)
+    except OutOfTime:
+        return survey, ["The budget ran out before the model had run once."]
+
+
+class _Rewritable(BaseException):
+    """Not an Exception, which the model might catch."""
+
+
+class _StopAtRewritable(torch.overrides.TorchFunctionMode):
+    def __init__(self, survey: Survey, enabled: bool) -> None:
+        super().__init__()
+        self._survey, self._targets = survey, TARGETS if enabled else set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._targets and not self._survey.depth:
+            raise _Rewritable
+        return func(*args, **(kwargs or {}))
+
+
+def tuning_report(
+    subject: str,
+    outcomes: Sequence[Outcome],
+    calls: Sequence[int | None],
+    results: Results,
+    seconds: float,
+    notes: list[str],
+) -> Report:
+    problems = [_problem(outcome, count) for outcome, count in zip(outcomes, calls, strict=True)]
+    done = sum(outcome.entry is not None and outcome.entry.search == FULL for outcome in outcomes)
+    for problem in problems:
+        where = f"{problem['operator']} ({problem['problem']})"
+        notes += [f"{where}: skipped {name}, which {reason}." for name, reason in problem["skipped"].items()]
+    if not results.all_saved:
+        notes.append(f"The results could not be written to {results.file.path}.")
+    header = "operator", "problem", "status", "default", "choice", "replay", "calls", "us, default", "us, choice"
+    columns = *header[:-2], "default_us", "choice_us"
+    rows = [["-" if problem[column] is None else str(problem[column]) for column in columns] for problem in problems]
+    return Report(
+        f"{subject}: {done} of {len(problems)} problems are tuned, after {seconds:.1f} s. "
+        f"Results file: {results.file.path}",
+        table(header, rows, left=6) if rows else "",
+        {"model": subject, "results": str(results.file.path), "seconds": seconds, "problems": problems, "notes": notes},
+    )
+
+
+def _problem(outcome: Outcome, calls: int | None) -> dict[str, Any]:
+    task, entry, status = outcome
+    return {
+        "operator": task.key[0],
+        "problem": task.key[1],
+        "calls": calls,
+        "status": status,
+        "default": task.default,
+        "choice": entry and entry.choice,
+        "replay": entry and (entry.replay or entry.choice),
+        "default_us": entry and entry.cost(task.default),
+        "choice_us": entry and entry.cost(entry.choice),
+        "microseconds": entry.microseconds if entry else {},
+        "skipped": entry.skipped if entry else {},
+    }

@@ -1,0 +1,71 @@
+"""The names of the device and the libraries that a measurement holds for, and the room there is."""
+
+import functools
+import os
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from hotops.runtime.device import interpreting, obstacle
+
+CPU_CACHE_BYTES = 4 << 20
+"""More than a core's L2. Python has no portable way to ask."""
+
+
+@functools.cache
+def architecture(device: torch.device) -> str | None:
+    """A GPU's family, such as sm_90 or gfx942. None for the CPU."""
+    if device.type != "cuda":
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    return properties.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+
+
+@functools.cache
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        # Many Radeons share one name, and so do a card's partitions.
+        properties = torch.cuda.get_device_properties(device)
+        name = f"{properties.name} ({architecture(device)} x {properties.multi_processor_count})"
+    else:
+        name = f"{_processor()} (CPU)"
+    return name + " under Triton's interpreter" * interpreting()
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+@functools.cache
+def libraries(device: torch.device) -> str:
+    """Without patch numbers, which do not move timings."""
+    versions: dict[str, str | None] = {"torch": torch.__version__}
+    if obstacle(device) is None:
+        import triton
+
+        versions["Triton"] = triton.__version__
+    if device.type == "cuda":
+        versions |= {"HIP": torch.version.hip, "CUDA": torch.version.cuda}
+    return ", ".join(f"{name} {'.'.join(version.split('.')[:2])}" for name, version in versions.items() if version)
+
+
+def cache_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else CPU_CACHE_BYTES
+
+
+def memory_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+
+
+def cores() -> int:
+    """This process's share of them, among the ranks that torchrun started here."""
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, available // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))

@@ -1,0 +1,63 @@
+"""The problems in a results file, as tasks for this machine."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+
+from hotops.tuner import log, scratch
+from hotops.tuner.entry import Entry, Key
+from hotops.tuner.limits import Deadline
+from hotops.tuner.operator import NoKernel, operators_named
+from hotops.tuner.signature import Signature
+from hotops.tuner.task import Task
+
+
+class _Untunable(Exception):
+    pass
+
+
+def tasks_in(entries: Iterable[Entry], gpu: torch.device, deadline: Deadline) -> tuple[list[Task], Counter[str]]:
+    """The largest first, as a file does not tell how often each is met; and why the others cannot be tuned."""
+    tasks: dict[Key, Task] = {}
+    obstacles, seen = Counter[str](), set()
+    for entry in entries:
+        if deadline.left <= 0:
+            obstacles["the budget ran out before the whole file was read"] += 1
+            break
+        if (entry.operator, entry.problem) not in seen:
+            try:
+                task = _task(entry, gpu)
+            except _Untunable as reason:
+                obstacles[f"{entry.operator}: {reason}"] += 1
+            else:
+                tasks.setdefault(task.key, task)
+                seen.add((entry.operator, entry.problem))
+    return sorted(tasks.values(), key=lambda task: -task.signature.nbytes), obstacles
+
+
+def _task(entry: Entry, gpu: torch.device) -> Task:
+    operators = operators_named(entry.operator)
+    if not operators:
+        raise _Untunable("no such operator is defined; name its module with --import")
+    operator = next((each for each in operators if each.revision == entry.revision), operators[0])
+    try:
+        signature = Signature.parse(entry.call)
+    except ValueError as error:
+        raise _Untunable(f"its call cannot be read: {error}") from None
+
+    specs = signature.specs
+    device = torch.device("cpu") if all(spec.cpu for spec in specs) else gpu
+    if not all(spec.cpu for spec in specs) and gpu.type != "cuda":
+        raise _Untunable("it needs a GPU")
+    if not operator.ours and not all(spec.dtype.is_floating_point or spec.dtype.is_complex for spec in specs):
+        raise _Untunable("integer tensors cannot be made up; tune it inside hotops.tuning()")
+    try:
+        with scratch.isolated(signature, device):
+            task = Task(operator, operator.made_valid(scratch.made_up(signature, device)))
+    except (MemoryError, NoKernel) as reason:
+        raise _Untunable(str(reason)) from None
+    except Exception as error:
+        raise _Untunable(log.one_line(error)) from None
+    task.values = None
+    return task

@@ -1,0 +1,105 @@
+"""The results that this process goes by: the user's file, and then those shipped for the GPU."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from hotops.runtime import machine
+from hotops.tuner import log
+from hotops.tuner.entry import BRIEF, FULL, UNTUNED, Entry
+from hotops.tuner.index import Index
+from hotops.tuner.results_file import Refused, ResultsFile
+from hotops.tuner.settings import results_path
+from hotops.tuner.task import Task
+
+SHIPPED = Path(__file__).parent / "shipped"
+
+
+class Results:
+    """Trouble with the file is a warning. What could not be written is kept, and tried again with the next result."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = ResultsFile(path)
+        self._unsaved = Index()
+
+    @property
+    def all_saved(self) -> bool:
+        return not self._unsaved.count
+
+    def require_acceptable(self) -> None:
+        """Raises `Refused` before any time is spent on results that would have nowhere to go."""
+        try:
+            self.file.refresh()
+        except OSError as error:
+            self._warn("read", error)
+
+    def find(self, task: Task, search: str) -> Entry | None:
+        try:
+            self.require_acceptable()
+        except Refused as refusal:
+            log.warn_once(str(refusal))
+        entry = self._unsaved.get(task.key, search) or self.file.index.get(task.key, search)
+        if entry and search != UNTUNED and entry.choice not in task.candidates:
+            skipped = f"skipped the result for {task}: {entry.choice!r} is not one of {', '.join(task.candidates)}"
+            log.warn_once(f"{self.file.path}: {skipped}")
+            return None
+        return entry
+
+    def staleness(self, task: Task) -> str | None:
+        """Why the file's result for this problem does not hold here, if it has one."""
+        entry = self.file.index.any_for(task.key)
+        reason = entry and entry.mismatch(*task.key[2:])
+        if entry and reason:
+            log.say(1, f"{self.file.path}: skipped the result for {task}: {reason}")
+            if entry.search == FULL and entry.device == task.key[2]:  # other devices' results are no surprise
+                log.warn_once(f"{self.file.path}: skipped a stale result for {entry.operator}: {reason}; tune again")
+        return reason or None
+
+    def save(self, entry: Entry) -> None:
+        self._unsaved.add([entry.line], 1)
+        try:
+            if self.file.append(self._unsaved.lines()):
+                log.say(1, f"wrote {entry.operator} ({entry.problem}) to {self.file.path}")
+        except Refused as refusal:
+            log.warn_once(str(refusal))
+        except OSError as error:
+            self._warn("write", error, "; results will last only as long as this process")
+        else:
+            self._unsaved = Index()
+
+    def _warn(self, action: str, error: OSError, consequence: str = "") -> None:
+        log.warn_once(f"cannot {action} {self.file.path}: {error.strerror or error}{consequence}")
+
+
+results_at = functools.cache(Results)
+
+
+def users_results() -> Results:
+    return results_at(results_path())
+
+
+def best_known(task: Task) -> tuple[Entry, str] | None:
+    """An entry, and where it comes from."""
+    _announce(users_results(), *task.key[2:4])
+    if entry := users_results().find(task, FULL):
+        return entry, "tuned"
+    shipped = shipped_results(task.device) if task.operator.ours else None
+    if shipped and (entry := shipped.get(task.key, FULL)) and entry.choice in task.candidates:
+        return entry, "shipped for this GPU"
+    if entry := users_results().find(task, BRIEF):
+        return entry, "raced briefly"
+    return None
+
+
+@functools.cache
+def _announce(results: Results, device: str, libraries: str) -> None:
+    log.say(1, f"using {results.file.path}, whose results must match {device} with {libraries}")
+
+
+@functools.cache
+def shipped_results(device: torch.device) -> Index | None:
+    """None for a family of GPUs that the kernels have not been measured on."""
+    file = ResultsFile(SHIPPED / f"{machine.architecture(device)}.jsonl")
+    file.refresh()
+    return file.index if file.index.count else None

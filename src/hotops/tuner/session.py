@@ -1,0 +1,204 @@
+"""Spending a budget: on a list of problems, the costliest first, or on problems as they are met."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from hotops.runtime import compiling, machine
+from hotops.runtime.modes import has_saved_tensor_hooks
+from hotops.tuner import log, state
+from hotops.tuner.entry import FULL, Entry, Key
+from hotops.tuner.limits import Deadline, Limits, OutOfTime
+from hotops.tuner.ranks import Ranks, rank
+from hotops.tuner.results import Results, users_results
+from hotops.tuner.settings import check_settings, mode
+from hotops.tuner.task import Task
+from hotops.tuner.trial import GRACE_SECONDS, NotTuned, compile_jobs, trial
+
+OUT_OF_TIME = "the budget ran out"
+DETERMINISTIC = "nothing is tuned in deterministic mode, as a race can end either way"
+
+_rounds = itertools.count(1)
+
+
+class Outcome(NamedTuple):
+    task: Task
+    entry: Entry | None
+    status: str
+
+
+def checked_budget(budget: Any) -> float:
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
+        raise TypeError(f"the budget must be a number of seconds, not {budget!r}")
+    if not float(budget) >= 0:
+        raise ValueError(f"the budget must be zero or more seconds, not {budget!r}")
+    return float(budget)
+
+
+class Session:
+    """Tunes problems, or takes them from the results file or from another rank. Each result is saved at once."""
+
+    def __init__(self, results: Results, round: int | None = None) -> None:
+        check_settings()
+        self._results, self._limits = results, Limits.from_environment()
+        self._ranks = Ranks(next(_rounds) if round is None else round)
+
+    def tune_all(self, tasks: Sequence[Task], deadline: Deadline) -> list[Outcome]:
+        """In the order given, which is the costliest first."""
+        outcomes: list[Outcome | None] = []
+        with state.turn_to_measure() as may_measure, _progress(len(tasks)) as bar:
+            if not may_measure:
+                return [Outcome(task, None, "nothing is tuned during graph capture") for task in tasks]
+            try:
+                for task in self._compiled(tasks, deadline):
+                    bar.set_postfix_str(task.operator.name, refresh=False)
+                    outcomes.append(self._attempt(task, deadline))
+                    bar.update()
+                late = Deadline(deadline.left + GRACE_SECONDS)
+                return [each or self._adopt(task, late) for task, each in zip(tasks, outcomes, strict=True)]
+            finally:
+                state.reconsider_choices()
+
+    def _compiled(self, tasks: Sequence[Task], deadline: Deadline) -> Iterator[Task]:
+        """Compiles in waves that fill the cores. Timing never shares the host with a compiler."""
+        wave: list[Task] = []
+        jobs: compiling.Jobs = {}
+        for i, task in enumerate(tasks, 1):
+            wave.append(task)
+            if deadline.left > 0 and not self._results.find(task, FULL):
+                compile_jobs(task, task.order, jobs)
+            if not jobs or len(jobs) >= machine.cores() or i == len(tasks):
+                compiling.compile_all(jobs, None if deadline.left == math.inf else deadline.left)
+                yield from wave
+                wave, jobs = [], {}
+
+    def _attempt(self, task: Task, deadline: Deadline) -> Outcome | None:
+        """None if another rank has taken the problem."""
+        if not self._ranks.claim(task):
+            return None
+        outcome = Outcome(task, None, "")
+        try:
+            outcome = self._solve(task, deadline)
+        finally:
+            agreed = self._ranks.publish(task, outcome.entry)
+        if outcome.entry and agreed is None:
+            return Outcome(task, None, OUT_OF_TIME)
+        if agreed and outcome.status != "known":
+            self._results.save(agreed)
+        return outcome
+
+    def _solve(self, task: Task, deadline: Deadline) -> Outcome:
+        if entry := self._results.find(task, FULL):
+            return Outcome(task, entry, "known")
+        if torch.are_deterministic_algorithms_enabled():
+            log.warn_once(DETERMINISTIC)
+            return Outcome(task, None, DETERMINISTIC)
+        try:
+            deadline.require()
+            (task,) = self._compiled([task], deadline)
+            deadline.require()
+            log.say(2, f"{task}: searching {', '.join(task.order)}")
+            with trial(task, self._limits) as under_way:
+                entry = under_way.tune(task.order, FULL, deadline)
+        except (NotTuned, OutOfTime) as failure:
+            log.say(2, f"{task}: not tuned: {str(failure) or OUT_OF_TIME}")
+            return Outcome(task, None, str(failure) or OUT_OF_TIME)
+        return Outcome(task, entry, "tuned" if entry.search == FULL else f"tuned in part: {OUT_OF_TIME}")
+
+    def _adopt(self, task: Task, deadline: Deadline) -> Outcome:
+        entry = self._ranks.wait(task, deadline).entry
+        if entry:
+            self._results.save(entry)
+        return Outcome(task, entry, "from another rank" if entry else "another rank took it, and has no result")
+
+
+class Watch(Session):
+    """Tunes each problem as it is first met. Only time spent on that counts against the budget."""
+
+    def __init__(self, budget: float, round: int | None = None) -> None:
+        super().__init__(users_results(), round)
+        self._left = budget
+        self._done: set[Key] = set()
+        self._elsewhere: dict[Key, Task] = {}
+        self._bar: Any = None
+
+    def meet(self, task: Task) -> bool:
+        """Whether the problem is settled. If another rank is at it, this one goes on to find the next."""
+        if task.key in self._done:
+            return True
+        deadline, outcome = Deadline(self._left), None
+        try:
+            if task.key not in self._elsewhere:
+                outcome = self._attempt(task, deadline)
+            # A checkpoint's recomputation must get the same choice, so it cannot be a provisional one.
+            if outcome is None and (has_saved_tensor_hooks() or self._ranks.poll(task)):
+                outcome = self._adopt(task, Deadline(deadline.left + GRACE_SECONDS))
+        finally:
+            self._left = deadline.left
+        if outcome is None:
+            task.values = None
+            self._elsewhere[task.key] = task
+            return False
+        self._elsewhere.pop(task.key, None)
+        self._done.add(task.key)
+        self._show(outcome)
+        return True
+
+    def finish(self) -> None:
+        late = Deadline(self._left + GRACE_SECONDS)
+        for task in self._elsewhere.values():
+            self._adopt(task, late)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _show(self, outcome: Outcome) -> None:
+        if outcome.status.startswith("tuned"):
+            self._bar = _progress(None) if self._bar is None else self._bar
+            self._bar.update()
+        elif outcome.status == OUT_OF_TIME:
+            log.say(1, f"{outcome.task}: {OUT_OF_TIME}")
+
+
+_watches: list[Watch] = []
+_unbounded: dict[Results, Watch] = {}
+
+
+@contextmanager
+def tuning(budget: float = 60) -> Iterator[None]:
+    """Tunes the problems that any thread meets inside the `with`, for at most `budget` seconds in all."""
+    watch = Watch(checked_budget(budget))
+    users_results().require_acceptable()
+    _watches.append(watch)
+    state.reconsider_choices()
+    try:
+        yield
+        watch.finish()
+    finally:
+        _watches.remove(watch)
+        watch.close()
+        state.reconsider_choices()
+
+
+def current_watch() -> Watch | None:
+    if watch := next(reversed(_watches), None):
+        return watch
+    if mode() != "tune":
+        return None
+    if users_results() not in _unbounded:
+        _unbounded[users_results()] = Watch(math.inf, round=0)
+    return _unbounded[users_results()]
+
+
+def _progress(total: int | None) -> Any:
+    """A count with no end would clutter a log, so it shows only on a terminal."""
+    from tqdm import tqdm
+
+    options: dict[str, Any] = {"disable": True} if rank() or total == 0 else {"disable": None} if total is None else {}
+    return tqdm(total=total, desc="hotops: tuning", unit=" problems", leave=False, **options)

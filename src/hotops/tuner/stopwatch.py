@@ -1,0 +1,113 @@
+"""Times one problem's candidates, forward and backward, each with the timer that suits it."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hotops.runtime import machine
+from hotops.tuner.arguments import Arguments, Candidate, differentiable
+from hotops.tuner.limits import Deadline, Limits
+from hotops.tuner.scratch import Rotation
+from hotops.tuner.search import Disqualified
+from hotops.tuner.timers import BlockingTimer, EventTimer, Sample
+
+FIRST_GUESS = Sample(device=0.0, host=6e-4)
+MAX_HOST_SECONDS = 0.02
+"""Past this, stalling the GPU costs more than it is worth."""
+MAX_MISSES = 3
+"""A call that the GPU overtakes this many times running, after ever longer stalls, waits for the GPU itself."""
+
+
+class Stopwatch:
+    def __init__(
+        self,
+        candidates: Mapping[str, Candidate],
+        args: Arguments,
+        grads: Sequence[Tensor],
+        device: torch.device,
+        limits: Limits,
+    ) -> None:
+        self._candidates, self._limits = candidates, limits
+        rotated = machine.cache_bytes(device) if limits.rotated_bytes is None else limits.rotated_bytes
+        try:
+            self._operands = Rotation((args, tuple(grads)), rotated)
+        except torch.OutOfMemoryError:
+            self._operands = Rotation((args, tuple(grads)), 0)
+        self._blocking = BlockingTimer(device)
+        self._events = EventTimer(device) if device.type == "cuda" else None
+        self._recent: dict[str, list[Sample]] = {name: [] for name in candidates}
+        self._misses = Counter[str]()
+
+    def warm_up(self, name: str, deadline: Deadline) -> None:
+        """The first call compiles, loads and allocates."""
+        self._block_on(name)
+        calls, end = 0, time.perf_counter() + self._limits.warmup_seconds
+        while calls < self._limits.warmup_calls and time.perf_counter() < end:
+            deadline.require()
+            self._block_on(name)
+            calls += 1
+
+    def measure(self, names: Sequence[str]) -> list[Sample | None]:
+        """A call to each, in that order. None stands for one that came out with gaps, and should be made again."""
+        queued = [i for i, name in enumerate(names) if self._events and self._misses[name] < MAX_MISSES]
+        samples = dict(zip(queued, self._queue([names[i] for i in queued]), strict=True))
+        return [samples[i] if i in samples else self._block_on(name) for i, name in enumerate(names)]
+
+    def step(self, name: str) -> Callable[[], None]:
+        """One call, on the next operands."""
+        args, grads = next(self._operands)
+        return partial(_step, name, self._candidates[name], args, list(differentiable(args).values()), grads)
+
+    def _block_on(self, name: str) -> Sample:
+        with _on_this_thread():
+            return self._blocking.time(self.step(name))
+
+    def _queue(self, names: Sequence[str]) -> list[Sample | None]:
+        if self._events is None:
+            return []
+        steps = [(self.step(name), self._expected(name)) for name in names]
+        try:
+            with _on_this_thread():
+                for step, expected in steps:
+                    self._events.time(step, expected)
+        finally:
+            samples = self._events.read()
+        return [self._accepted(name, sample) for name, sample in zip(names, samples, strict=True)]
+
+    def _expected(self, name: str) -> Sample:
+        recent = self._recent[name][-5:]
+        if not recent:
+            return FIRST_GUESS
+        device = min((sample.device for sample in recent if sample.gapless), default=0.0)
+        host = recent[-1].host if self._misses[name] else statistics.median(sample.host for sample in recent)
+        return Sample(device, min(host, MAX_HOST_SECONDS))
+
+    def _accepted(self, name: str, sample: Sample) -> Sample | None:
+        self._recent[name].append(sample)
+        if any(each.gapless for each in self._recent[name]):  # so a miss is only the host's hiccup
+            self._misses[name] = int(not sample.gapless)
+        elif sample.host > MAX_HOST_SECONDS:
+            self._misses[name] = MAX_MISSES
+            return sample
+        else:
+            self._misses[name] += 1
+        return sample if sample.gapless else None
+
+
+def _on_this_thread() -> torch.autograd.set_multithreading_enabled:
+    """Waking autograd's thread takes longer than most backwards, and varies more."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
+def _step(name: str, run: Candidate, args: Arguments, leaves: list[Tensor], grads: Sequence[Tensor]) -> None:
+    try:
+        outputs = run(*args)
+        if grads:
+            torch.autograd.grad(list(differentiable(outputs).values()), leaves, grads, allow_unused=True)
+    except Exception as error:
+        raise Disqualified.by(name, error) from error

@@ -1,0 +1,53 @@
+"""One problem on one device, with all that is needed to tune it."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from hotops.runtime import machine
+from hotops.tuner import scratch
+from hotops.tuner.arguments import Arguments, device_of
+from hotops.tuner.entry import Entry, Key
+from hotops.tuner.signature import Signature
+
+if TYPE_CHECKING:
+    from hotops.tuner.operator import Operator
+
+
+class Task:
+    """Raises `NoKernel` for a call that leaves nothing to choose."""
+
+    def __init__(self, operator: "Operator[Any]", args: Arguments) -> None:
+        self.operator = operator
+        self.problem = operator.problem(*args)
+        self.candidates = operator.candidates(self.problem)
+        self.device = device_of(args)
+        self.signature = Signature.of(args, self.device)
+        self.values = None if operator.ours else args
+        """A user's operator may need its real arguments, such as valid indices. They are only ever copied."""
+
+        self.first = next(iter(self.candidates))
+        preference = operator.prefers_pytorch(self.problem)
+        self.default = operator.baseline if preference else self.first
+        self.reason = preference or ("the default rule" if operator.ours else "the default")
+
+    @cached_property
+    def key(self) -> Key:
+        operator, device = self.operator, self.device
+        family = operator.family(self.problem, self.signature)
+        return operator.name, family, machine.device_name(device), machine.libraries(device), operator.revision
+
+    @property
+    def order(self) -> list[str]:
+        """The candidates, as they are preferred in a tie."""
+        return list(dict.fromkeys([self.default, self.operator.baseline, *self.candidates]))
+
+    def __str__(self) -> str:
+        return f"{self.key[0]} ({self.key[1]})"
+
+    def operands(self) -> Arguments:
+        if self.values is None:
+            return self.operator.made_valid(scratch.made_up(self.signature, self.device))
+        return scratch.varied(self.values)
+
+    def entry(self, search: str, **findings: Any) -> Entry:
+        return Entry(*self.key, search, self.signature.text(), **findings)

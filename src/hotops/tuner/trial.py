@@ -1,0 +1,141 @@
+"""Tunes one problem: races its candidates, and checks whichever would win."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import Tensor
+
+from hotops.runtime import compiling, device
+from hotops.tuner import log, scratch
+from hotops.tuner.arguments import Arguments, differentiable, map_tensors
+from hotops.tuner.entry import BRIEF, FULL, Entry
+from hotops.tuner.limits import Deadline, Limits, OutOfTime
+from hotops.tuner.reference import CannotCheck
+from hotops.tuner.search import Disqualified, Race
+from hotops.tuner.stopwatch import Stopwatch
+from hotops.tuner.task import Task
+
+GRACE_SECONDS = 0.5
+"""Past the deadline, to check the leader of a race that was cut short."""
+
+
+class NotTuned(Exception):
+    """The message says why."""
+
+
+@contextmanager
+def trial(task: Task, limits: Limits) -> Iterator["Trial"]:
+    """Whatever goes wrong inside, short of the deadline or an interrupt, comes out as `NotTuned`."""
+    try:
+        with scratch.isolated(task.signature, task.device), task.operator.sandbox(task.device):
+            yield Trial(task, limits)
+    except NotTuned:
+        raise
+    except CannotCheck as error:
+        raise NotTuned(f"the reference raised {error}") from error
+    except Exception as error:
+        raise NotTuned(log.one_line(error)) from error
+
+
+def compile_jobs(task: Task, names: Sequence[str], jobs: compiling.Jobs) -> None:
+    """Adds the kernels that those candidates would compile. The trial reports any that fail."""
+    if not task.operator.ours or device.interpreting():
+        return
+    fresh = task.operator.candidates(task.problem)
+    with (
+        suppress(Exception),
+        scratch.isolated(task.signature, task.device),
+        torch.autograd.set_multithreading_enabled(False),
+        compiling.dry_run(jobs),
+    ):
+        args = task.operands()
+        for name in set(names) - {task.operator.baseline}:
+            outputs = list(differentiable(fresh[name](*args)).values())
+            if outputs:
+                torch.autograd.grad(outputs, list(differentiable(args).values()), [y.detach() for y in outputs])
+
+
+class Trial:
+    def __init__(self, task: Task, limits: Limits) -> None:
+        self.task, self.limits = task, limits
+        self.candidates = {name: task.operator.on_scratch(run) for name, run in task.candidates.items()}
+        self.args = task.operands()
+        self.grads = self._incoming_gradients(self.args)
+        self._grace_given = False
+
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.candidates, self.args, self.grads, self.task.device, self.limits)
+
+    def fault(self, name: str, deadline: Deadline) -> str | None:
+        operator = self.task.operator
+        reference = operator.reference(self.candidates[operator.baseline], self.task.device)
+        return reference.fault(self.candidates[name], self.args, self.grads, deadline, self.limits.bound)
+
+    def tune(self, names: Sequence[str], search: str, deadline: Deadline) -> Entry:
+        """`names` begins with the incumbent."""
+        watch = self.stopwatch()
+        race = Race(names, watch.measure, self.limits)
+        checked = set() if self.task.operator.ours else {self.task.operator.baseline}
+        while True:
+            try:
+                if not self._race(race, watch, deadline):
+                    search, deadline = BRIEF, self._grace(race, deadline)
+                choice = race.winner(replay=False)
+                if choice is None:
+                    raise NotTuned("; ".join(f"{name} {reason}" for name, reason in race.skipped.items()))
+                replay = race.winner(replay=True) or choice
+                for name in dict.fromkeys([choice, replay]).keys() - checked:
+                    if fault := self.fault(name, deadline):
+                        raise Disqualified(name, fault)
+                    checked.add(name)
+                return self._entry(race, search, choice, replay)
+            except Disqualified as fault:
+                log.say(2, f"{self.task}: skipped {fault.name}, which {fault.reason}")
+                if fault.name == self.task.operator.baseline and not self.task.operator.ours:
+                    raise NotTuned(f"its first candidate {fault.reason}") from None
+                race.disqualify(fault)
+
+    def _race(self, race: Race, watch: Stopwatch, deadline: Deadline) -> bool:
+        """Whether it ran its course."""
+        try:
+            for name in race.names:
+                if name not in race.evidence:
+                    deadline.require()
+                    watch.warm_up(name, deadline)
+                    race.screen(name, deadline)
+            race.run(deadline)
+        except OutOfTime:
+            return False
+        return True
+
+    def _grace(self, race: Race, deadline: Deadline) -> Deadline:
+        baseline = race.evidence.get(self.task.operator.baseline)
+        if baseline is None or len(race.evidence) < 2 or self._grace_given:
+            raise OutOfTime
+        self._grace_given = True
+        grace = Deadline(max(deadline.left, 0) + GRACE_SECONDS)
+        grace.require(4 * baseline.cost(replay=False))  # a check calls it three times, and the leader once
+        return grace
+
+    def _entry(self, race: Race, search: str, choice: str, replay: str) -> Entry:
+        for name in race.names:
+            log.say(3, f"{self.task}: {name}: {race.evidence.get(name) or 'not reached'}")
+        times = {
+            name: [round(1e6 * each.device.median, 1), round(1e6 * each.host.median, 1)]
+            for name, each in race.evidence.items()
+        }
+        best = race.evidence[choice]
+        log.say(
+            2,
+            f"{self.task}: chose {choice}, device us: {best.device}, host us: {best.host}"
+            + f"; under graph replay, {replay}" * (replay != choice)
+            + " (a brief race)" * (search != FULL),
+        )
+        return self.task.entry(search, choice=choice, replay=replay, microseconds=times, skipped=race.skipped)
+
+    def _incoming_gradients(self, args: Arguments) -> list[Tensor]:
+        if not (torch.is_grad_enabled() and differentiable(args)):
+            return []
+        baseline = self.candidates[self.task.operator.baseline]
+        return scratch.gradients_for(differentiable(baseline(*map_tensors(scratch.copy, args))))
