@@ -7,11 +7,12 @@ with other clocks: graph replays for the device, and plain eager loops for the h
 import itertools
 import json
 import math
+import random
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -61,15 +62,29 @@ def truth(trial: Trial) -> dict[str, dict[str, float]]:
     replays = {name: timing.device_timer([watch.step(name) for _ in range(calls)], device) for name in near}
     on_device = rough | timing.medians(replays, rounds=15)
 
-    on_host: dict[str, list[float]] = {name: [] for name in near}
-    for _ in range(300):
-        for name in near:
-            step, start = watch.step(name), time.perf_counter()
-            step()
-            on_host[name].append(time.perf_counter() - start)
+    on_host = dict.fromkeys(names, 0.0) | host_times(watch, near)
+    return {"eager": {name: on_device[name] + on_host[name] for name in names}, "replay": on_device}
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def host_times(watch: Stopwatch, names: list[str]) -> dict[str, float]:
+    """A second of shuffled laps. The host's speed drifts, so each call is taken against its own lap's mean."""
+    laps, end = [], time.perf_counter() + 1
+    while time.perf_counter() < end:
+        steps = [[(name, watch.step(name)) for name in random.sample(names, len(names))] for _ in range(9)]
+        laps += [{name: seconds(step) for name, step in lap} for lap in steps][1:]
         torch.cuda.synchronize()
-    eager = {name: on_device[name] + statistics.median(on_host.get(name, [0.0])) for name in names}
-    return {"eager": eager, "replay": on_device}
+    means = [statistics.fmean(lap.values()) for lap in laps]
+    return {
+        name: statistics.median(means)
+        + statistics.median(lap[name] - mean for lap, mean in zip(laps, means, strict=True))
+        for name in names
+    }
 
 
 def hotops_rule(watch: Stopwatch, names: list[str]) -> dict[str, str | None]:

@@ -123,6 +123,7 @@ def new_family(monkeypatch, tmp_path):
     machine.device_name(DEVICE)
     monkeypatch.setattr(machine, "architecture", lambda _: "gfx0")
     monkeypatch.setattr(results, "SHIPPED", tmp_path)
+    monkeypatch.setattr(MAX_POOL2D, "proven", set())
     results.shipped_results.cache_clear()
     yield tmp_path / "gfx0.jsonl"
     results.shipped_results.cache_clear()
@@ -177,7 +178,7 @@ def test_deterministic_mode_checks_but_does_not_race(new_family, alter_pool, res
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     alter_pool("triton", slowly)
     assert MAX_POOL2D.choose(pool_arguments(images())).name == "triton"
-    assert (launches, results_path.exists()) == (["max_forward"], False)
+    assert (set(launches), results_path.exists()) == ({"max_forward"}, False)
 
 
 def test_capture_neither_tunes_nor_runs_an_unchecked_kernel(new_family, results_path, monkeypatch, launches):

@@ -83,7 +83,7 @@ def test_a_clear_order_ends_the_race_early():
 def test_rounds_alternate():
     order = []
     race({"a": (100, 50), "b": (100, 50)}, order=order)
-    assert "".join(order).startswith("abbabaab")
+    assert "".join(order).startswith("ab" + "ab" + "baab" + "baab")
 
 
 def test_limits_hold_for_screening_too():

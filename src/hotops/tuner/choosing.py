@@ -36,7 +36,7 @@ def verdict(task: Task, kernels_only: bool) -> Verdict:
         elif known:
             found = _follow(task, *known, may_measure)
         elif _is_unproven(task):
-            found = _first_use(task) if may_measure else _unchecked(task, task.default)
+            found = _first_use(task, may_measure)
         else:
             stale = users_results().staleness(task)
             found = Verdict(task.default, task.reason + f" (its result is stale: {stale})" * bool(stale))
@@ -57,16 +57,14 @@ def _kernel(task: Task, entry: Entry | None) -> Verdict:
 def _follow(task: Task, entry: Entry, source: str, may_measure: bool) -> Verdict:
     operator, name = task.operator, entry.choice
     # A user's candidate may be right at one size only. hotops' own are tested at all kinds.
-    if not operator.ours and name != operator.baseline and entry.call != task.signature.text():
-        if not may_measure:
-            return _unchecked(task, name)
-        if fault := _fault(task, name):
-            return Verdict(operator.baseline, f"{name}, the choice for a near problem, {fault}")
+    is_new = not operator.ours and name != operator.baseline and entry.call != task.signature.text()
+    if is_new and (fault := _fault(task, name, may_measure)):
+        return Verdict(operator.baseline, f"{name}, the choice for a near problem, {fault}", final=may_measure)
 
     replay = entry.replay if entry.replay in task.candidates and entry.replay != name else None
     # Only hotops' kernels are known to survive a first call inside graph capture. A check makes that call now.
-    if replay and (not operator.ours or replay == operator.baseline) and (not may_measure or _fault(task, replay)):
-        replay = None
+    if replay and (not operator.ours or replay == operator.baseline) and _fault(task, replay, may_measure):
+        return Verdict(name, source, final=may_measure)
     return Verdict(name, source, replay)
 
 
@@ -76,15 +74,17 @@ def _is_unproven(task: Task) -> bool:
     return is_kernel and machine.architecture(task.device) is not None and shipped_results(task.device) is None
 
 
-def _first_use(task: Task) -> Verdict:
+def _first_use(task: Task, may_measure: bool) -> Verdict:
     """Checks the rule's choice, and races it briefly against PyTorch."""
     baseline, limits = task.operator.baseline, Limits.from_environment().brief()
-    jobs: compiling.Jobs = {}
-    compile_jobs(task, [task.default], jobs)
-    compiling.compile_all(jobs, timeout=None)
-    if torch.are_deterministic_algorithms_enabled():
-        fault = _fault(task, task.default)
-        return Verdict(baseline, f"{task.default} {fault}") if fault else Verdict(task.default, task.reason)
+    if may_measure:
+        jobs: compiling.Jobs = {}
+        compile_jobs(task, [task.default], jobs)
+        compiling.compile_all(jobs, timeout=None)
+    if not may_measure or torch.are_deterministic_algorithms_enabled():
+        if fault := _fault(task, task.default, may_measure):
+            return Verdict(baseline, f"{task.default} {fault}", final=may_measure)
+        return Verdict(task.default, task.reason)
     try:
         with trial(task, limits) as under_way:
             entry = under_way.tune([task.default, baseline], BRIEF, Deadline())
@@ -97,15 +97,19 @@ def _first_use(task: Task) -> Verdict:
     return _follow(task, entry, "raced briefly", may_measure=True)
 
 
-def _fault(task: Task, name: str) -> str | None:
+def _fault(task: Task, name: str, may_measure: bool) -> str | None:
+    """Why the candidate must not run this call, or None."""
+    proof = task.signature.text(), name
+    if proof in task.operator.proven:
+        return None
+    if not may_measure:
+        return "cannot be checked during graph capture or another trial"
     try:
         with trial(task, Limits.from_environment()) as under_way:
             fault = under_way.fault(name, Deadline())
     except NotTuned as failure:
         fault = f"could not be checked: {failure}"
     log.say(2, f"{task}: {name} {fault or 'is right'}")
+    if fault is None:
+        task.operator.proven.add(proof)
     return fault
-
-
-def _unchecked(task: Task, name: str) -> Verdict:
-    return Verdict(task.operator.baseline, f"{name} cannot be checked just now", final=False)

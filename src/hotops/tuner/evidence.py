@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hotops.tuner.timers import Sample
 
 DEVICE_NOISE = 0.01
-HOST_NOISE = 0.08
+HOST_NOISE = 0.1
 """The relative spreads to assume until there are samples enough to tell. Two or three can agree by chance."""
 PRIOR_SAMPLES = 2
 
@@ -44,7 +44,7 @@ class Evidence:
         times = [sample.device for sample in samples.values()]
         ceiling = max(INTERRUPTED * min(times), min(times) + INTERRUPTION_SECONDS)
         undisturbed = [each for each in times if each <= ceiling]
-        self.was_interrupted = len(undisturbed) < len(times)
+        self.shortest_interruption = min((each - min(times) for each in times if each > ceiling), default=math.inf)
         self.replayable = all(sample.gapless for sample in samples.values())
         self.device = estimate(undisturbed, (DEVICE_NOISE if self.replayable else HOST_NOISE) * min(times))
 

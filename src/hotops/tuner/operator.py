@@ -62,6 +62,8 @@ class Operator(ABC, Generic[P]):
     def __init__(self) -> None:
         self.__name__ = self.name  # what an FX graph prints for a call to it
         self._choices: dict[Hashable, Choice] = {}
+        self.proven: set[tuple[str, str]] = set()
+        """The calls and candidates that have run and been checked in this process."""
         _operators.append(weakref.ref(self, _operators.remove))
 
     @abstractmethod
@@ -130,6 +132,7 @@ class Operator(ABC, Generic[P]):
             if current_survey() is None:
                 if len(self._choices) >= MAX_CHOICES:
                     self._choices.clear()
+                    self.proven.clear()
                 self._choices[key] = choice
         return choice
 

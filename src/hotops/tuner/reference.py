@@ -21,6 +21,8 @@ ULPS = 4
 ROUNDING = 0.1
 """No rounding explains a relative error above this."""
 CHUNK = 1 << 24
+_LONG_SUM = 32 * torch.finfo(torch.float32).eps
+"""What the order of a long sum in fp32 can do to one element."""
 
 
 class CannotCheck(Exception):
@@ -114,9 +116,10 @@ class Reference:
     ) -> Iterator[tuple[str, float, float]]:
         """Each error of ours, with what is allowed."""
         our_errors, their_errors = self.errors(args, grads, [ours, theirs], deadline)
-        for name, errors in our_errors.items():
-            for error, usual in zip(errors, their_errors[name], strict=True):
-                yield name, error, tolerance(usual if usual <= ROUNDING else 0.0, ours[name].dtype)
+        for name, (overall, worst) in our_errors.items():
+            allowed = [tolerance(usual if usual <= ROUNDING else 0.0, ours[name].dtype) for usual in their_errors[name]]
+            yield name, overall, allowed[0]
+            yield f"an element of {name}", worst, max(allowed[1], _LONG_SUM) if allowed[1] else 0.0
 
     def _clear_of_kinks(
         self, args: Arguments, grads: Sequence[Tensor], ours: Any, theirs: Any, deadline: Deadline

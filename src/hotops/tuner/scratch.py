@@ -102,7 +102,9 @@ class Rotation(Iterator[Arguments]):
         turn = next(self._turns)
         if turn not in self._made:  # a short race needs few of them
             copies = iter(self._copies)
-            self._made[turn] = map_tensors(lambda _: next(copies)[turn], self._operands)
+            self._made[turn] = replace_each(
+                Tensor, lambda like: next(copies)[turn].requires_grad_(like.requires_grad), self._operands
+            )
         return self._made[turn]
 
 

@@ -19,7 +19,10 @@ SURE = 3.0
 HOPELESS = 3.0
 LONGEST_INTERRUPTION = {True: 0.005, False: 0.05}
 """Seconds, for gapless samples and for others. One call that is slower by more is no accident."""
-FAR_BEHIND = 1.3
+FAR_BEHIND = 1.15
+
+BATCH_SECONDS = 0.008
+"""The most to queue before looking at the samples, unless two laps take longer."""
 
 Measure = Callable[[Sequence[str]], Sequence[Sample | None]]
 
@@ -42,7 +45,7 @@ class Race:
         self.evidence: dict[str, Evidence] = {}
         self.skipped: dict[str, str] = {}
         self._measure, self._limits = measure, limits
-        self._rounds = itertools.count(1)
+        self._rounds, self._batches = itertools.count(1), itertools.count()
 
     def disqualify(self, fault: Disqualified) -> None:
         self.names.remove(fault.name)
@@ -58,21 +61,27 @@ class Race:
     def run(self, deadline: Deadline) -> None:
         """Races the screened candidates until the order is settled, or a limit is reached."""
         while field := self._field():
-            seconds = [self.evidence[name].cost(replay=False) for name in field]
-            # There and back again, so that no candidate always follows the same one.
-            laps = 1 if min(len(self.evidence[name]) for name in field) == 1 else 2
-            if not self._has_room(field, laps) or laps * sum(seconds) >= deadline.left:
-                laps = 1
-            if not self._has_room(field, laps):
+            lap = sum(self.evidence[name].cost(replay=False) for name in field)
+            laps = self._laps(field, lap)
+            if laps < 1:
                 return
-            deadline.require(laps * sum(seconds))
-            orders = [field[::-1], field][:laps]
+            deadline.require(lap)
+            laps = max(1, int(min(laps, deadline.left / lap / 2))) if lap else laps
+            # A batch's first call finds the caches cold, so each candidate takes its turn at that.
+            start = next(self._batches) % len(field)
+            order = field[start:] + field[:start]
+            # There and back again, so that a drift falls on all alike.
+            orders = itertools.islice(itertools.cycle([order, order[::-1]]), laps)
             self._take([(i, name) for order, i in zip(orders, self._rounds, strict=False) for name in order])
 
     def winner(self, replay: bool) -> str | None:
-        """The first candidate that the cheapest does not displace."""
+        """The first candidate that the cheapest does not displace. For replay, the eager winner comes first."""
         contenders = self._contenders(replay)
-        return next((name for name in contenders if self._lead(contenders, name, replay, errors=1) <= 0), None)
+        if not contenders:
+            return None
+        leader, favourite = self._leader(contenders, replay), self.winner(replay=False) if replay else None
+        contenders.sort(key=lambda name: name != favourite)
+        return next(name for name in contenders if not self._is_behind(name, leader, replay, errors=1))
 
     def _take(self, turns: list[tuple[int, str]]) -> None:
         samples = {name: dict(self.evidence[name].samples) if name in self.evidence else {} for _, name in turns}
@@ -81,11 +90,14 @@ class Race:
                 samples[name][turn] = sample
         self.evidence |= {name: Evidence(each) for name, each in samples.items() if each}
 
-    def _has_room(self, field: list[str], laps: int) -> bool:
-        return all(
-            len(each) + laps <= self._limits.calls and each.seconds * (1 + laps / len(each)) <= self._limits.seconds
-            for each in (self.evidence[name] for name in field)
-        )
+    def _laps(self, field: list[str], lap: float) -> int:
+        """For the next batch. Batches grow, as each costs a wait for the GPU and a cold start."""
+        racing = [self.evidence[name] for name in field]
+        taken = min(map(len, racing))
+        wanted = 1 if taken == 1 else 2 * max(1, int(min(taken, BATCH_SECONDS / max(lap, 1e-9) / 2)))
+        calls_left = self._limits.calls - max(map(len, racing))
+        time_left = min((self._limits.seconds / max(each.seconds, 1e-9) - 1) * len(each) for each in racing)
+        return int(min(wanted, calls_left, time_left))
 
     def _field(self) -> list[str]:
         """The contenders in every question that is still open."""
@@ -99,21 +111,21 @@ class Race:
         names = [name for name in names if self.evidence[name].replayable or not replay]
         if not names:
             return []
-        leader = self.evidence[self._leader(names, replay)]
+        leader = self._leader(names, replay)
         return [
             name
             for name in names
-            if len(self.evidence[name]) < self._samples_needed(self.evidence[name], leader, replay)
-            or self._lead(names, name, replay, errors=SURE) <= 0
+            if len(self.evidence[name]) < self._samples_needed(self.evidence[name], self.evidence[leader], replay)
+            or not self._is_behind(name, leader, replay, errors=SURE)
         ]
 
     def _samples_needed(self, evidence: Evidence, leader: Evidence, replay: bool) -> int:
-        """To drop a candidate. On a shared GPU, several in a row may have been interrupted."""
+        """To drop a candidate. On a shared GPU, several long calls in a row may have been interrupted."""
         least, best = evidence.least(replay), leader.cost(replay)
         if least > HOPELESS * best and least - best > LONGEST_INTERRUPTION[evidence.replayable]:
             return 1
-        if any(each.was_interrupted for each in self.evidence.values()):
-            return 8
+        if evidence.least(replay=True) > min(each.shortest_interruption for each in self.evidence.values()):
+            return 6
         return 2 if least > FAR_BEHIND * best else 4
 
     def _is_settled(self, contenders: list[str], replay: bool) -> bool:
@@ -130,10 +142,16 @@ class Race:
         return True
 
     def _leader(self, names: list[str], replay: bool) -> str:
-        return min(names, key=lambda name: self.evidence[name].cost(replay))
+        """By direct comparisons, as candidates that ran in different rounds met a host of different speed."""
+        leader = names[0]
+        for name in names[1:]:
+            if self.evidence[leader].excess_over(self.evidence[name], replay).median > 0:
+                leader = name
+        return leader
 
-    def _lead(self, names: list[str], name: str, replay: bool, errors: float) -> float:
-        """The cheapest's lead over `name`, less the margin and that many standard errors."""
-        leader = self.evidence[self._leader(names, replay)]
-        excess = self.evidence[name].excess_over(leader, replay)
-        return excess.median - errors * excess.error - MARGIN * leader.cost(replay)
+    def _is_behind(self, name: str, leader: str, replay: bool, errors: float) -> bool:
+        """By more than the margin and that many standard errors."""
+        if name == leader:
+            return False
+        excess = self.evidence[name].excess_over(self.evidence[leader], replay)
+        return excess.median - errors * excess.error > MARGIN * self.evidence[leader].cost(replay)

@@ -70,11 +70,12 @@ class Stopwatch:
     def _queue(self, names: Sequence[str]) -> list[Sample | None]:
         if self._events is None:
             return []
-        steps = [(self.step(name), self._expected(name)) for name in names]
+        expected = {name: self._expected(name) for name in set(names)}
+        steps = [(self.step(name), expected[name]) for name in names]
         try:
             with _on_this_thread():
-                for step, expected in steps:
-                    self._events.time(step, expected)
+                for step in steps:
+                    self._events.time(*step)
         finally:
             samples = self._events.read()
         return [self._accepted(name, sample) for name, sample in zip(names, samples, strict=True)]
@@ -84,7 +85,7 @@ class Stopwatch:
         if not recent:
             return FIRST_GUESS
         device = min((sample.device for sample in recent if sample.gapless), default=0.0)
-        host = recent[-1].host if self._misses[name] else statistics.median(sample.host for sample in recent)
+        host = max(statistics.median(sample.host for sample in recent), recent[-1].host * bool(self._misses[name]))
         return Sample(device, min(host, MAX_HOST_SECONDS))
 
     def _accepted(self, name: str, sample: Sample) -> Sample | None:

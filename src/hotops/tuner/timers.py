@@ -10,6 +10,7 @@ from hotops.runtime import pacing
 
 HEAD_START = 1.6
 """How far the GPU is kept behind the host, in units of the host time that a call is expected to take."""
+BACKLOG = 4
 
 
 class Sample(NamedTuple):
@@ -60,8 +61,9 @@ class EventTimer:
     def time(self, call: Callable[[], object], expected: Sample) -> None:
         start, end = self._event(), self._event()
         now = time.perf_counter()
-        due = now + HEAD_START * expected.host + 5e-5
-        if due > self._busy_until:
+        # The host is at its slowest just after a wait.
+        due = now + (HEAD_START if self._queued else 2 * HEAD_START) * expected.host + 5e-5
+        if due > self._busy_until and not self._is_far_behind():
             pacing.stall(self._device, due - max(now, self._busy_until))
         if self._flush:
             self._flush()
@@ -80,6 +82,10 @@ class EventTimer:
             queued[-1][1].synchronize()
         self._idle += [event for start, end, _, _ in queued for event in (start, end)]
         return [Sample(start.elapsed_time(end) / 1e3, host, gapless) for start, end, host, gapless in queued]
+
+    def _is_far_behind(self) -> bool:
+        """As when another process has the GPU. A stall would then only waste this one's next turn."""
+        return len(self._queued) >= BACKLOG and not self._queued[-BACKLOG][0].query()
 
     def _event(self) -> torch.cuda.Event:
         return self._idle.pop() if self._idle else torch.cuda.Event(enable_timing=True)

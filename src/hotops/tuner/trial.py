@@ -89,6 +89,7 @@ class Trial:
                     if fault := self.fault(name, deadline):
                         raise Disqualified(name, fault)
                     checked.add(name)
+                self.task.operator.proven |= {(self.task.signature.text(), name) for name in checked}
                 return self._entry(race, search, choice, replay)
             except Disqualified as fault:
                 log.say(2, f"{self.task}: skipped {fault.name}, which {fault.reason}")
