@@ -87,15 +87,12 @@ def host_times(watch: Stopwatch, names: list[str]) -> dict[str, float]:
     }
 
 
-def hotops_rule(watch: Stopwatch, names: list[str]) -> dict[str, str | None]:
-    race = Race(names, watch.measure, Limits())
-    for name in names:
-        race.screen(name, Deadline())
-    race.run(Deadline())
-    return {use: race.winner(replay=use == "replay") for use in USES}
+def hotops_rule(trial: Trial, watch: Stopwatch) -> dict[str, str | None]:
+    race = Race(trial.task.order, watch.measure, trial.limits)
+    return dict(zip(USES, trial.winners(race, watch, Deadline()), strict=True))
 
 
-def tunableop_rule(watch: Stopwatch, names: list[str]) -> dict[str, str | None]:
+def tunableop_rule(trial: Trial, watch: Stopwatch) -> dict[str, str | None]:
     def mean(name: str, calls: int) -> float:
         for start, end in EVENTS[:calls]:
             step = watch.step(name)
@@ -106,7 +103,7 @@ def tunableop_rule(watch: Stopwatch, names: list[str]) -> dict[str, str | None]:
         return statistics.fmean(start.elapsed_time(end) for start, end in EVENTS[:calls])
 
     stream, best, winner = torch.cuda.current_stream(), math.inf, None
-    for name in names:
+    for name in trial.task.order:
         if mean(name, 3) > 1.5 * best or (rough := mean(name, 10)) > 1.15 * best:
             continue
         if (found := mean(name, max(1, min(100, int(30 / rough))))) < best:
@@ -124,7 +121,7 @@ def tunings(trial: Trial) -> dict[str, dict]:
         watch = trial.stopwatch()
         torch.cuda.synchronize()
         start = time.perf_counter()
-        winners = choose(watch, trial.task.order)
+        winners = choose(trial, watch)
         found[rule]["seconds"] += time.perf_counter() - start
         for use in USES:
             found[rule][use].append(winners[use])
@@ -168,7 +165,7 @@ def main() -> None:
         for condition, context in conditions.items():
             with context:
                 for row, task in zip(rows, tasks, strict=True):
-                    row[condition] = tunings(Trial(task, Limits()))
+                    row[condition] = tunings(Trial(task, Limits(may_capture=True)))
     totals = {condition: {rule: summary(rows, condition, rule) for rule in RULES} for condition in conditions}
     for row, condition, rule, use in itertools.product(rows, conditions, RULES, USES):
         row[condition][rule][use] = " ".join(row[condition][rule][use])

@@ -7,8 +7,10 @@ import torch
 
 import hotops
 from hotops.runtime import pacing
+from hotops.tuner.search import Race
+from hotops.tuner.stopwatch import Stopwatch
 from hotops.tuner.timers import BlockingTimer, EventTimer, Sample
-from tests.support import DEVICE, needs_gpu
+from tests.support import DEVICE, images, needs_gpu
 from tests.tuner.support import Counted, double, entries, slowly, tuned_choice
 
 pytestmark = needs_gpu
@@ -57,6 +59,16 @@ def test_a_candidate_that_synchronises_may_win_but_is_never_captured(results_pat
     op = hotops.TunableOp("op", {"stock": slowly(double, 0.01), "waits": lambda x: x * (x[0] * 0 + 2).item()})
     assert tuned_choice(op, torch.randn(64, device=DEVICE)) == "waits"
     assert entries(results_path)[0]["replay"] == "stock"
+
+
+def test_close_kernels_are_told_apart_by_replaying_them(monkeypatch):
+    captured, capture = [], Stopwatch.captured
+    monkeypatch.setattr(Stopwatch, "captured", lambda self, names: captured.append(names) or capture(self, names))
+    monkeypatch.setattr(Race, "close_under_replay", lambda *_: ["triton-1", "triton-2", "triton-3"])
+    model, x = torch.nn.BatchNorm2d(16).to(DEVICE), images(2, 16, 8, 8)
+    random_state = torch.cuda.get_rng_state()
+    assert "1 of 1 problems are tuned" in str(hotops.tune(torch.nn.Sequential(model, torch.nn.ReLU()), x))
+    assert (len(captured), torch.equal(torch.cuda.get_rng_state(), random_state)) == (1, True)
 
 
 def test_nothing_is_tuned_during_capture(results_path):

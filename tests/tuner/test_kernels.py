@@ -93,6 +93,28 @@ def test_every_candidate_passes_the_tuners_check(suite, launches):
     assert launches
 
 
+@pytest.mark.parametrize("frozen", ["mean", "variance"])
+def test_the_check_sees_a_missing_term_of_backward_in_bf16(frozen):
+    def careless(x, *_):
+        wide = x.float()
+        statistics = {"mean": wide.mean((0, 2, 3), keepdim=True), "variance": wide.var((0, 2, 3), False, keepdim=True)}
+        statistics[frozen] = statistics[frozen].detach()
+        return ((wide - statistics["mean"]) * statistics["variance"].rsqrt()).to(x.dtype)
+
+    x = images(8, 4, 64, 64, dtype=torch.bfloat16, grad=True)
+    trial = Trial(Task(BATCH_NORM, (x, None, None, None, None, True, 0.1, 1e-5, False, None, None, False)), Limits())
+    trial.candidates |= {"careless": careless, "idle": lambda x, *_: x * 1}
+    assert "gradient 0" in trial.fault("careless", Deadline())
+    assert "output 0" in trial.fault("idle", Deadline())
+
+
+def test_a_gradient_that_overflows_fp16_is_no_fault():
+    x, bias = images(2, 2, 2, 2, dtype=torch.float16), torch.ones(2, device=DEVICE).half().requires_grad_()
+    args = x, None, None, torch.ones_like(bias), bias, True, 0.1, 1e-5, False, None, None, False
+    reference, grads = Reference(BATCH_NORM.stock, BATCH_NORM.stock), [torch.full_like(x, 6e4)]
+    assert reference.fault(BATCH_NORM, args, grads) is None
+
+
 def test_pytorch_has_no_exemption():
     def wrong_unless_contiguous(x, *rest):
         y = MAX_POOL2D.stock(x, *rest)

@@ -29,8 +29,7 @@ def race(microseconds, seed=0, noise=0.003, interruptions=0.0, limits=None, orde
         ]
 
     found = Race(list(microseconds), measure, limits or Limits())
-    for name in microseconds:
-        found.screen(name, Deadline())
+    found.screen(found.names, Deadline())
     found.run(Deadline())
     return found, calls
 
@@ -95,8 +94,7 @@ def test_limits_hold_for_screening_too():
 
 def test_no_round_starts_that_cannot_end_in_time():
     found = Race(["a", "b"], lambda names: [Sample(10.0, 0.0, True) for _ in names], Limits(seconds=1e6))
-    for name in found.names:
-        found.screen(name, Deadline())
+    found.screen(found.names, Deadline())
     with pytest.raises(OutOfTime):
         found.run(Deadline(15))
     assert [len(each) for each in found.evidence.values()] == [1, 1]
@@ -112,7 +110,6 @@ def test_when_the_winner_is_disqualified_those_it_beat_come_back():
 def test_a_call_that_waits_for_the_gpu_is_not_chosen_for_replay():
     samples = {"queues": Sample(1e-4, 1e-4, gapless=True), "waits": Sample(5e-5, 5e-5)}
     found = Race(list(samples), lambda names: [samples[name] for name in names], Limits())
-    for name in samples:
-        found.screen(name, Deadline())
+    found.screen(found.names, Deadline())
     found.run(Deadline())
     assert (found.winner(replay=False), found.winner(replay=True)) == ("waits", "queues")

@@ -57,7 +57,7 @@ class Gaps:
 
     def add(self, name: str, truth: Tensor, contenders: Sequence[Tensor]) -> None:
         truth = widened(truth.detach())
-        rows = [truth.abs().double().nan_to_num_(0, 0), *(_gap(widened(each.detach()), truth) for each in contenders)]
+        rows = [truth.abs().double().nan_to_num_(0, 0), *(_gap(each.detach(), truth) for each in contenders)]
         norms = [torch.stack([row.norm(), row.max() if row.numel() else row.norm()]) for row in rows]
         self._norms.setdefault(name, []).append(torch.stack(norms))
 
@@ -72,8 +72,10 @@ class Gaps:
 
 
 def _gap(found: Tensor, truth: Tensor) -> Tensor:
-    """NaN and infinity are right where the truth has them, and infinitely wrong elsewhere."""
+    """NaN and infinity are right where the truth has them or overflows to them, and infinitely wrong elsewhere."""
     if not is_inexact(truth.dtype):
         return (found != truth).double()
-    agree = (found == truth) | (found.isnan() & truth.isnan())
+    overflowed = truth.to(found.dtype) if found.dtype is torch.float16 else truth
+    found = widened(found)
+    agree = (found.isinf() & (found == overflowed)) | (found == truth) | (found.isnan() & truth.isnan())
     return (found - truth).abs().masked_fill_(agree, 0).nan_to_num_(torch.inf, torch.inf)

@@ -38,6 +38,8 @@ class Limits:
     """None is the size of the device's L2."""
     bound: tuple[float, float] | None = None
     """An absolute and a relative tolerance that every element must also meet."""
+    may_capture: bool = False
+    """Whether the trial may capture graphs. While it does, no other thread can draw random numbers on the GPU."""
 
     @classmethod
     def from_environment(cls) -> "Limits":

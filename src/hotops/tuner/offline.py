@@ -54,7 +54,7 @@ def _task(entry: Entry, gpu: torch.device) -> Task:
         raise _Untunable("integer tensors cannot be made up; tune it inside hotops.tuning()")
     try:
         with scratch.isolated(signature, device):
-            task = Task(operator, operator.made_valid(scratch.made_up(signature, device)))
+            task = Task(operator, operator.made_realistic(scratch.made_up(signature, device)))
     except (MemoryError, NoKernel) as reason:
         raise _Untunable(str(reason)) from None
     except Exception as error:

@@ -98,8 +98,8 @@ class Operator(ABC, Generic[P]):
     def revision(self) -> str:
         return revision.of_folder(Path(inspect.getfile(type(self))).parent)
 
-    def made_valid(self, args: Arguments) -> Arguments:
-        """Mends random arguments where the operator does not take every value."""
+    def made_realistic(self, args: Arguments) -> Arguments:
+        """Alters random arguments in place, where they would be invalid or would hide a fault."""
         return args
 
     def reference(self, baseline: Candidate, device: torch.device) -> Reference:

@@ -62,8 +62,14 @@ def made_up(signature: Signature, device: torch.device) -> Arguments:
 
 
 def gradients_for(outputs: dict[int, Tensor]) -> list[Tensor]:
-    # Seeds apart from the arguments': a gradient equal to the input would cancel in a norm's backward.
-    return [_fill(torch.empty_like(output.detach()), seed=2**20 + i) for i, output in outputs.items()]
+    """Noise with a mean, that leans the way of the output. On plain noise, whole terms of a backward vanish."""
+    grads = []
+    for i, output in outputs.items():
+        grad = _fill(torch.empty_like(output.detach()), seed=2**20 + i)  # apart from the arguments' seeds
+        if grad.is_floating_point() and grad.element_size() > 1:
+            grad.add_(output.detach().nan_to_num().clamp_(-2, 2), alpha=0.5).add_(0.5)
+        grads.append(grad)
+    return grads
 
 
 def copy(tensor: Tensor) -> Tensor:

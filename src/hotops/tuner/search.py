@@ -21,6 +21,9 @@ LONGEST_INTERRUPTION = {True: 0.005, False: 0.05}
 """Seconds, for gapless samples and for others. One call that is slower by more is no accident."""
 FAR_BEHIND = 1.15
 
+HOST_SAMPLES = 16
+"""Of a call that only queues work for a GPU. More would resolve less than the host's speed changes in a second."""
+
 BATCH_SECONDS = 0.008
 """The most to queue before looking at the samples, unless two laps take longer."""
 
@@ -52,11 +55,11 @@ class Race:
         self.evidence.pop(fault.name, None)
         self.skipped[fault.name] = fault.reason
 
-    def screen(self, name: str, deadline: Deadline) -> None:
-        """A first sample, by itself, as nothing is yet known of how long it takes."""
-        while name not in self.evidence:
+    def screen(self, names: Sequence[str], deadline: Deadline) -> None:
+        """Takes a first sample of each."""
+        while missing := [name for name in names if name not in self.evidence]:
             deadline.require()
-            self._take([(0, name)])
+            self._take([(0, name) for name in missing])
 
     def run(self, deadline: Deadline) -> None:
         """Races the screened candidates until the order is settled, or a limit is reached."""
@@ -83,6 +86,11 @@ class Race:
         contenders.sort(key=lambda name: name != favourite)
         return next(name for name in contenders if not self._is_behind(name, leader, replay, errors=1))
 
+    def close_under_replay(self, seconds: float) -> list[str]:
+        """The candidates whose device time is within that of the least."""
+        times = {name: each.device.median for name, each in self.evidence.items() if each.replayable}
+        return [name for name in self.names if name in times and times[name] <= min(times.values()) + seconds]
+
     def _take(self, turns: list[tuple[int, str]]) -> None:
         samples = {name: dict(self.evidence[name].samples) if name in self.evidence else {} for _, name in turns}
         for (turn, name), sample in zip(turns, self._measure([name for _, name in turns]), strict=True):
@@ -97,7 +105,7 @@ class Race:
         wanted = 1 if taken == 1 else 2 * max(1, int(min(taken, BATCH_SECONDS / max(lap, 1e-9) / 2)))
         calls_left = self._limits.calls - max(map(len, racing))
         time_left = min((self._limits.seconds / max(each.seconds, 1e-9) - 1) * len(each) for each in racing)
-        return int(min(wanted, calls_left, time_left))
+        return int(min(wanted, HOST_SAMPLES - taken if taken < HOST_SAMPLES else wanted, calls_left, time_left))
 
     def _field(self) -> list[str]:
         """The contenders in every question that is still open."""
@@ -129,10 +137,12 @@ class Race:
         return 2 if least > FAR_BEHIND * best else 4
 
     def _is_settled(self, contenders: list[str], replay: bool) -> bool:
-        """Whether the first of them is sure to keep its place."""
+        """Whether the first of them is sure to keep its place, or more samples would not tell."""
         if len(contenders) < 2:
             return True
         incumbent, *challengers = (self.evidence[name] for name in contenders)
+        if not replay and all(each.replayable and len(each) >= HOST_SAMPLES for each in (incumbent, *challengers)):
+            return True
         for challenger in challengers:
             excess = incumbent.excess_over(challenger, replay)
             if excess.median + SURE * excess.error > MARGIN * challenger.cost(replay):

@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,7 @@ class Session:
     def tune_all(self, tasks: Sequence[Task], deadline: Deadline) -> list[Outcome]:
         """In the order given, which is the costliest first."""
         outcomes: list[Outcome | None] = []
+        self._limits = replace(self._limits, may_capture=True)  # no training step is under way
         with state.turn_to_measure() as may_measure, _progress(len(tasks)) as bar:
             if not may_measure:
                 return [Outcome(task, None, "nothing is tuned during graph capture") for task in tasks]
@@ -63,6 +65,7 @@ class Session:
                 return [each or self._adopt(task, late) for task, each in zip(tasks, outcomes, strict=True)]
             finally:
                 state.reconsider_choices()
+                torch.cuda.empty_cache()
 
     def _compiled(self, tasks: Sequence[Task], deadline: Deadline) -> Iterator[Task]:
         """Compiles in waves that fill the cores. Timing never shares the host with a compiler."""

@@ -13,10 +13,11 @@ from hotops.runtime import machine
 from hotops.tuner.arguments import Arguments, Candidate, differentiable
 from hotops.tuner.limits import Deadline, Limits
 from hotops.tuner.scratch import Rotation
-from hotops.tuner.search import Disqualified
+from hotops.tuner.search import Disqualified, Measure
 from hotops.tuner.timers import BlockingTimer, EventTimer, Sample
 
-FIRST_GUESS = Sample(device=0.0, host=6e-4)
+CAPTURED_CALLS = 6
+FIRST_GUESS = Sample(device=0.0, host=4e-4)
 MAX_HOST_SECONDS = 0.02
 """Past this, stalling the GPU costs more than it is worth."""
 MAX_MISSES = 3
@@ -32,7 +33,7 @@ class Stopwatch:
         device: torch.device,
         limits: Limits,
     ) -> None:
-        self._candidates, self._limits = candidates, limits
+        self._candidates, self._device, self._limits = candidates, device, limits
         rotated = machine.cache_bytes(device) if limits.rotated_bytes is None else limits.rotated_bytes
         try:
             self._operands = Rotation((args, tuple(grads)), rotated)
@@ -43,20 +44,44 @@ class Stopwatch:
         self._recent: dict[str, list[Sample]] = {name: [] for name in candidates}
         self._misses = Counter[str]()
 
-    def warm_up(self, name: str, deadline: Deadline) -> None:
-        """The first call compiles, loads and allocates."""
-        self._block_on(name)
+    def warm_up(self, name: str, deadline: Deadline) -> float:
+        """The first call compiles, loads and allocates. Returns its seconds, which later calls will not exceed."""
+        first = self._block_on(name)
         calls, end = 0, time.perf_counter() + self._limits.warmup_seconds
         while calls < self._limits.warmup_calls and time.perf_counter() < end:
             deadline.require()
             self._block_on(name)
             calls += 1
+        return max(first.device, first.host)
 
     def measure(self, names: Sequence[str]) -> list[Sample | None]:
         """A call to each, in that order. None stands for one that came out with gaps, and should be made again."""
         queued = [i for i, name in enumerate(names) if self._events and self._misses[name] < MAX_MISSES]
         samples = dict(zip(queued, self._queue([names[i] for i in queued]), strict=True))
         return [samples[i] if i in samples else self._block_on(name) for i, name in enumerate(names)]
+
+    def captured(self, names: Sequence[str]) -> Measure:
+        """Like `measure`, but of graph replays. The candidates must be fit for capture."""
+        events, pool, graphs = EventTimer(self._device), torch.cuda.graph_pool_handle(), {}
+        for name in names:
+            steps = [self.step(name) for _ in range(CAPTURED_CALLS)]
+            graphs[name] = graph = torch.cuda.CUDAGraph()
+            # Not `torch.cuda.graph`, which would synchronise and empty the allocator's cache.
+            with torch.cuda.stream(torch.cuda.Stream(self._device)), _on_this_thread():
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    for step in steps:
+                        step()
+                finally:
+                    graph.capture_end()
+            graph.replay()
+
+        def measure(names: Sequence[str]) -> list[Sample | None]:
+            for name in names:
+                events.time(graphs[name].replay, Sample(CAPTURED_CALLS * self._expected(name).device, 5e-5))
+            return [Sample(each.device / CAPTURED_CALLS, 0.0, True) if each.gapless else None for each in events.read()]
+
+        return measure
 
     def step(self, name: str) -> Callable[[], None]:
         """One call, on the next operands."""

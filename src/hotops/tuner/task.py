@@ -46,7 +46,7 @@ class Task:
 
     def operands(self) -> Arguments:
         if self.values is None:
-            return self.operator.made_valid(scratch.made_up(self.signature, self.device))
+            return self.operator.made_realistic(scratch.made_up(self.signature, self.device))
         return scratch.varied(self.values)
 
     def entry(self, search: str, **findings: Any) -> Entry:

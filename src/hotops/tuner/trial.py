@@ -1,5 +1,6 @@
 """Tunes one problem: races its candidates, and checks whichever would win."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -12,12 +13,15 @@ from hotops.tuner.arguments import Arguments, differentiable, map_tensors
 from hotops.tuner.entry import BRIEF, FULL, Entry
 from hotops.tuner.limits import Deadline, Limits, OutOfTime
 from hotops.tuner.reference import CannotCheck
-from hotops.tuner.search import Disqualified, Race
+from hotops.tuner.search import MARGIN, Disqualified, Race
 from hotops.tuner.stopwatch import Stopwatch
 from hotops.tuner.task import Task
 
 GRACE_SECONDS = 0.5
 """Past the deadline, to check the leader of a race that was cut short."""
+QUICK_SECONDS = 0.02
+LAUNCH_GAPS = 3e-6
+"""How much of a difference in device time a graph replay may undo."""
 
 
 class NotTuned(Exception):
@@ -62,7 +66,8 @@ class Trial:
         self.candidates = {name: task.operator.on_scratch(run) for name, run in task.candidates.items()}
         self.args = task.operands()
         self.grads = self._incoming_gradients(self.args)
-        self._grace_given = False
+        self._first_calls: dict[str, float] = {}
+        self._overtime: Deadline | None = None
 
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.candidates, self.args, self.grads, self.task.device, self.limits)
@@ -79,45 +84,62 @@ class Trial:
         checked = set() if self.task.operator.ours else {self.task.operator.baseline}
         while True:
             try:
-                if not self._race(race, watch, deadline):
+                try:
+                    self._warm_up(race, watch, deadline)
+                    choice, replay = self.winners(race, watch, deadline)
+                except OutOfTime:
                     search, deadline = BRIEF, self._grace(race, deadline)
-                choice = race.winner(replay=False)
+                    choice, replay = race.winner(replay=False), race.winner(replay=True)
                 if choice is None:
                     raise NotTuned("; ".join(f"{name} {reason}" for name, reason in race.skipped.items()))
-                replay = race.winner(replay=True) or choice
-                for name in dict.fromkeys([choice, replay]).keys() - checked:
+                for name in {choice, replay or choice} - checked:
                     if fault := self.fault(name, deadline):
                         raise Disqualified(name, fault)
                     checked.add(name)
                 self.task.operator.proven |= {(self.task.signature.text(), name) for name in checked}
-                return self._entry(race, search, choice, replay)
+                return self._entry(race, search, choice, replay or choice)
             except Disqualified as fault:
                 log.say(2, f"{self.task}: skipped {fault.name}, which {fault.reason}")
                 if fault.name == self.task.operator.baseline and not self.task.operator.ours:
                     raise NotTuned(f"its first candidate {fault.reason}") from None
                 race.disqualify(fault)
 
-    def _race(self, race: Race, watch: Stopwatch, deadline: Deadline) -> bool:
-        """Whether it ran its course."""
-        try:
-            for name in race.names:
-                if name not in race.evidence:
-                    deadline.require()
-                    watch.warm_up(name, deadline)
-                    race.screen(name, deadline)
-            race.run(deadline)
-        except OutOfTime:
-            return False
-        return True
+    def winners(self, race: Race, watch: Stopwatch, deadline: Deadline) -> tuple[str | None, str | None]:
+        """Races candidates that are warm: for eager use, and for graph replay."""
+        race.screen(race.names, deadline)
+        race.run(deadline)
+        choice, replay = race.winner(replay=False), race.winner(replay=True)
+        # A launch costs the GPU half a microsecond less in a graph than on a stream, which can decide a short call.
+        close = race.close_under_replay(LAUNCH_GAPS)
+        all_kernels = self.task.operator.ours and self.task.operator.baseline not in close
+        is_short = replay in close and race.evidence[replay].device.median * MARGIN < LAUNCH_GAPS / 2
+        if self.limits.may_capture and all_kernels and is_short and len(close) > 1:
+            close.sort(key=lambda name: name != choice)
+            replays = Race(close, watch.captured(close), self.limits)
+            replays.screen(close, deadline)
+            replays.run(deadline)
+            replay = replays.winner(replay=True)
+        return choice, replay
+
+    def _warm_up(self, race: Race, watch: Stopwatch, deadline: Deadline) -> None:
+        """Quick candidates are left to be screened together. A slow one is screened with the deadline in view."""
+        for name in race.names:
+            if name not in self._first_calls:
+                deadline.require()
+                self._first_calls[name] = watch.warm_up(name, deadline)
+            if self._first_calls[name] > QUICK_SECONDS:
+                race.screen([name], deadline)
 
     def _grace(self, race: Race, deadline: Deadline) -> Deadline:
+        """Raises `OutOfTime` unless a little more time would give a result."""
+        self._overtime = self._overtime or Deadline(max(deadline.left, 0) + GRACE_SECONDS)
+        quick = [name for name in race.names if self._first_calls.get(name, math.inf) <= QUICK_SECONDS]
+        race.screen(quick, self._overtime)
         baseline = race.evidence.get(self.task.operator.baseline)
-        if baseline is None or len(race.evidence) < 2 or self._grace_given:
+        if baseline is None or len(race.evidence) < 2:
             raise OutOfTime
-        self._grace_given = True
-        grace = Deadline(max(deadline.left, 0) + GRACE_SECONDS)
-        grace.require(4 * baseline.cost(replay=False))  # a check calls it three times, and the leader once
-        return grace
+        self._overtime.require(4 * baseline.cost(replay=False))  # a check calls it three times, and the leader once
+        return self._overtime
 
     def _entry(self, race: Race, search: str, choice: str, replay: str) -> Entry:
         for name in race.names:

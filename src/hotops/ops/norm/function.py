@@ -173,10 +173,15 @@ class _BatchNormOperator(Operator[Problem]):
         size = f"{problem.channels} channels, ~{near(problem.rows)} pixels"
         return f"{kind}, {dtype_name(problem.dtype)}, {size}, gradients: {gradients}"
 
-    def made_valid(self, args: Arguments) -> Arguments:
-        variance = Call(*args).running_var
-        if variance is not None:
-            variance.abs_().add_(0.5)
+    def made_realistic(self, args: Arguments) -> Arguments:
+        """Gives each channel its own mean and spread, or a kernel that failed to normalise would pass."""
+        call = Call(*args)
+        x = call.x.detach()
+        if 0 not in x.stride():
+            ramp = torch.linspace(2, 0.5, x.shape[1], device=x.device).view(-1, *[1] * (x.dim() - 2))
+            x.mul_(ramp).add_(ramp.flip(0))
+        if call.running_var is not None:
+            call.running_var.abs_().add_(0.5)
         return args
 
 

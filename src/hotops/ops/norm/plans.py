@@ -21,6 +21,8 @@ STAGES = 3
 
 MAX_TURNS = 32
 """Loops this short keep the GPU busy for less time than the host takes over the call."""
+HOPELESS_TURNS = 1024
+"""One launch with a longer loop takes milliseconds, and its sums gather more rounding than is allowed."""
 
 Pointers = tuple[Tensor | None, ...]
 Forward = Callable[[Pointers, float], None]
@@ -207,6 +209,8 @@ def plans(problem: Problem) -> dict[str, Plan]:
     """The default comes first: the fewest launches whose loops stay short."""
     found = {"triton-1": OneLaunch(problem), "triton-2": TwoLaunches(problem), "triton-3": ThreeLaunches(problem)}
     default = next((name for name, plan in found.items() if plan.tiling.turns <= MAX_TURNS), "triton-3")
+    if found["triton-1"].tiling.turns > HOPELESS_TURNS:
+        del found["triton-1"]
     return {default: found.pop(default), **found}
 
 
