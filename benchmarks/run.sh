@@ -3,8 +3,12 @@
 set -euo pipefail
 folder=${1:-benchmarks/results}
 mkdir -p "$folder"
+export HOTOPS_RESULTS=$(mktemp -d)/results.jsonl  # as a new user has it
 
 .venv/bin/hotops bench --ops --compile --json > "$folder/operators.json"
 .venv/bin/hotops bench resnet50 --batch 256 --compile --json > "$folder/resnet50-256.json"
 .venv/bin/hotops bench resnet50 --batch 32 --json > "$folder/resnet50-32.json"
 .venv/bin/python benchmarks/first_step.py > "$folder/first-step.json"
+for name in choices budgets results_file; do
+  .venv/bin/python "benchmarks/tuner/$name.py" > "$folder/tuner-${name/_/-}.json"
+done

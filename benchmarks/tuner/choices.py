@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 import torchvision
@@ -22,7 +22,7 @@ import hotops
 from hotops.report import timing
 from hotops.runtime import compiling
 from hotops.tuner.limits import Deadline, Limits
-from hotops.tuner.search import Race
+from hotops.tuner.search import HIDDEN_HOST
 from hotops.tuner.stopwatch import Stopwatch
 from hotops.tuner.survey import surveying
 from hotops.tuner.task import Task
@@ -31,6 +31,8 @@ from hotops.tuner.trial import Trial, compile_jobs
 RUNS = 20
 CLOSE = 1.02
 USES = ("eager", "replay")
+CONDITIONS = ("quiet", "loaded")
+HOST_LAPS = 25
 LOAD = """
 import torch
 a = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
@@ -52,18 +54,15 @@ def problems(batch: int) -> list[Task]:
     return sorted(tasks, key=lambda task: (-task.signature.nbytes, task.key))
 
 
-def truth(trial: Trial) -> dict[str, dict[str, float]]:
-    """Each candidate's cost in seconds, for each use."""
+def device_times(trial: Trial) -> tuple[dict[str, float], list[str]]:
+    """Each candidate's seconds under graph replay; and those near enough to the best to be worth measuring well."""
     names, watch, device = trial.task.order, trial.stopwatch(), trial.task.device
     once = {name: timing.wall_timer([watch.step(name)], device) for name in names}
     rough = timing.medians(once, rounds=3)
     near = [name for name in names if rough[name] < 4 * min(rough.values())]
     calls = max(8, min(64, round(5e-3 / min(rough.values()))))
     replays = {name: timing.device_timer([watch.step(name) for _ in range(calls)], device) for name in near}
-    on_device = rough | timing.medians(replays, rounds=15)
-
-    on_host = dict.fromkeys(names, 0.0) | host_times(watch, near)
-    return {"eager": {name: on_device[name] + on_host[name] for name in names}, "replay": on_device}
+    return rough | timing.medians(replays, rounds=15), near
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -72,27 +71,24 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def host_times(watch: Stopwatch, names: list[str]) -> dict[str, float]:
-    """A second of shuffled laps. The host's speed drifts, so each call is taken against its own lap's mean."""
-    laps, end = [], time.perf_counter() + 1
-    while time.perf_counter() < end:
-        steps = [[(name, watch.step(name)) for name in random.sample(names, len(names))] for _ in range(9)]
-        laps += [{name: seconds(step) for name, step in lap} for lap in steps][1:]
-        torch.cuda.synchronize()
-    means = [statistics.fmean(lap.values()) for lap in laps]
-    return {
-        name: statistics.median(means)
-        + statistics.median(lap[name] - mean for lap, mean in zip(laps, means, strict=True))
-        for name in names
-    }
+def host_laps(trial: Trial, names: list[str]) -> list[dict[str, float]]:
+    """In shuffled order. The first lap, on cold caches, is left out."""
+    watch = trial.stopwatch()
+    steps = [[(name, watch.step(name)) for name in random.sample(names, len(names))] for _ in range(1 + HOST_LAPS)]
+    return [{name: seconds(step) for name, step in lap} for lap in steps][1:]
 
 
-def hotops_rule(trial: Trial, watch: Stopwatch) -> dict[str, str | None]:
-    race = Race(trial.task.order, watch.measure, trial.limits)
-    return dict(zip(USES, trial.winners(race, watch, Deadline()), strict=True))
+def host_times(laps: list[dict[str, float]]) -> dict[str, float]:
+    """The host's speed drifts, so each call is taken as a share of its own lap."""
+    usual = statistics.median(sum(lap.values()) for lap in laps)
+    return {name: usual * statistics.median(lap[name] / sum(lap.values()) for lap in laps) for name in laps[0]}
 
 
-def tunableop_rule(trial: Trial, watch: Stopwatch) -> dict[str, str | None]:
+def hotops_rule(trial: Trial, watch: Stopwatch) -> tuple[str | None, str | None]:
+    return trial.winners(trial.race(trial.task.order, watch), watch, Deadline())
+
+
+def tunableop_rule(trial: Trial, watch: Stopwatch) -> tuple[str | None, str | None]:
     def mean(name: str, calls: int) -> float:
         for start, end in EVENTS[:calls]:
             step = watch.step(name)
@@ -108,34 +104,55 @@ def tunableop_rule(trial: Trial, watch: Stopwatch) -> dict[str, str | None]:
             continue
         if (found := mean(name, max(1, min(100, int(30 / rough))))) < best:
             best, winner = found, name
-    return dict.fromkeys(USES, winner)
+    return winner, winner
 
 
 EVENTS = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(100)]
 RULES = {"hotops": hotops_rule, "TunableOp": tunableop_rule}
 
 
-def tunings(trial: Trial) -> dict[str, dict]:
-    found: dict[str, dict] = {rule: {"seconds": 0.0, "eager": [], "replay": []} for rule in RULES}
-    for _, (rule, choose) in itertools.product(range(RUNS), RULES.items()):
-        watch = trial.stopwatch()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        winners = choose(trial, watch)
-        found[rule]["seconds"] += time.perf_counter() - start
-        for use in USES:
-            found[rule][use].append(winners[use])
-    return found
+def tunings(trials: list[Trial], after_each: Callable[[Trial], object] = id) -> list[dict[str, dict]]:
+    """A run goes through all the problems, as `hotops.tune` does, and knows nothing of the runs before it."""
+    rows = [{rule: {"seconds": 0.0, "eager": [], "replay": []} for rule in RULES} for _ in trials]
+    for _ in range(RUNS):
+        for trial in trials:
+            trial.task.operator.host_times.clear()
+        for trial, row in zip(trials, rows, strict=True):
+            for rule, choose in RULES.items():
+                watch = trial.stopwatch()
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                winners = choose(trial, watch)
+                row[rule]["seconds"] += time.perf_counter() - start
+                for use, winner in zip(USES, winners, strict=True):
+                    row[rule][use].append(winner)
+            after_each(trial)
+    return rows
 
 
 def summary(rows: list[dict], condition: str, rule: str) -> dict[str, float]:
-    found = {"measuring_ms": 1e3 * statistics.fmean(row[condition][rule]["seconds"] for row in rows) / RUNS}
-    for use in USES:
-        runs = [(row["truth"][use], row[condition][rule][use]) for row in rows]
-        close = [costs[name] <= CLOSE * min(costs.values()) for costs, names in runs for name in names]
-        found[f"{use}_within_2_percent"] = statistics.fmean(close)
-        found[f"{use}_changes"] = sum(a != b for _, names in runs for a, b in itertools.pairwise(names))
-    return found
+    def share_close(use: str, *host_weights: float) -> float:
+        """Of the choices, those that are near the best at any of these weights for host time."""
+        close = []
+        for row in rows:
+            device, host = row["device_us"], row["host_us"]
+            costs = [{name: device[name] + weight * host.get(name, 0) for name in device} for weight in host_weights]
+            close += [
+                any(each[name] <= CLOSE * min(each.values()) for each in costs) for name in row[condition][rule][use]
+            ]
+        return statistics.fmean(close)
+
+    def changes(use: str) -> int:
+        return sum(a != b for row in rows for a, b in itertools.pairwise(row[condition][rule][use]))
+
+    return {
+        "measuring_ms": 1e3 * statistics.fmean(row[condition][rule]["seconds"] for row in rows) / RUNS,
+        "replay_close_in_device_time": share_close("replay", 0),
+        "replay_changes": changes("replay"),
+        "eager_close_with_all_host_time": share_close("eager", 1),
+        "eager_close_with_all_or_a_third": share_close("eager", 1, HIDDEN_HOST),
+        "eager_changes": changes("eager"),
+    }
 
 
 @contextmanager
@@ -160,14 +177,20 @@ def main() -> None:
     tasks = compiled(problems(256)[::2] + problems(32)[1::2])
     # Graphs cannot be captured on the default stream.
     with torch.cuda.stream(torch.cuda.Stream()), torch.autograd.set_multithreading_enabled(False):
-        rows = [{"problem": str(task), "truth": truth(Trial(task, Limits()))} for task in tasks]
-        conditions = {"quiet": nullcontext(), "loaded": another_process()}
-        for condition, context in conditions.items():
-            with context:
-                for row, task in zip(rows, tasks, strict=True):
-                    row[condition] = tunings(Trial(task, Limits(may_capture=True)))
-    totals = {condition: {rule: summary(rows, condition, rule) for rule in RULES} for condition in conditions}
-    for row, condition, rule, use in itertools.product(rows, conditions, RULES, USES):
+        trials = [Trial(task, Limits(may_capture=True)) for task in tasks]
+        on_device = {trial: device_times(trial) for trial in trials}
+        laps: dict[Trial, list[dict[str, float]]] = {trial: [] for trial in trials}
+        quiet = tunings(trials, lambda trial: laps[trial].extend(host_laps(trial, on_device[trial][1])))
+        with another_process():
+            loaded = tunings(trials)
+
+    rows = []
+    for trial, *found in zip(trials, quiet, loaded, strict=True):
+        truth = {"device_us": on_device[trial][0], "host_us": host_times(laps[trial])}
+        truth = {clock: {name: round(1e6 * each, 2) for name, each in times.items()} for clock, times in truth.items()}
+        rows.append({"problem": str(trial.task), **truth, **dict(zip(CONDITIONS, found, strict=True))})
+    totals = {condition: {rule: summary(rows, condition, rule) for rule in RULES} for condition in CONDITIONS}
+    for row, condition, rule, use in itertools.product(rows, CONDITIONS, RULES, USES):
         row[condition][rule][use] = " ".join(row[condition][rule][use])
     print(json.dumps({"machine": timing.describe(tasks[0].device), "totals": totals, "problems": rows}, indent=2))
 

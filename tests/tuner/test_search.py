@@ -10,7 +10,7 @@ from hotops.tuner.search import Disqualified, Race
 from hotops.tuner.timers import Sample
 
 
-def race(microseconds, seed=0, noise=0.003, interruptions=0.0, limits=None, order=None):
+def race(microseconds, seed=0, noise=0.003, interruptions=0.0, limits=None, order=None, host_times=None):
     """`microseconds` has each candidate's device and host time."""
     chance, calls = random.Random(seed), Counter()
 
@@ -28,7 +28,7 @@ def race(microseconds, seed=0, noise=0.003, interruptions=0.0, limits=None, orde
             for device, host in map(microseconds.get, names)
         ]
 
-    found = Race(list(microseconds), measure, limits or Limits())
+    found = Race(list(microseconds), measure, limits or Limits(), host_times)
     found.screen(found.names, Deadline())
     found.run(Deadline())
     return found, calls
@@ -60,9 +60,24 @@ def test_noise_widens_the_margin():
 
 
 def test_host_time_counts_for_eager_use_alone():
-    times = {"three launches": (20, 200), "one launch": (50, 100)}
+    times = {"three launches": (20, 200), "one launch": (35, 100)}
     assert winners(times, replay=False) == {"one launch": 100}
     assert winners(times, replay=True) == {"three launches": 100}
+
+
+def test_the_incumbent_is_not_traded_for_host_time_that_the_gpu_may_hide():
+    assert winners({"incumbent": (110, 280), "slower on the GPU": (150, 200)}, replay=False) == {"incumbent": 100}
+    assert winners({"incumbent": (150, 200), "slower on the host": (110, 280)}, replay=False) == {"incumbent": 100}
+    assert winners({"incumbent": (150, 200), "challenger": (60, 250)}, replay=False) == {"challenger": 100}
+
+
+def test_problems_of_one_kind_share_their_host_times():
+    shared, calls = {}, []
+    for seed, device in enumerate(range(100, 110)):
+        found, counts = race({"a": (device, 200), "b": (device + 11, 160)}, seed, host_times=shared)
+        calls.append(counts["b"])
+    assert calls[0] > 4 * calls[-1]
+    assert found.evidence["a"].excess_over(found.evidence["b"], host_weight=1).error < 3e-6
 
 
 def test_another_process_on_the_gpu_does_not_change_the_choice():
@@ -82,7 +97,7 @@ def test_a_clear_order_ends_the_race_early():
 def test_rounds_alternate():
     order = []
     race({"a": (100, 50), "b": (100, 50)}, order=order)
-    assert "".join(order).startswith("ab" + "ab" + "baab" + "baab")
+    assert "".join(order).startswith("ab" + "ba" + "abba" + "baab")
 
 
 def test_limits_hold_for_screening_too():

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, MutableMapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -37,10 +38,13 @@ def estimate(values: Sequence[float], prior_spread: float) -> Estimate:
 
 
 class Evidence:
-    """One candidate's samples, by the round in which each was taken."""
+    """One candidate's samples, by the round in which each was taken, and its host times from other problems."""
 
-    def __init__(self, samples: dict[int, Sample]) -> None:
+    def __init__(self, samples: dict[int, Sample], earlier_host_times: Mapping[int, float]) -> None:
         self.samples = samples
+        warm = {turn: sample.host for turn, sample in samples.items() if not sample.cold}
+        self.host_times = {**earlier_host_times, **warm} or {turn: sample.host for turn, sample in samples.items()}
+        self._host_excesses: MutableMapping[Evidence, Estimate] = weakref.WeakKeyDictionary()
         times = [sample.device for sample in samples.values()]
         ceiling = max(INTERRUPTED * min(times), min(times) + INTERRUPTION_SECONDS)
         undisturbed = [each for each in times if each <= ceiling]
@@ -53,34 +57,41 @@ class Evidence:
 
     @cached_property
     def host(self) -> Estimate:
-        times = [sample.host for sample in self.samples.values()]
+        times = list(self.host_times.values())
         return estimate(times, HOST_NOISE * min(times))
 
     @cached_property
     def seconds(self) -> float:
         return sum(max(sample.device, sample.host) for sample in self.samples.values())
 
-    def cost(self, replay: bool) -> float:
-        """A model may be bound by either the host or the device, so an eager call costs the time of both."""
-        return self.device.median + (0.0 if replay else self.host.median)
+    def cost(self, host_weight: float = 1.0) -> float:
+        return self.device.median + host_weight * self.host.median
 
-    def least(self, replay: bool) -> float:
-        return min(sample.device + (0.0 if replay else sample.host) for sample in self.samples.values())
+    def least(self, host_weight: float) -> float:
+        return min(sample.device + host_weight * sample.host for sample in self.samples.values())
 
-    def excess_over(self, other: "Evidence", replay: bool) -> Estimate:
-        """Host times are compared round by round, as the host's speed drifts. The device's holds."""
-        gap, error = self.device.median - other.device.median, math.hypot(self.device.error, other.device.error)
-        if replay:
-            return Estimate(gap, error)
-        paired = [sample.host - other.samples[i].host for i, sample in self.samples.items() if i in other.samples]
-        prior = HOST_NOISE * math.hypot(self.host.median, other.host.median)
-        host = estimate(paired or [self.host.median - other.host.median], prior)
-        return Estimate(gap + host.median, math.hypot(error, host.error))
+    def excess_over(self, other: "Evidence", host_weight: float) -> Estimate:
+        host = self.host_excess_over(other) if host_weight else Estimate(0.0, 0.0)
+        return Estimate(
+            self.device.median - other.device.median + host_weight * host.median,
+            math.hypot(self.device.error, other.device.error, host_weight * host.error),
+        )
+
+    def host_excess_over(self, other: "Evidence") -> Estimate:
+        """The host's speed drifts, so its times are compared round by round and scaled to its usual speed."""
+        if other not in self._host_excesses:
+            pairs = [(ours, other.host_times[i]) for i, ours in self.host_times.items() if i in other.host_times]
+            pairs = pairs or [(self.host.median, other.host.median)]
+            usual = statistics.median(map(sum, pairs))
+            gaps = [(ours - theirs) * usual / (ours + theirs or 1.0) for ours, theirs in pairs]
+            self._host_excesses[other] = estimate(gaps, HOST_NOISE * math.hypot(self.host.median, other.host.median))
+        return self._host_excesses[other]
 
     def __str__(self) -> str:
         parts = [f"{len(self)} calls"]
-        for clock in ("device", "host"):
-            times = [1e6 * getattr(sample, clock) for sample in self.samples.values()]
+        clocks = {"device": [sample.device for sample in self.samples.values()], "host": self.host_times.values()}
+        for clock, seconds in clocks.items():
+            times = [1e6 * each for each in seconds]
             if any(times):
                 parts.append(
                     f"{clock} us: {getattr(self, clock)}, min {min(times):.1f}, max {max(times):.1f}, "

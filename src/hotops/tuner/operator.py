@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ from hotops.tuner import log, revision, state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.choosing import verdict
 from hotops.tuner.reference import Reference
+from hotops.tuner.search import HostTimes
 from hotops.tuner.session import current_watch
 from hotops.tuner.settings import backend_is_out_of_sight, current_backend, verbosity
 from hotops.tuner.signature import Signature
@@ -64,6 +66,7 @@ class Operator(ABC, Generic[P]):
         self._choices: dict[Hashable, Choice] = {}
         self.proven: set[tuple[str, str]] = set()
         """The calls and candidates that have run and been checked in this process."""
+        self.host_times: dict[str, HostTimes] = defaultdict(dict)
         _operators.append(weakref.ref(self, _operators.remove))
 
     @abstractmethod
@@ -90,9 +93,12 @@ class Operator(ABC, Generic[P]):
         """What the call computes, for a report."""
         return self.name
 
-    def family(self, problem: P, signature: Signature) -> str:
-        """Names the problem in the results file. Problems with the same name share a result."""
-        return signature.text(rounded=True)
+    def family(self, problem: P, signature: Signature) -> tuple[str, str]:
+        """The problem's kind, which may be empty, and its rounded size. They name it in the results file.
+
+        Problems with the same name share a result. Those of one kind must cost the host the same.
+        """
+        return "", signature.text(rounded=True)
 
     @cached_property
     def revision(self) -> str:

@@ -15,19 +15,26 @@ MARGIN = 0.01
 """A challenger must be cheaper by this share, and by the standard error on top."""
 SURE = 3.0
 """Standard errors that end a question."""
+HIDDEN_HOST = 1 / 3
+"""An eager call costs its device time and its host time, as either may bound a model. But where the GPU does, host
+time is worth nothing, so the incumbent falls only to a challenger that also wins with the host's weighted by this."""
 
 HOPELESS = 3.0
 LONGEST_INTERRUPTION = {True: 0.005, False: 0.05}
 """Seconds, for gapless samples and for others. One call that is slower by more is no accident."""
 FAR_BEHIND = 1.15
 
-HOST_SAMPLES = 16
-"""Of a call that only queues work for a GPU. More would resolve less than the host's speed changes in a second."""
+HOST_SAMPLES = 64
+"""Shared among problems. More would resolve less than the host's speed changes from one second to the next."""
 
 BATCH_SECONDS = 0.008
 """The most to queue before looking at the samples, unless two laps take longer."""
 
 Measure = Callable[[Sequence[str]], Sequence[Sample | None]]
+HostTimes = dict[str, dict[int, float]]
+"""By candidate and round."""
+
+_rounds = itertools.count(1)
 
 
 class Disqualified(Exception):
@@ -41,14 +48,22 @@ class Disqualified(Exception):
 
 
 class Race:
-    """Earlier names are incumbents to later ones."""
+    """Earlier names are incumbents to later ones.
 
-    def __init__(self, names: Sequence[str], measure: Measure, limits: Limits) -> None:
+    Queueing a call for a GPU costs the host the same at any size, and is far noisier to measure than the
+    call itself. So problems that differ only in size can be given the same `host_times`, which each adds to.
+    """
+
+    def __init__(
+        self, names: Sequence[str], measure: Measure, limits: Limits, host_times: HostTimes | None = None
+    ) -> None:
         self.names = list(names)
         self.evidence: dict[str, Evidence] = {}
         self.skipped: dict[str, str] = {}
         self._measure, self._limits = measure, limits
-        self._rounds, self._batches = itertools.count(1), itertools.count()
+        self._shared = {} if host_times is None else host_times
+        self._earlier = dict(self._shared)
+        self._batches = itertools.count(1)
 
     def disqualify(self, fault: Disqualified) -> None:
         self.names.remove(fault.name)
@@ -59,12 +74,16 @@ class Race:
         """Takes a first sample of each."""
         while missing := [name for name in names if name not in self.evidence]:
             deadline.require()
-            self._take([(0, name) for name in missing])
+            turn = next(_rounds)
+            self._take([(turn, name) for name in missing])
 
-    def run(self, deadline: Deadline) -> None:
-        """Races the screened candidates until the order is settled, or a limit is reached."""
-        while field := self._field():
-            lap = sum(self.evidence[name].cost(replay=False) for name in field)
+    def run(self, deadline: Deadline, replayed_later: Callable[[], Sequence[str]] = tuple) -> None:
+        """Races the screened candidates until the order is settled, or a limit is reached.
+
+        The order under replay among `replayed_later()` is left open.
+        """
+        while field := self._field(replayed_later()):
+            lap = sum(self.evidence[name].cost() for name in field)
             laps = self._laps(field, lap)
             if laps < 1:
                 return
@@ -75,7 +94,7 @@ class Race:
             order = field[start:] + field[:start]
             # There and back again, so that a drift falls on all alike.
             orders = itertools.islice(itertools.cycle([order, order[::-1]]), laps)
-            self._take([(i, name) for order, i in zip(orders, self._rounds, strict=False) for name in order])
+            self._take([(i, name) for order, i in zip(orders, _rounds, strict=False) for name in order])
 
     def winner(self, replay: bool) -> str | None:
         """The first candidate that the cheapest does not displace. For replay, the eager winner comes first."""
@@ -96,20 +115,25 @@ class Race:
         for (turn, name), sample in zip(turns, self._measure([name for _, name in turns]), strict=True):
             if sample:
                 samples[name][turn] = sample
-        self.evidence |= {name: Evidence(each) for name, each in samples.items() if each}
+        for name in filter(samples.get, samples):
+            self.evidence[name] = evidence = Evidence(samples[name], self._earlier.get(name, {}))
+            if evidence.replayable:
+                self._shared[name] = dict(list(evidence.host_times.items())[-2 * HOST_SAMPLES :])
 
     def _laps(self, field: list[str], lap: float) -> int:
         """For the next batch. Batches grow, as each costs a wait for the GPU and a cold start."""
         racing = [self.evidence[name] for name in field]
         taken = min(map(len, racing))
-        wanted = 1 if taken == 1 else 2 * max(1, int(min(taken, BATCH_SECONDS / max(lap, 1e-9) / 2)))
+        wanted = 1 if taken == 1 else 2 * max(1, int(min(taken, BATCH_SECONDS / max(lap, 1e-9)) / 2))
         calls_left = self._limits.calls - max(map(len, racing))
         time_left = min((self._limits.seconds / max(each.seconds, 1e-9) - 1) * len(each) for each in racing)
-        return int(min(wanted, HOST_SAMPLES - taken if taken < HOST_SAMPLES else wanted, calls_left, time_left))
+        return int(min(wanted, calls_left, time_left))
 
-    def _field(self) -> list[str]:
+    def _field(self, replayed_later: Sequence[str]) -> list[str]:
         """The contenders in every question that is still open."""
-        questions = ((self._contenders(replay), replay) for replay in (False, True))
+        questions = [(self._contenders(replay), replay) for replay in (False, True)]
+        if set(questions[-1][0]) <= set(replayed_later):
+            questions.pop()
         racing = {name for names, replay in questions if not self._is_settled(names, replay) for name in names}
         return [name for name in self.names if name in racing]
 
@@ -129,25 +153,22 @@ class Race:
 
     def _samples_needed(self, evidence: Evidence, leader: Evidence, replay: bool) -> int:
         """To drop a candidate. On a shared GPU, several long calls in a row may have been interrupted."""
-        least, best = evidence.least(replay), leader.cost(replay)
+        least, best = evidence.least(host_weight=not replay), leader.cost(host_weight=not replay)
         if least > HOPELESS * best and least - best > LONGEST_INTERRUPTION[evidence.replayable]:
             return 1
-        if evidence.least(replay=True) > min(each.shortest_interruption for each in self.evidence.values()):
+        if evidence.least(host_weight=0) > min(each.shortest_interruption for each in self.evidence.values()):
             return 6
         return 2 if least > FAR_BEHIND * best else 4
 
     def _is_settled(self, contenders: list[str], replay: bool) -> bool:
         """Whether the first of them is sure to keep its place, or more samples would not tell."""
-        if len(contenders) < 2:
-            return True
-        incumbent, *challengers = (self.evidence[name] for name in contenders)
-        if not replay and all(each.replayable and len(each) >= HOST_SAMPLES for each in (incumbent, *challengers)):
-            return True
-        for challenger in challengers:
-            excess = incumbent.excess_over(challenger, replay)
-            if excess.median + SURE * excess.error > MARGIN * challenger.cost(replay):
+        for name in contenders[1:]:
+            first, challenger = self.evidence[contenders[0]], self.evidence[name]
+            if min(len(first), len(challenger)) < self._samples_needed(challenger, first, replay):
                 return False
-            if len(challenger) < self._samples_needed(challenger, incumbent, replay):
+            shared_rounds = first.host_times.keys() & challenger.host_times.keys()
+            exhausted = not replay and challenger.replayable and len(shared_rounds) >= HOST_SAMPLES
+            if self._is_behind(contenders[0], name, replay, errors=-SURE) and not exhausted:
                 return False
         return True
 
@@ -155,13 +176,13 @@ class Race:
         """By direct comparisons, as candidates that ran in different rounds met a host of different speed."""
         leader = names[0]
         for name in names[1:]:
-            if self.evidence[leader].excess_over(self.evidence[name], replay).median > 0:
+            if self.evidence[leader].excess_over(self.evidence[name], host_weight=not replay).median > 0:
                 leader = name
         return leader
 
-    def _is_behind(self, name: str, leader: str, replay: bool, errors: float) -> bool:
+    def _is_behind(self, name: str, rival: str, replay: bool, errors: float) -> bool:
         """By more than the margin and that many standard errors."""
-        if name == leader:
-            return False
-        excess = self.evidence[name].excess_over(self.evidence[leader], replay)
-        return excess.median - errors * excess.error > MARGIN * self.evidence[leader].cost(replay)
+        ours, theirs = self.evidence[name], self.evidence[rival]
+        weights = (0.0,) if replay else (1.0, HIDDEN_HOST) if name == self.names[0] else (1.0,)
+        excesses = ((ours.excess_over(theirs, weight), theirs.cost(weight)) for weight in weights)
+        return name != rival and all(gap.median - errors * gap.error > MARGIN * cost for gap, cost in excesses)

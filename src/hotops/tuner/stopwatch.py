@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -42,7 +41,7 @@ class Stopwatch:
         self._blocking = BlockingTimer(device)
         self._events = EventTimer(device) if device.type == "cuda" else None
         self._recent: dict[str, list[Sample]] = {name: [] for name in candidates}
-        self._misses = Counter[str]()
+        self._misses = dict.fromkeys(candidates, 0.0)
 
     def warm_up(self, name: str, deadline: Deadline) -> float:
         """The first call compiles, loads and allocates. Returns its seconds, which later calls will not exceed."""
@@ -78,8 +77,8 @@ class Stopwatch:
 
         def measure(names: Sequence[str]) -> list[Sample | None]:
             for name in names:
-                events.time(graphs[name].replay, Sample(CAPTURED_CALLS * self._expected(name).device, 5e-5))
-            return [Sample(each.device / CAPTURED_CALLS, 0.0, True) if each.gapless else None for each in events.read()]
+                events.time(graphs[name].replay, Sample(CAPTURED_CALLS * self._expected(name).device, 1e-4))
+            return [Sample(each.device / CAPTURED_CALLS, 0.0, gapless=True) for each in events.read()]
 
         return measure
 
@@ -115,13 +114,12 @@ class Stopwatch:
 
     def _accepted(self, name: str, sample: Sample) -> Sample | None:
         self._recent[name].append(sample)
-        if any(each.gapless for each in self._recent[name]):  # so a miss is only the host's hiccup
-            self._misses[name] = int(not sample.gapless)
-        elif sample.host > MAX_HOST_SECONDS:
+        was_queued = any(each.gapless for each in self._recent[name])
+        if not was_queued and sample.host > MAX_HOST_SECONDS:
             self._misses[name] = MAX_MISSES
             return sample
-        else:
-            self._misses[name] += 1
+        # For a call that has been queued whole before, a miss is more likely the host's hiccup.
+        self._misses[name] = 0 if sample.gapless else self._misses[name] + (0.1 if was_queued else 1)
         return sample if sample.gapless else None
 
 

@@ -33,8 +33,12 @@ class Task:
     @cached_property
     def key(self) -> Key:
         operator, device = self.operator, self.device
-        family = operator.family(self.problem, self.signature)
+        family = ", ".join(filter(None, operator.family(self.problem, self.signature)))
         return operator.name, family, machine.device_name(device), machine.libraries(device), operator.revision
+
+    @property
+    def kind(self) -> str:
+        return self.operator.family(self.problem, self.signature)[0]
 
     @property
     def order(self) -> list[str]:

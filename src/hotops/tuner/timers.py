@@ -20,6 +20,8 @@ class Sample(NamedTuple):
     host: float
     gapless: bool = False
     """Whether the GPU never waited for the host, so that `device` is what a graph replay would take."""
+    cold: bool = False
+    """Whether it was the first after a wait, when the host takes up to twice as long."""
 
 
 class BlockingTimer:
@@ -81,7 +83,10 @@ class EventTimer:
         if queued:
             queued[-1][1].synchronize()
         self._idle += [event for start, end, _, _ in queued for event in (start, end)]
-        return [Sample(start.elapsed_time(end) / 1e3, host, gapless) for start, end, host, gapless in queued]
+        return [
+            Sample(start.elapsed_time(end) / 1e3, host, gapless, cold=i == 0)
+            for i, (start, end, host, gapless) in enumerate(queued)
+        ]
 
     def _is_far_behind(self) -> bool:
         """As when another process has the GPU. A stall would then only waste this one's next turn."""

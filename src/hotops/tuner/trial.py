@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,13 +14,14 @@ from hotops.tuner.arguments import Arguments, differentiable, map_tensors
 from hotops.tuner.entry import BRIEF, FULL, Entry
 from hotops.tuner.limits import Deadline, Limits, OutOfTime
 from hotops.tuner.reference import CannotCheck
-from hotops.tuner.search import MARGIN, Disqualified, Race
+from hotops.tuner.search import Disqualified, Race
 from hotops.tuner.stopwatch import Stopwatch
 from hotops.tuner.task import Task
 
 GRACE_SECONDS = 0.5
 """Past the deadline, to check the leader of a race that was cut short."""
 QUICK_SECONDS = 0.02
+SHORT_SECONDS = 150e-6
 LAUNCH_GAPS = 3e-6
 """How much of a difference in device time a graph replay may undo."""
 
@@ -72,6 +74,10 @@ class Trial:
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.candidates, self.args, self.grads, self.task.device, self.limits)
 
+    def race(self, names: Sequence[str], watch: Stopwatch) -> Race:
+        task = self.task
+        return Race(names, watch.measure, self.limits, task.operator.host_times[task.kind] if task.kind else None)
+
     def fault(self, name: str, deadline: Deadline) -> str | None:
         operator = self.task.operator
         reference = operator.reference(self.candidates[operator.baseline], self.task.device)
@@ -80,7 +86,7 @@ class Trial:
     def tune(self, names: Sequence[str], search: str, deadline: Deadline) -> Entry:
         """`names` begins with the incumbent."""
         watch = self.stopwatch()
-        race = Race(names, watch.measure, self.limits)
+        race = self.race(names, watch)
         checked = set() if self.task.operator.ours else {self.task.operator.baseline}
         while True:
             try:
@@ -107,19 +113,21 @@ class Trial:
     def winners(self, race: Race, watch: Stopwatch, deadline: Deadline) -> tuple[str | None, str | None]:
         """Races candidates that are warm: for eager use, and for graph replay."""
         race.screen(race.names, deadline)
-        race.run(deadline)
+        race.run(deadline, partial(self._too_close_to_call, race))
         choice, replay = race.winner(replay=False), race.winner(replay=True)
-        # A launch costs the GPU half a microsecond less in a graph than on a stream, which can decide a short call.
-        close = race.close_under_replay(LAUNCH_GAPS)
-        all_kernels = self.task.operator.ours and self.task.operator.baseline not in close
-        is_short = replay in close and race.evidence[replay].device.median * MARGIN < LAUNCH_GAPS / 2
-        if self.limits.may_capture and all_kernels and is_short and len(close) > 1:
+        if close := self._too_close_to_call(race):
             close.sort(key=lambda name: name != choice)
             replays = Race(close, watch.captured(close), self.limits)
             replays.screen(close, deadline)
             replays.run(deadline)
             replay = replays.winner(replay=True)
         return choice, replay
+
+    def _too_close_to_call(self, race: Race) -> list[str]:
+        """A launch costs the GPU half a microsecond less in a graph than on a stream, which can decide a short call."""
+        close, operator = race.close_under_replay(LAUNCH_GAPS), self.task.operator
+        capturable = self.limits.may_capture and operator.ours and operator.baseline not in close
+        return close if capturable and len(close) > 1 and race.evidence[close[0]].device.median < SHORT_SECONDS else []
 
     def _warm_up(self, race: Race, watch: Stopwatch, deadline: Deadline) -> None:
         """Quick candidates are left to be screened together. A slow one is screened with the deadline in view."""
@@ -138,17 +146,19 @@ class Trial:
         baseline = race.evidence.get(self.task.operator.baseline)
         if baseline is None or len(race.evidence) < 2:
             raise OutOfTime
-        self._overtime.require(4 * baseline.cost(replay=False))  # a check calls it three times, and the leader once
+        self._overtime.require(4 * baseline.cost())  # a check calls it three times, and the leader once
         return self._overtime
 
     def _entry(self, race: Race, search: str, choice: str, replay: str) -> Entry:
         for name in race.names:
             log.say(3, f"{self.task}: {name}: {race.evidence.get(name) or 'not reached'}")
+        best = race.evidence[choice]
+        # Host times from different rounds do not compare, so each is given by its distance from the winner's.
+        hosts = {name: best.host.median + each.host_excess_over(best).median for name, each in race.evidence.items()}
         times = {
-            name: [round(1e6 * each.device.median, 1), round(1e6 * each.host.median, 1)]
+            name: [round(1e6 * each.device.median, 1), round(1e6 * max(hosts[name], 0), 1)]
             for name, each in race.evidence.items()
         }
-        best = race.evidence[choice]
         log.say(
             2,
             f"{self.task}: chose {choice}, device us: {best.device}, host us: {best.host}"

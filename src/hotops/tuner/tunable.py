@@ -102,8 +102,8 @@ class _UsersOperator(Operator[None]):
     def candidates(self, problem: None) -> dict[str, Candidate]:
         return self._candidates
 
-    def family(self, problem: None, signature: Signature) -> str:
-        return signature.text(rounded=True).replace(", {}", "", 1)
+    def family(self, problem: None, signature: Signature) -> tuple[str, str]:
+        return "", signature.text(rounded=True).replace(", {}", "", 1)
 
     def reference(self, baseline: Candidate, device: torch.device) -> Reference:
         return OwnReference(baseline, baseline, partial(self.sandbox, device))

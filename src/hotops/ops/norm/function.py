@@ -165,13 +165,13 @@ class _BatchNormOperator(Operator[Problem]):
     def prefers_pytorch(self, problem: Problem) -> str | None:
         return prefers_pytorch(problem)
 
-    def family(self, problem: Problem, signature: Signature) -> str:
+    def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         call = Call(*signature.args)
-        leaves: dict[str, Any] = {"input": call.x, "weight": call.weight, "bias": call.bias, "residual": call.residual}
+        leaves: dict[str, Any] = {"x": call.x, "weight": call.weight, "bias": call.bias, "add": call.residual}
         gradients = "+".join(role for role, spec in leaves.items() if spec is not None and spec.grad) or "none"
         kind = ("training" if problem.training else "eval") + "+add" * problem.residual + "+relu" * problem.relu
         size = f"{problem.channels} channels, ~{near(problem.rows)} pixels"
-        return f"{kind}, {dtype_name(problem.dtype)}, {size}, gradients: {gradients}"
+        return f"{kind}, {dtype_name(problem.dtype)}, grad {gradients}", size
 
     def made_realistic(self, args: Arguments) -> Arguments:
         """Gives each channel its own mean and spread, or a kernel that failed to normalise would pass."""

@@ -140,12 +140,12 @@ class _MaxPool2dOperator(Operator[Problem]):
         pytorch = partial(_pool_contiguous, problem.strides) if indices_matter else self.stock
         return {"triton": partial(_run, Plan(problem)), PYTORCH: pytorch}
 
-    def family(self, problem: Problem, signature: Signature) -> str:
+    def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         down, across = problem.down, problem.across
         window = " ".join(f"{letter}{a}x{b}" for letter, a, b in zip("kspd", down[1:5], across[1:5], strict=True))
         size = f"{problem.channels} channels, ~{near(problem.batch * down.size * across.size)} pixels"
-        extras = ", indices" * problem.return_indices + ", gradient" * problem.differentiable
-        return f"{window}, {dtype_name(problem.dtype)}, {size}{extras}"
+        extras = ", indices" * problem.return_indices + ", grad" * problem.differentiable
+        return f"{window}, {dtype_name(problem.dtype)}{extras}", size
 
 
 MAX_POOL2D = _MaxPool2dOperator()
