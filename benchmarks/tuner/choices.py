@@ -22,7 +22,7 @@ import hotops
 from hotops.report import timing
 from hotops.runtime import compiling
 from hotops.tuner.limits import Deadline, Limits
-from hotops.tuner.search import HIDDEN_HOST
+from hotops.tuner.search import TRADE
 from hotops.tuner.stopwatch import Stopwatch
 from hotops.tuner.survey import surveying
 from hotops.tuner.task import Task
@@ -149,8 +149,8 @@ def summary(rows: list[dict], condition: str, rule: str) -> dict[str, float]:
         "measuring_ms": 1e3 * statistics.fmean(row[condition][rule]["seconds"] for row in rows) / RUNS,
         "replay_close_in_device_time": share_close("replay", 0),
         "replay_changes": changes("replay"),
-        "eager_close_with_all_host_time": share_close("eager", 1),
-        "eager_close_with_all_or_a_third": share_close("eager", 1, HIDDEN_HOST),
+        "eager_close_in_the_sum": share_close("eager", 1),
+        "eager_close_at_some_weight": share_close("eager", 1 / TRADE, 1, TRADE),
         "eager_changes": changes("eager"),
     }
 

@@ -65,10 +65,12 @@ def test_host_time_counts_for_eager_use_alone():
     assert winners(times, replay=True) == {"three launches": 100}
 
 
-def test_the_incumbent_is_not_traded_for_host_time_that_the_gpu_may_hide():
+def test_the_incumbent_is_not_traded_for_time_that_a_model_may_hide():
     assert winners({"incumbent": (110, 280), "slower on the GPU": (150, 200)}, replay=False) == {"incumbent": 100}
     assert winners({"incumbent": (150, 200), "slower on the host": (110, 280)}, replay=False) == {"incumbent": 100}
-    assert winners({"incumbent": (150, 200), "challenger": (60, 250)}, replay=False) == {"challenger": 100}
+    assert winners({"incumbent": (150, 200), "slower on the host": (60, 250)}, replay=False) == {"incumbent": 100}
+    assert winners({"incumbent": (190, 200), "challenger": (60, 220)}, replay=False) == {"challenger": 100}
+    assert winners({"incumbent": (100, 15), "challenger": (55, 50)}, replay=False) == {"challenger": 100}
 
 
 def test_problems_of_one_kind_share_their_host_times():

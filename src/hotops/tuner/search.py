@@ -15,9 +15,9 @@ MARGIN = 0.01
 """A challenger must be cheaper by this share, and by the standard error on top."""
 SURE = 3.0
 """Standard errors that end a question."""
-HIDDEN_HOST = 1 / 3
-"""An eager call costs its device time and its host time, as either may bound a model. But where the GPU does, host
-time is worth nothing, so the incumbent falls only to a challenger that also wins with the host's weighted by this."""
+TRADE = 3.0
+"""An eager call costs its device time plus its host time. But a model is bound by just one of the two, and which is
+not known here. So the incumbent is traded for more of one only where it saves this many times as much of the other."""
 
 HOPELESS = 3.0
 LONGEST_INTERRUPTION = {True: 0.005, False: 0.05}
@@ -183,6 +183,9 @@ class Race:
     def _is_behind(self, name: str, rival: str, replay: bool, errors: float) -> bool:
         """By more than the margin and that many standard errors."""
         ours, theirs = self.evidence[name], self.evidence[rival]
-        weights = (0.0,) if replay else (1.0, HIDDEN_HOST) if name == self.names[0] else (1.0,)
+        weights = [0.0 if replay else 1.0]
+        if not replay and name == self.names[0]:
+            # Other layers' kernels can hide any host time. Device time hides only in a model of calls like this one.
+            weights += [1 / TRADE, TRADE] if ours.host.median > ours.device.median else [1 / TRADE]
         excesses = ((ours.excess_over(theirs, weight), theirs.cost(weight)) for weight in weights)
         return name != rival and all(gap.median - errors * gap.error > MARGIN * cost for gap, cost in excesses)
