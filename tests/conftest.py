@@ -12,7 +12,7 @@ os.environ.pop("HOTOPS_BACKEND", None)
 import hotops
 from hotops.runtime.buffers import Buffer
 from hotops.runtime.launch import Launch
-from hotops.tuner import log, state
+from hotops.tuner import log, results, state
 
 torch.set_num_threads(1)  # pytest-xdist has the cores
 torch.backends.cudnn.allow_tf32 = False
@@ -32,7 +32,8 @@ def results_path(tmp_path, monkeypatch):
     monkeypatch.setenv("HOTOPS_RESULTS", str(path))
     state.reconsider_choices()
     log.warn_once.cache_clear()
-    return path
+    yield path
+    results.close_all()
 
 
 @pytest.fixture(autouse=True)

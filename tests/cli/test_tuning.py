@@ -60,12 +60,35 @@ def test_record_here_and_tune_there(hotops, recorded, monkeypatch, launches):
 def test_problems_that_cannot_be_tuned_are_named(hotops, recorded):
     *_, known = entries(recorded)
     changes = [{"operator": "unknown"}, {"call": "open('x')"}, {"call": "float32[99999999, 99999999].cpu, {}"}]
-    changes += [{"call": "int64[3].cpu, {}"}, {"operator": "batch_norm"}, {"call": "float32[3].cpu"}]
+    changes += [{"call": "int64[3].cpu, {}"}, {"call": "float32[3].cpu"}]
     write(recorded, known, *(known | change | {"problem": str(i)} for i, change in enumerate(changes)))
     status, out, _ = hotops("tune", recorded)
     assert (status, EXPORTED.choice(X)) == (0, "fast")
-    for cause in ("--import", "cannot be read", "more than the device has", "integer tensors", "batch_norm: TypeError"):
+    for cause in ("--import", "cannot be read", "more than the device has", "integer tensors"):
         assert cause in out
+
+
+def test_calls_as_format_1_first_stored_them_can_be_tuned(hotops, recorded):
+    norm, pool, _ = entries(recorded)
+    place = ".cpu" * images().is_cpu
+    x, vector = f"float32[2, 8, 4, 4].channels_last{place}.grad", f"float32[8]{place}"
+    calls = [
+        norm
+        | {
+            "call": f"{x}, {vector}, {vector}, {vector}.grad, None, True, 0.1, 1e-05, True, {x}, int64[()]{place}, True"
+        },
+        pool | {"call": f"{x}, (3, 3), 2, 1, 1, False, False"},
+    ]
+    assert "2 of 2 problems are tuned" in hotops("tune", write(recorded, *calls))[1]
+
+
+def test_tuning_that_could_come_to_nothing_does_not_start(hotops, recorded, monkeypatch):
+    write(recorded, entries(recorded)[-1] | {"operator": "unknown"})
+    status, _, err = hotops("tune", recorded)
+    assert (status, "--import" in err) == (2, True)
+    monkeypatch.setenv("HOTOPS_RESULTS", str(recorded / "below a file"))
+    status, _, err = hotops("tune", recorded)
+    assert (status, "cannot write" in err, err.count("\n")) == (2, True, 1)
 
 
 def test_an_interrupt_says_where_the_results_are(hotops, recorded, monkeypatch):
@@ -105,7 +128,7 @@ def test_merge_adds_and_loses_nothing(hotops, entry, tmp_path):
 
 
 def test_prune(hotops, entry, results_path):
-    kept = [entry | {"device": "another"}, entry | {"operator": "not imported"}, entry]
+    kept = [entry | {"device": "another"}, entry | {"operator": "batch_norm"}, entry | {"search": "new"}, entry]
     dropped = [entry | {"choice": "stock"}, entry | {"search": "brief"}, entry | {"libraries": "torch 1.0"}]
     write(results_path, *dropped, entry | {"revision": "0", "device": "another"}, *kept)
     results_path.write_text(before := results_path.read_text() + "=======\n")
@@ -113,13 +136,13 @@ def test_prune(hotops, entry, results_path):
     status, out, err = hotops("results", "prune", "--dry-run")
     assert (status, results_path.read_text()) == (0, before)
     assert "would drop 2: superseded" in out
-    assert "line 8: a git conflict marker" in err
+    assert "line 9: a git conflict marker" in err
 
     assert sum(json.loads(hotops("results", "prune", "--json")[1])["dropped"].values()) == 5
     assert results_path.read_text().splitlines() == sorted(map(json.dumps, kept))
     assert results_path.with_suffix(".jsonl.bak").read_text() == before
     hotops("results", "prune", "--other-devices")
-    assert entries(results_path) == [entry, kept[1]]
+    assert entries(results_path) == [kept[1], entry, kept[2]]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +151,11 @@ def test_prune(hotops, entry, results_path):
 def test_a_foreign_file_gets_one_line(command, hotops, entry, results_path, tmp_path):
     foreign = write(tmp_path / "log.jsonl", {"loss": 1})
     status, out, err = hotops(*command.format(foreign, ours=results_path).split())
-    assert (status, out, err) == (2, "", f"hotops: {foreign} is refused: it is not a hotops results file\n")
+    assert (status, out, err) == (
+        2,
+        "",
+        f"hotops: {foreign} is refused: it is not a hotops results file; name another, or move it away\n",
+    )
     assert entries(foreign) == [{"loss": 1}]
 
 

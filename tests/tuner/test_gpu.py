@@ -28,7 +28,8 @@ def test_the_event_timer_leaves_out_the_gaps_and_never_waits():
     assert not torch.cuda.current_stream().query()
     (sample,) = timer.read()
     assert sample.gapless
-    assert sample.device < 0.05 <= sample.host <= BlockingTimer(DEVICE).time(two_launches).device * 20
+    assert sample.device < 0.05 <= sample.host
+    assert BlockingTimer(DEVICE).time(lambda: pacing.stall(DEVICE, 0.5)).device > 0.05
 
     timer.time(two_launches, expected=Sample(0, 0))
     assert not timer.read()[0].gapless

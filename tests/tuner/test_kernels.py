@@ -2,6 +2,7 @@
 
 import copy
 import json
+import threading
 
 import pytest
 import torch
@@ -58,6 +59,22 @@ def test_a_step_that_tunes_is_an_ordinary_step(results_path):
     assert len(entries(results_path)) == 3
 
 
+@pytest.mark.parametrize("look", [hotops.tune, hotops.explain])
+def test_a_model_that_cannot_be_wholly_copied_keeps_its_statistics(look):
+    class Awkward(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lock, self.norm = threading.Lock(), torch.nn.BatchNorm2d(3)
+            self.op = hotops.TunableOp("closure", {"a": lambda x: self.norm(x), "b": lambda x: self.norm(x)})
+
+        def forward(self, x):
+            return self.op(x)
+
+    model = Awkward().to(DEVICE)
+    assert "Awkward" in str(look(model, images()))
+    assert model.norm.num_batches_tracked == 0
+
+
 def test_a_model_with_nothing_to_choose_says_why():
     report = hotops.tune(Net().to(DEVICE), images().contiguous())
     assert "2 of the calls to batch_norm: the input is not channels-last" in str(report)
@@ -67,7 +84,7 @@ def test_capture_stops_when_the_budget_is_spent(monkeypatch):
     steps = iter(range(100, -(10**6), -1))
     monkeypatch.setattr(Deadline, "left", property(lambda _: next(steps)))
     stock, model = twins(Net())
-    assert "before the model had run once" in str(hotops.tune(model, images()))
+    assert "too short for the model to run once" in str(hotops.tune(model, images()))
     assert_same_step(stock, model, images())
 
 

@@ -54,12 +54,25 @@ def one_rank(folder):
     made = toys("short", 20)
     time.sleep(0.1 * rank)
     hotops.tune(Calls(*(toy.op for toy in made)), X, budget=0.5)
+    torch.distributed.barrier()
     note("short of time", made)
 
     made = toys("alone", 2)
     if rank == 0:
         hotops.tune(Calls(*(toy.op for toy in made)), X)
     note("alone", made)
+
+    made = toys("after")
+    hotops.tune(Calls(*(toy.op for toy in made)), X)
+    note("after", made)
+
+    # Each worker tunes for itself, and leaves its parent's connection alone.
+    with hotops.tuning():
+        made = toys("loader", 4)
+        loader = torch.utils.data.DataLoader(
+            range(4), num_workers=2, collate_fn=lambda i: made[i[0]].op(X), timeout=200, multiprocessing_context="fork"
+        )
+        assert len(list(loader)) == 4
     torch.distributed.barrier()
     Path(f"{folder}/{rank}.json").write_text(json.dumps(found))
     torch.distributed.destroy_process_group()
@@ -68,7 +81,7 @@ def one_rank(folder):
 def test_ranks_divide_the_problems_and_agree(tmp_path):
     torchrun("-m", "tests.tuner.test_ranks", str(tmp_path))
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    for way in ("tune", "tuning"):
+    for way in ("tune", "tuning", "after"):
         assert first[way]["choices"] == second[way]["choices"]
         assert [a + b for a, b in zip(first[way]["raced"], second[way]["raced"], strict=True)] == [1] * 6
         assert any(first[way]["raced"]), way

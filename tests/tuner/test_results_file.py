@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import hotops
-from hotops.tuner import results_file, state
+from hotops.tuner import results, results_file, state
 from hotops.tuner.entry import Entry
 from hotops.tuner.results_file import Refused, ResultsFile
 from tests.tuner.support import Calls, Counted, entries, tuned_choice
@@ -63,8 +63,8 @@ def test_a_file_as_tools_save_it_loads_and_grows(data, results_path):
         (f"# mine\n{A}\n{B}\n[1]\n", "line 1: not JSON; line 4: not an entry"),
         (f"{A}\n{B}\n{line('c', choice=3)}\n", "line 3: choice is missing, or is not text"),
         (f"{A}\n{B}\n{line(None)}\n", "line 3: operator is missing"),
-        (f"{A}\n{B}\n{line('c', search='x')}\n", "line 3: search is not one of"),
-        (f"{A}\n{C}{C}\n{B}\n", "line 2: cut short or damaged"),
+        (f"{A}{B}\nx\ny\nz\n", "line 2: not JSON"),
+        (f"{A}\n{C[:50]}{B}\n", "line 2: cut short or damaged"),
         (f"{A}\n{B}\n{'[' * 100_000}\n", "line 3: not JSON"),
     ],
     ids=range(9),
@@ -153,7 +153,7 @@ def test_one_stale_entry_is_skipped_with_its_reason(change, warning, results_pat
     a, b = Counted("a").op, Counted("b").op
     assert [tuned_choice(op, X) for op in (a, b)] == ["fast", "fast"]
     first, second = entries(results_path)
-    results_path.write_text(f"{json.dumps(first | change)}\n{json.dumps(second)}\n")
+    results_path.write_text("\n".join(map(json.dumps, [first | change, first | {"device": "another"}, second])))
     state.reconsider_choices()
     with pytest.warns(RuntimeWarning, match=warning):
         assert [op.choice(X) for op in (a, b)] == ["stock", "fast"]
@@ -199,10 +199,20 @@ def test_a_failed_write_is_a_warning_and_is_made_up_for(code, results_path, monk
     assert names(results_path) == "abc"
 
 
-def test_a_lock_that_is_never_released_is_a_warning(results_path, monkeypatch):
-    monkeypatch.setattr(results_file, "LOCK_SECONDS", 0.05)
-    with filelock.FileLock(f"{results_path}.lock"), pytest.warns(RuntimeWarning, match="held its lock"):
-        assert tuned_choice(Counted().op, X) == "fast"
+def test_a_held_lock_is_a_warning_and_the_result_is_written_at_the_end(results_path, monkeypatch):
+    monkeypatch.setattr(results, "LOCK_SECONDS", 0.05)
+    with hotops.tuning(), filelock.FileLock(f"{results_path}.lock"), pytest.warns(RuntimeWarning, match="its lock"):
+        assert Counted().op.choice(X) == "fast"
+    assert names(results_path) == "counted"
+
+
+def test_a_refused_file_is_read_once(results_path, monkeypatch):
+    results_path.write_text(f'{A}\n{{"hotops_format": 2}}\n')
+    file = ResultsFile(results_path)
+    for _ in range(2):
+        with pytest.raises(Refused, match="format 2"):
+            file.refresh()
+        monkeypatch.setattr(ResultsFile, "_read", None)
 
 
 def write_for_ever(path, name):

@@ -70,7 +70,7 @@ def test_the_incumbent_is_not_traded_for_time_that_a_model_may_hide():
     assert winners({"incumbent": (150, 200), "slower on the host": (110, 280)}, replay=False) == {"incumbent": 100}
     assert winners({"incumbent": (150, 200), "slower on the host": (60, 250)}, replay=False) == {"incumbent": 100}
     assert winners({"incumbent": (190, 200), "challenger": (60, 220)}, replay=False) == {"challenger": 100}
-    assert winners({"incumbent": (100, 15), "challenger": (55, 50)}, replay=False) == {"challenger": 100}
+    assert winners({"incumbent": (100, 15), "challenger": (50, 50)}, replay=False) == {"challenger": 100}
 
 
 def test_problems_of_one_kind_share_their_host_times():
@@ -90,6 +90,16 @@ def test_hopeless_candidates_get_a_call_or_two():
     _, calls = race({"hopeless": (29e6, 50), "slow": (300, 50), "a": (100, 50), "b": (100, 50)})
     assert (calls["hopeless"], calls["slow"]) == (1, 2)
     assert calls["a"] == calls["b"] > 4
+
+
+def test_one_slow_call_after_a_quick_warm_up_drops_nobody():
+    pauses = iter([0.08])
+    seconds = {"paused": 1e-5, "slow": 5e-3}
+    found = Race(list(seconds), lambda names: [Sample(0, seconds[n] + next(pauses, 0)) for n in names], Limits())
+    found.first_calls = seconds
+    found.screen(found.names, Deadline())
+    found.run(Deadline())
+    assert found.winner(replay=False) == "paused"
 
 
 def test_a_clear_order_ends_the_race_early():

@@ -65,6 +65,16 @@ def test_only_tuning_counts_against_the_budget_of_a_with(spend, results_path):
     assert [op.choice(X) for op in ops] == ["fast", "fast", "stock", "stock", "stock"]
 
 
+def test_checks_at_near_sizes_count_against_the_budget(spend):
+    op = hotops.TunableOp("op", {"stock": spend(0.1), "fast": spend(0.0)})
+    tuned_choice(op, torch.randn(1000))
+    start = time.perf_counter()
+    with hotops.tuning(budget=0.5):
+        choices = [op.choice(torch.randn(size)) for size in range(1001, 1020)]
+    assert (choices[0], choices[-1], op.choice(torch.randn(1019))) == ("fast", "stock", "fast")
+    assert time.perf_counter() - start < 0.5 + 0.1 + 0.2 + 1e-6
+
+
 def test_a_hopeless_candidate_that_eats_the_budget_does_not_lose_the_result(spend, results_path):
     op = hotops.TunableOp("op", {"stock": spend(0.01), "fast": spend(0.001), "hopeless": spend(29)})
     with hotops.tuning(budget=1):

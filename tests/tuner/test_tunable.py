@@ -2,7 +2,9 @@ import copy
 import os
 import pickle
 import random
+import runpy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -12,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hotops
-from hotops.tuner import revision
+from hotops.tuner import revision, state
 from tests.support import DEVICE, assert_close, python
 from tests.tuner.support import EXPORTED, Counted, double, entries, slowly, tuned_choice
 
@@ -109,8 +111,86 @@ def test_gradients_are_checked_where_they_are_needed():
     assert tuned_choice(toy.op, vector()) == "fast"
 
 
-def test_a_dummy_input_of_zeros_hides_no_fault():
-    assert tuned_choice(Counted(fast=lambda x: x * 3).op, torch.zeros(64, device=DEVICE)) == "stock"
+@pytest.mark.parametrize(
+    ("constant", "careless"),
+    [
+        (torch.zeros(64), lambda x, c: x * c * 3),
+        (torch.zeros(1), lambda x, c: x * c * 3),
+        (torch.ones(64, dtype=torch.long), lambda x, c: x * 1),
+        (torch.ones(64, dtype=torch.bool), lambda x, c: x * 1),
+    ],
+)
+def test_a_dummy_input_hides_no_fault(constant, careless):
+    assert tuned_choice(Counted("a", torch.mul, fast=careless).op, vector(), constant.to(DEVICE)) == "stock"
+    assert tuned_choice(Counted("b", torch.mul).op, vector(), constant.to(DEVICE)) == "fast"
+
+
+def test_varied_targets_stay_valid():
+    toy = Counted(first=F.binary_cross_entropy)
+    assert tuned_choice(toy.op, vector().sigmoid(), torch.ones(64, device=DEVICE)) == "fast"
+
+
+def test_an_output_must_be_as_new_as_the_first_candidates():
+    kept = vector()
+    assert tuned_choice(Counted("a", torch.clone, view=lambda x: x[:]).op, vector()) == "stock"
+    assert tuned_choice(Counted("b", reused=lambda x: torch.mul(x, 2, out=kept)).op, vector()) == "stock"
+
+
+def test_a_gradient_that_is_zero_but_for_rounding_is_no_fault():
+    def centred(x, bias):
+        return (x + bias) - (x + bias).mean(0)
+
+    toy = Counted(first=centred, other=lambda x, bias: centred(x.flip(0), bias).flip(0))
+    x = torch.randn(300, 64, device=DEVICE, requires_grad=True)
+    assert tuned_choice(toy.op, x, vector(requires_grad=True)) == "other"
+
+
+def test_a_modules_mode_is_part_of_the_problem():
+    class Dropping(nn.Module):
+        def stock(self, x):
+            return slowly(F.dropout)(x * 1, training=self.training)
+
+    module = Dropping().eval()
+    op = hotops.TunableOp("modes", {"stock": module.stock, "idle": lambda x: x * 1})
+    assert tuned_choice(op, vector()) == "idle"
+    module.train()
+    assert op.choice(vector()) == tuned_choice(op, vector()) == "stock"
+
+
+def test_a_candidate_may_call_operators_from_its_own_threads(monkeypatch):
+    def threaded(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(inner.op, x).result(timeout=60)
+
+    monkeypatch.setattr(state, "PATIENCE_SECONDS", 0.1)
+    inner = Counted("inner")
+    assert tuned_choice(hotops.TunableOp("outer", {"only": threaded}), torch.arange(9.0)) == "only"
+    assert inner.op.choice(torch.arange(9.0)) == "fast"
+
+
+@pytest.mark.filterwarnings("ignore:hotops")
+@pytest.mark.parametrize("edit", [("GAIN = 2", "GAIN = 30"), ("grad * 2", "grad * 30")])
+def test_an_edited_winner_does_not_run_unchecked(edit, tmp_path):
+    source = """
+import torch
+GAIN = 2
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * GAIN)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+"""
+
+    def operator(text):
+        (tmp_path / "mine.py").write_text(text)
+        mine = runpy.run_path(str(tmp_path / "mine.py"))["Double"]
+        return hotops.TunableOp("edited", {"stock": slowly(double), "mine": mine.apply})
+
+    x = vector(requires_grad=True)
+    assert tuned_choice(operator(source), x) == operator(source).choice(x) == "mine"
+    assert operator(source.replace(*edit)).choice(x) == "stock"
+
+
+def masked(x):
+    return x + torch.full_like(x, -1e9).triu(1)
 
 
 def only_float32(x):
@@ -126,9 +206,23 @@ def only_float32(x):
         (lambda x: x.max(0), lambda x: (x.amax(0), x.argmax(0)), lambda x: (x.amax(0), x.argmin(0))),
         (torch.log, lambda x: x.log2() * 0.6931471805599453, lambda x: x.abs().log()),
         (torch.fft.fft, lambda x: torch.fft.fft(x + 0j), torch.fft.ifft),
+        (lambda x: masked(x / 8), lambda x: masked(x * 0.125), masked),
+        (lambda x: x > 0, lambda x: -x < 0, lambda x: x > 0.1),
+        (lambda x: x.abs().sum().item(), lambda x: x.abs().sum(0).sum().item(), lambda x: x.sum().item()),
         (lambda x: {"n": len(x)}, lambda x: {"n": x.shape[0]}, lambda x: {"n": 0}),
     ],
-    ids=["no float64", "more exact", "random", "integers", "NaN", "complex", "no tensor"],
+    ids=[
+        "no float64",
+        "more exact",
+        "random",
+        "integers",
+        "NaN",
+        "complex",
+        "huge values",
+        "bool",
+        "float",
+        "no tensor",
+    ],
 )
 def test_right_is_told_from_wrong(first, right, wrong):
     x = torch.randn(64, 64, device=DEVICE)
@@ -232,7 +326,7 @@ def test_an_argument_that_cannot_be_copied_means_the_default():
 
 def test_bad_input_raises_the_first_candidates_own_error(results_path):
     toy = Counted(first=torch.mm)
-    with hotops.tuning(), pytest.raises(RuntimeError, match="must be a matrix"):
+    with hotops.tuning(), pytest.warns(match="not tuned"), pytest.raises(RuntimeError, match="must be a matrix"):
         toy.op(vector(), vector())
     assert ("fast" in toy.calls, entries(results_path)) == (False, [])
 

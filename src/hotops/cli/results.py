@@ -13,7 +13,7 @@ from hotops.cli import options
 from hotops.report.table import table
 from hotops.tuner.entry import Entry
 from hotops.tuner.index import Index
-from hotops.tuner.results_file import ResultsFile
+from hotops.tuner.results_file import ResultsFile, describe
 from hotops.tuner.settings import results_path
 from hotops.tuner.upkeep import Judge
 
@@ -104,7 +104,7 @@ def failing_clearly(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise click.ClickException(f"{path}: {error.strerror or error}") from error
+        raise click.ClickException(f"{path}: {describe(error, path)}") from error
 
 
 def _pruned(index: Index, other_devices: bool) -> tuple[list[str], Counter[str]]:

@@ -19,6 +19,7 @@ from hotops.tuner.limits import Deadline
 from hotops.tuner.offline import tasks_in
 from hotops.tuner.ranks import rank
 from hotops.tuner.results import Results, results_at, users_results
+from hotops.tuner.results_file import ResultsFile, describe
 from hotops.tuner.session import Session
 from hotops.tuner.settings import named_results_path
 
@@ -41,15 +42,22 @@ def tune_command(names: Sequence[str], budget: float, batch: int | None, size: i
     is_model = len(names) == 1 and not _names_a_file(names[0])
     if not is_model and (batch or size):
         raise click.UsageError("--batch and --size are for models: a file's problems have their own sizes")
+    files = [] if is_model else [opened(Path(name).absolute()) for name in names]
     results = users_results() if is_model else results_at(named_results_path() or Path(names[0]).absolute())
-    results.require_acceptable()
+    try:
+        results.file.require_writable()
+    except OSError as error:
+        advice = "set HOTOPS_RESULTS to a file that can be written"
+        raise click.ClickException(
+            f"cannot write {results.file.path}: {describe(error, results.file.path)}; {advice}"
+        ) from error
     with _ranks_joined():
         try:
             if is_model:
                 with models.with_images(names[0], batch, size) as (model, images), models.autocast(images):
                     report = tune(model.train(), images, budget=budget)
             else:
-                report = _tune_files(names, budget, results)
+                report = _tune_files(files, budget, results)
         except KeyboardInterrupt:
             click.echo(f"hotops: interrupted; what was finished is in {results.file.path}", err=True)
             sys.exit(130)
@@ -64,11 +72,12 @@ def _names_a_file(name: str) -> bool:
     return os.path.isfile(name) or (":" not in name and any(mark in name for mark in "./\\"))
 
 
-def _tune_files(names: Sequence[str], budget: float, results: Results) -> Report:
+def _tune_files(files: Sequence[ResultsFile], budget: float, results: Results) -> Report:
     start, deadline, session = time.perf_counter(), Deadline(budget), Session(results)
-    files = [opened(Path(name).absolute()) for name in names]
     tasks, obstacles = tasks_in((entry for file in files for entry in file.index), default_device(), deadline)
-    outcomes = session.tune_all(tasks, deadline)
+    if obstacles and not tasks and deadline.left > 0:
+        raise click.ClickException(f"nothing can be tuned: {'; '.join(obstacles)}")
+    outcomes, names = session.tune_all(tasks, deadline), [file.path.name for file in files]
     notes = [f"Left {count} out: {reason}." for reason, count in obstacles.items()]
     return tuning_report(", ".join(names), outcomes, [None] * len(tasks), results, time.perf_counter() - start, notes)
 

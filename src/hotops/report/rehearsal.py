@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hotops.rewrite.capture import Capture
 from hotops.rewrite.model import restore
 from hotops.runtime import dynamo
+from hotops.runtime.modes import scratch_buffers
 from hotops.tuner.scratch import forked_randomness
 
 
@@ -38,10 +39,26 @@ class Rehearsal:
 
 @contextmanager
 def rehearse(model: nn.Module, inputs: tuple[Any, ...], keyword_inputs: dict[str, Any]) -> Iterator[Rehearsal]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with _Detaching():
-        model, inputs, keyword_inputs = copy.deepcopy((model, inputs, keyword_inputs))
-    with forked_randomness(*range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-        yield Rehearsal(restore(model), inputs, keyword_inputs)
+        twin, inputs, keyword_inputs = _deep_copy(model, inputs, keyword_inputs)
+    # Functions are not copied, so one that closes over the model still calls the original's layers.
+    with forked_randomness(*gpus), scratch_buffers(model):
+        yield Rehearsal(restore(twin), inputs, keyword_inputs)
+
+
+def _deep_copy(model: nn.Module, *inputs: Any) -> tuple[Any, ...]:
+    """Attributes that cannot be copied, such as locks and open files, are shared."""
+    with suppress(TypeError):
+        return copy.deepcopy((model, *inputs))
+    shared = {}
+    for module in model.modules():
+        for value in (value for name, value in vars(module).items() if name != "_modules"):
+            try:
+                copy.deepcopy(value, {id(each): each for each in model.modules()})
+            except TypeError:
+                shared[id(value)] = value
+    return copy.deepcopy((model, *inputs), shared)
 
 
 class _Detaching(torch.overrides.TorchFunctionMode):

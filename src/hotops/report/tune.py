@@ -13,8 +13,8 @@ from hotops.report.report import Report
 from hotops.report.table import table
 from hotops.rewrite.backend import TARGETS, backend
 from hotops.rewrite.model import capture_obstacle, is_accelerated, require_module
-from hotops.runtime.dynamo import interruptible
-from hotops.runtime.modes import capturing
+from hotops.runtime.dynamo import interruptible, seconds_to_load
+from hotops.runtime.modes import capturing, scratch_buffers
 from hotops.tuner.entry import FULL
 from hotops.tuner.limits import Deadline, OutOfTime
 from hotops.tuner.results import Results, users_results
@@ -37,7 +37,8 @@ def tune(model: nn.Module, *inputs: Any, budget: float = 60, **keyword_inputs: A
 
     survey, notes = _survey(model, inputs, keyword_inputs, deadline)
     sightings = survey.costliest_first()
-    outcomes = session.tune_all([sighting.task for sighting in sightings], deadline)
+    with scratch_buffers(model):  # a candidate may close over its layers
+        outcomes = session.tune_all([sighting.task for sighting in sightings], deadline)
     notes += [f"Nothing to choose in {count} of the calls to {why}." for why, count in survey.obstacles.items()]
     calls = [sighting.calls for sighting in sightings]
     return tuning_report(type(model).__name__, outcomes, calls, results, time.perf_counter() - start, notes)
@@ -61,12 +62,12 @@ def _survey(
                     rehearsal.run()
                 return survey, [f"It runs unaccelerated: {obstacle}."] * bool(obstacle)
         with surveying(deadline) as survey, rehearse(model, inputs, keyword_inputs) as rehearsal:
-            survey.stop_if_late()
+            survey.stop_if_late(needed=seconds_to_load())
             with interruptible(survey.stop_if_late):
                 failure = rehearsal.run_captured(backend)
         return survey, [f"Its graph could not be captured ({failure})."] * bool(failure)
     except OutOfTime:
-        return survey, ["The budget ran out before the model had run once."]
+        return survey, ["The budget was too short for the model to run once."]
 
 
 class _Rewritable(BaseException):
@@ -79,8 +80,10 @@ class _StopAtRewritable(torch.overrides.TorchFunctionMode):
         self._survey, self._targets = survey, TARGETS if enabled else set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._targets and not self._survey.depth:
-            raise _Rewritable
+        if not self._survey.depth:
+            self._survey.stop_if_late()
+            if func in self._targets:
+                raise _Rewritable
         return func(*args, **(kwargs or {}))
 
 

@@ -4,6 +4,7 @@ import builtins
 import itertools
 import logging
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -131,6 +132,11 @@ def _leave_to_autograd(*_: object, **__: object) -> None:
     from torch._dynamo.exc import unimplemented
 
     unimplemented(gb_type="autograd.Function", context="", explanation="hotops runs it as written", hints=[])
+
+
+def seconds_to_load() -> float:
+    """About how long the first capture spends importing, which nothing can interrupt."""
+    return 0.0 if "torch._dynamo" in sys.modules else 2.0
 
 
 def traces_for_hotops() -> bool:

@@ -1,5 +1,6 @@
 """States of PyTorch that decide whether a kernel may stand in for an operator, and whether the tuner may run."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -78,8 +79,16 @@ def process_group_store() -> Any:
     """The key-value store behind torch.distributed, or None where this process is alone."""
     distributed = torch.distributed
     if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
-        return distributed.distributed_c10d._get_default_store()
+        store = distributed.distributed_c10d._get_default_store()
+        return None if store in _inherited_stores else store
     return None
+
+
+_inherited_stores: list[Any] = []
+"""A forked child, such as a data loader's worker, shares its parent's connection and must not use it."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited_stores.append(process_group_store()))
 
 
 def is_plain(value: object) -> bool:

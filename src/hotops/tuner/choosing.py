@@ -1,18 +1,23 @@
 """Which candidate a problem gets: the user's result, or the one shipped for this GPU, or the operator's rule."""
 
+import math
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 
 from hotops.runtime import compiling, machine
-from hotops.tuner import log, state
+from hotops.runtime.modes import has_saved_tensor_hooks
+from hotops.tuner import log, ranks, state
 from hotops.tuner.entry import BRIEF, FULL, UNTUNED, Entry
-from hotops.tuner.limits import Deadline, Limits
+from hotops.tuner.limits import Deadline, Limits, OutOfTime
 from hotops.tuner.results import best_known, shipped_results, users_results
-from hotops.tuner.session import current_watch
+from hotops.tuner.session import OUT_OF_TIME, current_watch
 from hotops.tuner.settings import mode
 from hotops.tuner.task import Task
 from hotops.tuner.trial import NotTuned, compile_jobs, trial
+
+_BUSY = "cannot be checked during graph capture or another trial"
 
 
 class Verdict(NamedTuple):
@@ -24,22 +29,24 @@ class Verdict(NamedTuple):
 
 
 def verdict(task: Task, kernels_only: bool) -> Verdict:
-    nested = state.is_measuring()
-    with state.turn_to_measure() as may_measure:
-        watch = current_watch()
-        settled = watch is None or (may_measure and watch.meet(task))
-        if mode() == "record" and not nested:
-            _record(task)
-        known = best_known(task)
-        if kernels_only:
-            found = _kernel(task, known[0] if known else None)
-        elif known:
-            found = _follow(task, *known, may_measure)
-        elif _is_unproven(task):
-            found = _first_use(task, may_measure)
-        else:
-            stale = users_results().staleness(task)
-            found = Verdict(task.default, task.reason + f" (its result is stale: {stale})" * bool(stale))
+    watch = current_watch()
+    settled = watch is None or watch.meet(task)
+    if ranks.is_awaited(task.key):
+        # A checkpoint's recomputation must get the same choice, so it cannot be a provisional one.
+        settled = ranks.collect(task.key, math.inf if has_saved_tensor_hooks() else 0) is not None
+    if mode() == "record" and not state.is_measuring():
+        _record(task)
+
+    known = best_known(task)
+    stale = None if known else users_results().staleness(task)
+    if kernels_only:
+        found = _kernel(task, known[0] if known else None)
+    elif known:
+        found = _follow(task, *known)
+    elif _is_unproven(task):
+        found = _first_use(task)
+    else:
+        found = Verdict(task.default, task.reason + f" (its result is stale: {stale})" * bool(stale))
     return found._replace(final=found.final and settled)
 
 
@@ -54,17 +61,17 @@ def _kernel(task: Task, entry: Entry | None) -> Verdict:
     return Verdict(entry.choice if entry and tuned else task.first, 'the backend is "triton"')
 
 
-def _follow(task: Task, entry: Entry, source: str, may_measure: bool) -> Verdict:
+def _follow(task: Task, entry: Entry, source: str) -> Verdict:
     operator, name = task.operator, entry.choice
-    # A user's candidate may be right at one size only. hotops' own are tested at all kinds.
-    is_new = not operator.ours and name != operator.baseline and entry.call != task.signature.text()
-    if is_new and (fault := _fault(task, name, may_measure)):
-        return Verdict(operator.baseline, f"{name}, the choice for a near problem, {fault}", final=may_measure)
+    # A user's candidate may be right at one size only, or have been edited out of sight. hotops' own are tested.
+    is_new = (entry.call, entry.surroundings) != (task.signature.text(), operator.surroundings)
+    if is_new and not operator.ours and name != operator.baseline and (doubt := _doubt(task, name)):
+        return doubt
 
     replay = entry.replay if entry.replay in task.candidates and entry.replay != name else None
     # Only hotops' kernels are known to survive a first call inside graph capture. A check makes that call now.
-    if replay and (not operator.ours or replay == operator.baseline) and _fault(task, replay, may_measure):
-        return Verdict(name, source, final=may_measure)
+    if replay and (not operator.ours or replay == operator.baseline) and (doubt := _doubt(task, replay)):
+        return Verdict(name, source, final=doubt.final)
     return Verdict(name, source, replay)
 
 
@@ -74,42 +81,47 @@ def _is_unproven(task: Task) -> bool:
     return is_kernel and machine.architecture(task.device) is not None and shipped_results(task.device) is None
 
 
-def _first_use(task: Task, may_measure: bool) -> Verdict:
+def _first_use(task: Task) -> Verdict:
     """Checks the rule's choice, and races it briefly against PyTorch."""
-    baseline, limits = task.operator.baseline, Limits.from_environment().brief()
-    if may_measure:
-        jobs: compiling.Jobs = {}
+    if torch.are_deterministic_algorithms_enabled():
+        return _doubt(task, task.default) or Verdict(task.default, task.reason)
+    baseline, jobs = task.operator.baseline, compiling.Jobs()
+    with state.turn_to_measure() as may_measure:
+        if not may_measure:
+            return Verdict(baseline, f"{task.default} {_BUSY}", final=False)
+        if known := best_known(task):  # from the thread that had the turn before
+            return Verdict(known[0].choice, known[1], final=False)
         compile_jobs(task, [task.default], jobs)
         compiling.compile_all(jobs, timeout=None)
-    if not may_measure or torch.are_deterministic_algorithms_enabled():
-        if fault := _fault(task, task.default, may_measure):
-            return Verdict(baseline, f"{task.default} {fault}", final=may_measure)
-        return Verdict(task.default, task.reason)
-    try:
-        with trial(task, limits) as under_way:
-            entry = under_way.tune([task.default, baseline], BRIEF, Deadline())
-    except NotTuned as failure:
-        log.say(2, f"{task}: not checked: {failure}")
-        return Verdict(baseline, f"{task.default} could not be checked: {failure}")
-    users_results().save(entry)
+        try:
+            with trial(task, Limits.from_environment().brief()) as under_way:
+                entry = under_way.tune([task.default, baseline], BRIEF, Deadline())
+        except NotTuned as failure:
+            log.warn_once(f"{task}: PyTorch runs this, as {task.default} could not be checked: {failure}")
+            return Verdict(baseline, f"{task.default} could not be checked: {failure}")
+        users_results().save(entry)
     if fault := entry.skipped.get(task.default):
         log.warn_once(f"{task}: PyTorch runs this, as {task.default} {fault}")
-    return _follow(task, entry, "raced briefly", may_measure=True)
+    return _follow(task, entry, "raced briefly")
 
 
-def _fault(task: Task, name: str, may_measure: bool) -> str | None:
-    """Why the candidate must not run this call, or None."""
-    proof = task.signature.text(), name
-    if proof in task.operator.proven:
+def _doubt(task: Task, name: str) -> Verdict | None:
+    """Checks a candidate on this very call. None if it may run; else the baseline, and why."""
+    operator, watch = task.operator, current_watch()
+    if task.proof(name) in operator.proven:
         return None
-    if not may_measure:
-        return "cannot be checked during graph capture or another trial"
-    try:
-        with trial(task, Limits.from_environment()) as under_way:
-            fault = under_way.fault(name, Deadline())
-    except NotTuned as failure:
-        fault = f"could not be checked: {failure}"
+    with state.turn_to_measure() as may_measure:
+        if not may_measure:
+            return Verdict(operator.baseline, f"{name} {_BUSY}", final=False)
+        try:
+            with watch.spending() if watch and not operator.ours else nullcontext(Deadline()) as deadline:
+                deadline.require()
+                with trial(task, Limits.from_environment()) as under_way:
+                    fault = under_way.fault(name, deadline)
+        except (NotTuned, OutOfTime) as failure:
+            fault = f"could not be checked: {str(failure) or OUT_OF_TIME}"
     log.say(2, f"{task}: {name} {fault or 'is right'}")
-    if fault is None:
-        task.operator.proven.add(proof)
-    return fault
+    if fault:
+        return Verdict(operator.baseline, f"{name} {fault}")
+    operator.proven.add(task.proof(name))
+    return None

@@ -1,12 +1,13 @@
 """How far one result is from another, in form and in value."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hotops.tuner.arguments import flatten
+from hotops.tuner.arguments import flatten, tensors
 
 Errors = dict[str, list[float]]
 """For each result, the relative error in the 2-norm and in the largest element."""
@@ -43,9 +44,27 @@ def difference_in_form(ours: Any, theirs: Any) -> str | None:
         zip(*(map(form, flatten(each)) for each in (ours, theirs)), strict=True)
     ):
         for aspect, expected in their_form.items():
-            if our_form[aspect] != expected:
+            if not _is_same(our_form[aspect], expected):
                 return f"is wrong: output {i} has {aspect} {our_form[aspect]}, not {expected}"[:200]
     return None
+
+
+def sharing(*values: Any) -> list[int]:
+    """For each tensor, the position of the first that it shares memory with."""
+    found = [tensor.untyped_storage().data_ptr() if tensor.numel() else None for tensor in tensors(values).values()]
+    return list(map(found.index, found))
+
+
+def typical_error(found: Tensor, truth: Tensor) -> float:
+    """The mean of the elements' own relative errors, each at most 1. In a norm, huge elements hide the rest."""
+    truth = widened(truth.detach())
+    return float((_gap(found.detach(), truth) / truth.abs().nan_to_num(1, 1)).nan_to_num_(0).clamp_(max=1).mean())
+
+
+def _is_same(found: Any, expected: Any) -> bool:
+    if type(found) is type(expected) is float:  # most likely a float32 tensor's item
+        return math.isclose(found, expected, rel_tol=1e-5) or (math.isnan(found) and math.isnan(expected))
+    return bool(found == expected)
 
 
 class Gaps:
@@ -57,7 +76,10 @@ class Gaps:
 
     def add(self, name: str, truth: Tensor, contenders: Sequence[Tensor]) -> None:
         truth = widened(truth.detach())
-        rows = [truth.abs().double().nan_to_num_(0, 0), *(_gap(each.detach(), truth) for each in contenders)]
+        rows = [
+            (truth if is_inexact(truth.dtype) else truth.double()).abs().nan_to_num_(0, 0),
+            *(_gap(each.detach(), truth) for each in contenders),
+        ]
         norms = [torch.stack([row.norm(), row.max() if row.numel() else row.norm()]) for row in rows]
         self._norms.setdefault(name, []).append(torch.stack(norms))
 

@@ -9,8 +9,7 @@ FORMAT_KEY = "hotops_format"
 FORMAT = 1
 
 FULL, BRIEF, UNTUNED = "full", "brief", "none"
-SEARCHES = (FULL, BRIEF, UNTUNED)
-"""How thorough the search was, the best first."""
+"""How thorough the search was. An entry with any other value is kept, and not used."""
 
 Key = tuple[str, str, str, str, str]
 """Operator, problem, device, libraries and revision."""
@@ -27,6 +26,7 @@ class Entry:
     call: str
     choice: str = ""
     replay: str = ""
+    surroundings: str = ""
     microseconds: Mapping[str, list[float]] = field(default_factory=dict)
     """Each candidate's median on the device and on the host."""
     skipped: Mapping[str, str] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Entry:
         return None
 
 
-_ORDER = "operator", "problem", "choice", "replay", "search", "device", "libraries", "revision", "call"
+_ORDER = "operator", "problem", "choice", "replay", "search", "device", "libraries", "revision", "surroundings", "call"
 """What a reader looks for comes first."""
 
 

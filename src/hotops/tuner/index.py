@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
 
-from hotops.tuner.entry import FORMAT, FORMAT_KEY, SEARCHES, UNTUNED, Entry, Key
+from hotops.tuner.entry import BRIEF, FORMAT, FORMAT_KEY, FULL, Entry, Key
 
 _CONFLICT_MARKER = re.compile(r"(<{7,}|={7,}|>{7,}|\|{7,})(\s|$)")
 _OPENING = f'{{"{FORMAT_KEY}"'
@@ -25,13 +25,14 @@ def split_lines(data: bytes) -> list[str]:
 
 
 def looks_like_ours(head: bytes) -> bool:
-    """Whether most lines are entries, or the stumps that a killed writer leaves."""
+    """Whether the first line or most lines are entries, or the stumps that a killed writer leaves."""
     lines = [line.strip(_BLANK) for line in split_lines(head)]
     lines = [line for line in lines if line and not _CONFLICT_MARKER.match(line) and not line.startswith("#")]
     if not lines:
         return b"#" not in head and b"\0" not in head
     ours = [line for line in lines if _OPENING.startswith(line) or (line[0] == "{" and f'"{FORMAT_KEY}"' in line)]
-    return 2 * len(ours) >= len(lines) and (len(ours) == len(lines) or any(FORMAT_KEY in line for line in ours))
+    is_enough = 2 * len(ours) >= len(lines) or lines[0] in ours[:1]
+    return len(ours) == len(lines) or (is_enough and any(FORMAT_KEY in line for line in ours))
 
 
 class Index:
@@ -39,7 +40,7 @@ class Index:
 
     def __init__(self) -> None:
         self._lines: dict[str, str] = {}
-        self._latest: dict[str, str] = {}
+        self._by_problem: dict[str, list[str]] = {}
         self.faults: dict[int, str] = {}
         """By line number."""
         self.count = 0
@@ -55,10 +56,14 @@ class Index:
         line = self._lines.get("\0".join((*key, search)))
         return None if line is None else Entry.parse(line)
 
-    def any_for(self, key: Key) -> Entry | None:
-        """A result for the same problem, wherever it was measured."""
-        line = self._latest.get(key[0] + key[1])
-        return None if line is None else Entry.parse(line)
+    def others_for(self, key: Key) -> list[Entry]:
+        """Some results for the same problem, those from the same device first."""
+        problem, here = ("\0".join((*key[:count], "")) for count in (2, 3))
+        if problem not in self._by_problem:  # a scan now and then costs less than a second index for every entry
+            self._by_problem[problem] = [each for each in self._lines if each.startswith(problem)]
+        keys = sorted(self._by_problem[problem], key=lambda each: not each.startswith(here))
+        entries = (Entry.parse(self._lines[each]) for each in keys[:20])
+        return [entry for entry in entries if entry.search in (FULL, BRIEF)]
 
     def lacking(self, lines: Iterable[str]) -> list[str]:
         """Those of `lines` that would change something here."""
@@ -67,8 +72,9 @@ class Index:
         return [line for key, line in other._lines.items() if self._lines.get(key) != line]
 
     def add(self, lines: list[str], first_number: int) -> None:
-        decode, needed = json.JSONDecoder().raw_decode, itemgetter(*_NEEDED)
-        by_key, latest, join, count = self._lines, self._latest, "\0".join, 0
+        decode, needed = json.JSONDecoder().raw_decode, itemgetter(*_KEY_FIELDS)
+        by_key, join, count = self._lines, "\0".join, 0
+        self._by_problem.clear()
         for number, line in enumerate(lines, first_number):
             line = line.strip(_BLANK)
             if not line:
@@ -76,19 +82,24 @@ class Index:
             try:
                 fields, end = decode(line)
                 values = needed(fields)
-                key, search = join(values[:6]), values[5]
-                whole = end == len(line) and fields[FORMAT_KEY] == FORMAT and type(values[6]) is str
-                sound = whole and search in SEARCHES and (search == UNTUNED or type(fields["choice"]) is str)
+                if end == len(line) and fields[FORMAT_KEY] == FORMAT and type(fields["call"]) is str:  # noqa: SIM102
+                    if type(fields.get("choice")) is str or values[-1] not in (FULL, BRIEF):
+                        by_key[join(values)] = line
+                        count += 1
+                        continue
             except (KeyError, RecursionError, TypeError, ValueError):
-                sound = False
-            if not sound:
-                self.faults[number] = _fault(line)
-                continue
-            by_key[key] = line
-            if search != UNTUNED:
-                latest[values[0] + values[1]] = line
-            count += 1
+                pass
+            self._salvage(line, number)
         self.count += count
+
+    def _salvage(self, line: str, number: int) -> None:
+        """Joining files that lack a last newline puts entries on one line."""
+        first, *rest = line[1:].split(_OPENING)
+        if not rest:
+            self.faults[number] = _fault(line)
+            return
+        for piece in (line[0] + first, *(_OPENING + each for each in rest)):
+            self.add([piece], number)
 
 
 def _fault(line: str) -> str:
@@ -106,6 +117,4 @@ def _fault(line: str) -> str:
     if version != FORMAT:
         return f"{FORMAT_KEY} is not a version"
     missing = [name for name in _NEEDED if not isinstance(fields.get(name), str)]
-    if not missing and fields["search"] not in SEARCHES:
-        return f"search is not one of {', '.join(SEARCHES)}"
     return f"{(missing or ['choice'])[0]} is missing, or is not text"

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 import torch
 
 from hotops.tuner import log, scratch
+from hotops.tuner.arguments import flatten
 from hotops.tuner.entry import Entry, Key
 from hotops.tuner.limits import Deadline
-from hotops.tuner.operator import NoKernel, operators_named
+from hotops.tuner.operator import NoKernel, operators_for
 from hotops.tuner.signature import Signature
 from hotops.tuner.task import Task
 
@@ -25,19 +26,19 @@ def tasks_in(entries: Iterable[Entry], gpu: torch.device, deadline: Deadline) ->
         if deadline.left <= 0:
             obstacles["the budget ran out before the whole file was read"] += 1
             break
-        if (entry.operator, entry.problem) not in seen:
+        if (entry.operator, entry.problem, entry.revision) not in seen:
             try:
                 task = _task(entry, gpu)
             except _Untunable as reason:
                 obstacles[f"{entry.operator}: {reason}"] += 1
             else:
                 tasks.setdefault(task.key, task)
-                seen.add((entry.operator, entry.problem))
+                seen.add((entry.operator, entry.problem, entry.revision))
     return sorted(tasks.values(), key=lambda task: -task.signature.nbytes), obstacles
 
 
 def _task(entry: Entry, gpu: torch.device) -> Task:
-    operators = operators_named(entry.operator)
+    operators = operators_for(entry)
     if not operators:
         raise _Untunable("no such operator is defined; name its module with --import")
     operator = next((each for each in operators if each.revision == entry.revision), operators[0])
@@ -47,8 +48,9 @@ def _task(entry: Entry, gpu: torch.device) -> Task:
         raise _Untunable(f"its call cannot be read: {error}") from None
 
     specs = signature.specs
-    device = torch.device("cpu") if all(spec.cpu for spec in specs) else gpu
-    if not all(spec.cpu for spec in specs) and gpu.type != "cuda":
+    needs_gpu = not all(spec.cpu for spec in specs) or torch.device("cuda") in flatten(signature.args)
+    device = gpu if needs_gpu else torch.device("cpu")
+    if needs_gpu and gpu.type != "cuda":
         raise _Untunable("it needs a GPU")
     if not operator.ours and not all(spec.dtype.is_floating_point or spec.dtype.is_complex for spec in specs):
         raise _Untunable("integer tensors cannot be made up; tune it inside hotops.tuning()")

@@ -17,6 +17,7 @@ from hotops.runtime.modes import capturing, in_backward, interception
 from hotops.tuner import log, revision, state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.choosing import verdict
+from hotops.tuner.entry import Entry
 from hotops.tuner.reference import Reference
 from hotops.tuner.search import HostTimes
 from hotops.tuner.session import current_watch
@@ -61,10 +62,13 @@ class Operator(ABC, Generic[P]):
     baseline = PYTORCH
     """The candidate that runs when no other may."""
 
+    surroundings = ""
+    """A digest of code that the revision does not cover. When it changes, a stored winner is checked again."""
+
     def __init__(self) -> None:
         self.__name__ = self.name  # what an FX graph prints for a call to it
         self._choices: dict[Hashable, Choice] = {}
-        self.proven: set[tuple[str, str]] = set()
+        self.proven: set[tuple[str, str, str]] = set()
         """The calls and candidates that have run and been checked in this process."""
         self.host_times: dict[str, HostTimes] = defaultdict(dict)
         _operators.append(weakref.ref(self, _operators.remove))
@@ -176,9 +180,10 @@ class Operator(ABC, Generic[P]):
         return Choice(self.baseline, reason, refuse if refuses else self.stock, backend)
 
 
-def operators_named(name: str) -> list[Operator[Any]]:
-    """The newest first. A user's operator may share its name with another."""
-    return [each for reference in reversed(_operators) if (each := reference()) and each.name == name]
+def operators_for(entry: Entry) -> list[Operator[Any]]:
+    """Those that the entry may be about, the newest first. A user's operators may share a name."""
+    wanted = entry.operator, entry.revision.startswith(revision.OURS)
+    return [each for reference in reversed(_operators) if (each := reference()) and (each.name, each.ours) == wanted]
 
 
 def _is_due(choice: Choice, backend: str) -> bool:

@@ -95,7 +95,7 @@ class Reference:
         ours = _blaming_the_candidate(self._forward, run, our_args)
         deadline.require()
         theirs = self._forward(self.baseline, their_args)
-        if difference := difference_in_form(ours, theirs):
+        if difference := difference_in_form(ours, theirs) or self._aliasing(run, our_args, ours, their_args, theirs):
             return difference
         grads = self._clear_of_kinks(args, grads, ours, theirs, deadline)
         deadline.require()
@@ -109,6 +109,10 @@ class Reference:
             for name, result in theirs.items():
                 if not widened(ours[name]).allclose(widened(result), relative, absolute, equal_nan=True):
                     return f"is wrong: {name} is beyond PYTORCH_TUNABLEOP_NUMERICAL_CHECK"
+        return None
+
+    def _aliasing(self, run: Candidate, args: Arguments, ours: Any, their_args: Arguments, theirs: Any) -> str | None:
+        """hotops' own operators always return new tensors."""
         return None
 
     def _judged(
@@ -152,43 +156,6 @@ class Reference:
             return run(*args)
 
 
-class OwnReference(Reference):
-    """For a user's operator, whose first candidate is right by definition.
-
-    It may not take float64, or mean something else there. Then candidates are held to its own results.
-    """
-
-    def _judged(
-        self, args: Arguments, grads: Sequence[Tensor], ours: Results, theirs: Results, deadline: Deadline
-    ) -> Iterator[tuple[str, float, float]]:
-        found: list[Errors] = _unless_it_fails(self.errors, args, grads, [ours, theirs], deadline) or [{}, {}]
-        our_errors, their_errors = found
-        for name, result in theirs.items():
-            # Narrow results are summed in fp32 and rounded once. In wider ones the order of the sums shows.
-            dtype, usual = result.dtype, their_errors.get(name)
-            floor = torch.finfo(dtype).eps * (1 if dtype.itemsize <= 2 else 32) if is_inexact(dtype) else 0.0
-            if usual and floor and max(usual) <= ROUNDING and dtype not in (torch.float64, torch.complex128):
-                pairs = zip(our_errors[name], usual, strict=True)
-                yield from ((name, error, max(2 * own, floor)) for error, own in pairs)
-            else:
-                gaps = Gaps(1)
-                gaps.add(name, result, [ours[name]])
-                yield from ((name, error, ULPS * floor) for error in gaps.relative()[0][name])
-
-    def _clear_of_kinks(
-        self, args: Arguments, grads: Sequence[Tensor], ours: Any, theirs: Any, deadline: Deadline
-    ) -> Sequence[Tensor]:
-        cleared = _unless_it_fails(super()._clear_of_kinks, args, grads, ours, theirs, deadline)
-        pairs = zip(differentiable(ours).values(), differentiable(theirs).values(), strict=True)
-        return cleared or [
-            grad.masked_fill((a == 0) != (b == 0), 0) for grad, (a, b) in zip(grads, pairs, strict=False)
-        ]
-
-    def _parts(self, args: Arguments, deadline: Deadline) -> Iterator[Callable[[Tensor], Tensor]]:
-        deadline.require()
-        yield Tensor.detach
-
-
 def _finish(outputs: Any, args: Arguments, grads: Sequence[Tensor], create_graph: bool = False) -> Results:
     results = {f"output {i}": output for i, output in tensors(outputs).items()}
     if grads:
@@ -209,10 +176,3 @@ def _blaming_the_candidate(function: Callable[..., Any], *args: Any) -> Any:
         raise
     except Exception as error:
         raise _CandidateRaised(one_line(error)) from error
-
-
-def _unless_it_fails(function: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return function(*args)
-    except Exception:
-        return None

@@ -1,5 +1,6 @@
 """The results that this process goes by: the user's file, and then those shipped for the GPU."""
 
+import atexit
 import functools
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from hotops.runtime import machine
 from hotops.tuner import log
 from hotops.tuner.entry import BRIEF, FULL, UNTUNED, Entry
 from hotops.tuner.index import Index
-from hotops.tuner.results_file import Refused, ResultsFile
+from hotops.tuner.limits import Deadline
+from hotops.tuner.results_file import LOCK_SECONDS, Refused, ResultsFile, describe
+from hotops.tuner.revision import OURS
 from hotops.tuner.settings import results_path
 from hotops.tuner.task import Task
 
@@ -22,6 +25,7 @@ class Results:
     def __init__(self, path: Path) -> None:
         self.file = ResultsFile(path)
         self._unsaved = Index()
+        self._failed = False
 
     @property
     def all_saved(self) -> bool:
@@ -48,31 +52,56 @@ class Results:
 
     def staleness(self, task: Task) -> str | None:
         """Why the file's result for this problem does not hold here, if it has one."""
-        entry = self.file.index.any_for(task.key)
-        reason = entry and entry.mismatch(*task.key[2:])
-        if entry and reason:
-            log.say(1, f"{self.file.path}: skipped the result for {task}: {reason}")
-            if entry.search == FULL and entry.device == task.key[2]:  # other devices' results are no surprise
-                log.warn_once(f"{self.file.path}: skipped a stale result for {entry.operator}: {reason}; tune again")
-        return reason or None
+        for entry in self.file.index.others_for(task.key):
+            is_same_operator = entry.revision.startswith(OURS) == task.operator.ours
+            if is_same_operator and (reason := entry.mismatch(*task.key[2:])):
+                log.say(1, f"{self.file.path}: skipped the result for {task}: {reason}")
+                if entry.search == FULL and entry.device == task.key[2]:  # other devices' results are no surprise
+                    log.warn_once(f"{self.file.path}: skipped a stale result for {entry.operator}: {reason}")
+                return reason
+        return None
 
-    def save(self, entry: Entry) -> None:
-        self._unsaved.add([entry.line], 1)
+    def save(self, entry: Entry, deadline: Deadline | None = None) -> None:
+        if entry != self.file.index.get(entry.key, entry.search):
+            self._unsaved.add([entry.line], 1)
+            self.flush(deadline)
+
+    def flush(self, deadline: Deadline | None = None) -> None:
+        if self.all_saved:
+            return
+        # Once it has waited in vain for the lock, it does not hold up every later result as well.
+        patience = 0.0 if self._failed else min(LOCK_SECONDS, max(0.0, (deadline or Deadline()).left) + 0.3)
+        unsaved, self._unsaved, failed = self._unsaved, Index(), True
         try:
-            if self.file.append(self._unsaved.lines()):
-                log.say(1, f"wrote {entry.operator} ({entry.problem}) to {self.file.path}")
+            self.file.append(unsaved.lines(), patience)
+            failed = False
         except Refused as refusal:
             log.warn_once(str(refusal))
         except OSError as error:
-            self._warn("write", error, "; results will last only as long as this process")
-        else:
-            self._unsaved = Index()
+            self._warn("write", error, "; results are kept in memory, and written if that changes")
+        finally:
+            self._failed = failed
+            if failed:
+                self._unsaved.add(unsaved.lines(), 1)
+        for entry in () if failed else unsaved:
+            log.say(1, f"wrote {entry.operator} ({entry.problem}) to {self.file.path}")
 
     def _warn(self, action: str, error: OSError, consequence: str = "") -> None:
-        log.warn_once(f"cannot {action} {self.file.path}: {error.strerror or error}{consequence}")
+        log.warn_once(f"cannot {action} {self.file.path}: {describe(error, self.file.path)}{consequence}")
 
 
-results_at = functools.cache(Results)
+_opened: dict[Path, Results] = {}
+
+
+def results_at(path: Path) -> Results:
+    return _opened.get(path) or _opened.setdefault(path, Results(path))
+
+
+@atexit.register
+def close_all() -> None:
+    """A last try at whatever could not be written."""
+    while _opened:
+        _opened.popitem()[1].flush()
 
 
 def users_results() -> Results:

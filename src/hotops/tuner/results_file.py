@@ -7,8 +7,8 @@ import codecs
 import errno
 import io
 import os
-import shutil
 import stat
+import tempfile
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
@@ -30,6 +30,12 @@ class Refused(ValueError):
     """hotops will neither read nor change this file."""
 
 
+def describe(error: OSError, path: Path) -> str:
+    """Names the file at fault if that is another, such as the lock."""
+    other = error.filename and os.path.realpath(error.filename) != os.path.realpath(path)
+    return f"{error.strerror or error}" + f" ({error.filename})" * bool(other)
+
+
 class ResultsFile:
     """Methods raise `Refused`, or OSError. A file that does not exist is empty."""
 
@@ -41,6 +47,7 @@ class ResultsFile:
         # Where the last whole line ended, and a checksum up to there, to tell growth from an edit.
         self._offset, self._next_number, self._checksum = 0, 1, 0
         self._is_utf16 = False
+        self._refusal: tuple[object, str] = None, ""
 
     def refresh(self) -> None:
         """Reads what has changed."""
@@ -52,6 +59,8 @@ class ResultsFile:
             seen = status.st_ino, status.st_size, status.st_mtime_ns
             if seen == self._seen:
                 return
+            if seen == self._refusal[0]:
+                raise Refused(self._refusal[1])
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.EINVAL, "it is not an ordinary file")
             try:
@@ -59,14 +68,15 @@ class ResultsFile:
                     raise Refused(f"{self.path} is refused: it is larger than the limit of {MAX_BYTES >> 20} MiB")
                 with self.path.open("rb") as file:
                     self._read(file)
-            except BaseException:
+            except BaseException as error:
                 self._forget()
+                self._refusal = (seen if isinstance(error, Refused) else None), str(error)
                 raise
             self._seen = seen
 
-    def append(self, lines: Iterable[str]) -> int:
+    def append(self, lines: Iterable[str], patience: float = LOCK_SECONDS) -> int:
         """Adds the entries that it does not hold, and returns their number once they are on disk."""
-        with self._locked():
+        with self._locked(patience):
             new = self.index.lacking(lines)
             if not new:
                 return 0
@@ -74,11 +84,15 @@ class ResultsFile:
             if self._offset + len(data) > MAX_BYTES:
                 raise OSError(errno.EFBIG, f"it has reached the limit of {MAX_BYTES >> 20} MiB")
             if self._is_utf16:
-                self._replace(_from_utf16(self.path.read_bytes()))
+                self._replace(self.path, _from_utf16(self.path.read_bytes()))
             with self.path.open("a+b", buffering=0) as file:
                 _append_or_undo(file, data)
             self.refresh()
             return len(new)
+
+    def require_writable(self) -> None:
+        with self._locked():
+            pass
 
     @contextmanager
     def rewriting(self) -> Iterator[list[str]]:
@@ -87,39 +101,45 @@ class ResultsFile:
             lines = self.index.lines()
             yield lines
             data = "".join(f"{line}\n" for line in lines).encode()
-            if data != self.path.read_bytes():
-                shutil.copy2(self.path, f"{self.path}.bak")
-                self._replace(data)
+            if data != (old := self.path.read_bytes()):
+                self._replace(Path(f"{self.path}.bak"), old)
+                self._replace(self.path, data)
                 self.refresh()
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self, patience: float = LOCK_SECONDS) -> Iterator[None]:
         from filelock import FileLock, Timeout
 
         self.refresh()  # a file that is refused gets no lock file beside it either
         target = Path(os.path.realpath(self.path))
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with FileLock(f"{target}.lock", timeout=LOCK_SECONDS):
+            if target.exists() and not os.access(target, os.W_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            # The lock is open to all, or the first of several users would shut out the rest.
+            with FileLock(f"{target}.lock", mode=0o666).acquire(patience, poll_interval=0.005):
                 self.refresh()
                 yield
         except Timeout as error:
-            raise OSError(errno.EBUSY, f"another process has held its lock for {LOCK_SECONDS} s") from error
+            raise OSError(errno.EBUSY, "another process holds its lock") from error
         except NotImplementedError as error:
             raise OSError(errno.ENOLCK, "its file system has no locks") from error
 
-    def _replace(self, data: bytes) -> None:
-        target = Path(os.path.realpath(self.path))
-        draft = Path(f"{target}.new")
+    def _replace(self, path: Path, data: bytes) -> None:
+        """At one stroke, with the results file's mode and owner."""
+        target, status = Path(os.path.realpath(path)), self.path.stat()
+        descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
         try:
-            with draft.open("wb") as file:
+            with open(descriptor, "wb") as file:
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())
-            shutil.copymode(target, draft)
-            draft.replace(target)
+                os.fsync(descriptor)
+            os.chmod(name, stat.S_IMODE(status.st_mode))
+            with suppress(OSError, AttributeError):  # only root may, and Windows cannot
+                os.chown(name, status.st_uid, status.st_gid)
+            os.replace(name, target)
         finally:
-            draft.unlink(missing_ok=True)
+            Path(name).unlink(missing_ok=True)
 
     def _forget(self) -> None:
         self.index, self._seen, self._is_utf16 = Index(), None, False
@@ -156,7 +176,7 @@ class ResultsFile:
         if self._is_utf16:
             file = io.BytesIO(_from_utf16(file.read()))
         if not looks_like_ours(file.read(BLOCK_BYTES)):
-            raise Refused(f"{self.path} is refused: it is not a hotops results file")
+            raise Refused(f"{self.path} is refused: it is not a hotops results file; name another, or move it away")
         file.seek(0)
         log.say(1, f"reading {self.path}")
         return file

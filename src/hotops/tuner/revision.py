@@ -1,64 +1,112 @@
-"""A digest of an operator's code. A result holds only for the code that was measured."""
+"""Digests of an operator's code. A result holds only for the code that was measured."""
 
 import functools
 import hashlib
 import inspect
 import re
+import sys
+import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
-MAX_FUNCTIONS = 200
+OURS = "hotops-"
+"""Begins the revision of hotops' own operators, as a user's may have the same name."""
+MAX_CALLABLES = 300
 
 
 def of_folder(folder: Path) -> str:
     sources = sorted(path for path in folder.rglob("*.py") if path.name != "cases.py")
-    return _digest(path.read_text(encoding="utf-8") for path in sources)
+    return OURS + _digest(path.read_text(encoding="utf-8") for path in sources)
 
 
 def of_candidates(candidates: Mapping[str, Any]) -> str:
-    """Their names and sources, and those of the functions in their own modules that they call."""
-    return _digest([*candidates, *(text for each in candidates.values() for text in _sources(each, set()))])
+    """Their names and sources, and those of the user's functions and classes that they name."""
+    named = sorted(set(map(_source, _reachable(candidates.values()))))
+    return _digest([*candidates, *map(_source, candidates.values()), *named])
+
+
+def of_surroundings(candidates: Mapping[str, Any]) -> str:
+    """The whole files that hold that code, and the numbers that it closes over.
+
+    A change here is seldom one to the operator, so it calls for a check and not for a new race.
+    """
+    functions = [each for each in _reachable(candidates.values()) if inspect.isfunction(each) and _is_users(each)]
+    texts = [
+        repr([value for value in _closed_over(each) if isinstance(value, int | float | str)]) for each in functions
+    ]
+    for name in dict.fromkeys(each.__code__.co_filename for each in functions):
+        with suppress(OSError):
+            texts.append(Path(name).read_text(encoding="utf-8", errors="replace"))
+    return _digest(texts)
 
 
 def _digest(texts: Iterable[str]) -> str:
-    """Comments on lines of their own and changes of spacing leave it as it is."""
+    """Comments on lines of their own and blank lines leave it as it is."""
     code = (re.sub(r"^\s*#.*|\s+$", "", line) for text in texts for line in text.splitlines())
     return hashlib.sha256("\n".join(filter(None, code)).encode(errors="replace")).hexdigest()[:12]
 
 
-def _sources(function: Any, seen: set[int]) -> Iterator[str]:
-    if id(function) in seen or len(seen) > MAX_FUNCTIONS:
+def _reachable(roots: Iterable[Any]) -> list[Any]:
+    found = {id(root): root for root in roots}
+    queue = list(found.values())
+    for each in queue:
+        for inner in filter(callable, _leads(each)):
+            if id(inner) not in found and len(found) < MAX_CALLABLES:
+                found[id(inner)] = inner
+                queue.append(inner)
+    return queue
+
+
+def _leads(value: Any) -> Iterator[Any]:
+    """What a callable wraps, and for the user's own code, what it names."""
+    if inspect.isclass(value):
+        members = (member for base in value.__mro__ if _is_users(base) for member in vars(base).values())
+        yield from (getattr(member, "__func__", member) for member in members)
         return
-    seen.add(id(function))
-    if isinstance(function, functools.partial):
-        bound = *enumerate(function.args), *function.keywords.items()
-        yield repr([(name, value) for name, value in bound if isinstance(value, int | float | str)])
-    inner = _unwrapped(function)
-    if inner is not function:
-        yield from _sources(inner, seen)
-    elif not inspect.isfunction(function):
-        yield getattr(function, "__qualname__", type(function).__qualname__)
-    else:
-        codes = list(_with_nested(function.__code__))
-        try:
-            yield inspect.getsource(function)
-        except OSError:  # typed at a prompt
-            yield repr([(code.co_code, code.co_names, list(filter(_is_literal, code.co_consts))) for code in codes])
-        for name in (name for code in codes for name in code.co_names):
-            called = function.__globals__.get(name)
-            if callable(called) and getattr(called, "__module__", None) == function.__module__:
-                yield from _sources(called, seen)
+    # A partial, a method, a decorator or a Triton kernel.
+    for attribute in ("func", "__func__", "__self__", "__wrapped__", "fn"):
+        with suppress(Exception):
+            yield getattr(value, attribute)
+    if inspect.ismethod(value):
+        yield type(value.__self__)
+    if not inspect.isfunction(value):
+        yield type(value)
+    elif _is_users(value):
+        names = [name for code in _with_nested(value.__code__) for name in code.co_names]
+        for named in (*_closed_over(value), *map(value.__globals__.get, names)):
+            is_module = inspect.ismodule(named) and _is_users(named)
+            yield from map(vars(named).get, names) if is_module else [named]
 
 
-def _unwrapped(function: Any) -> Any:
-    """The code inside a partial, a method, a decorator, a Triton kernel, a module or another callable object."""
-    for attribute in ("func", "__func__", "__wrapped__", "fn", "forward"):
-        if callable(inner := getattr(function, attribute, None)):
-            return inner
-    call = type(function).__call__
-    return call if inspect.isfunction(call) else function
+def _is_users(value: Any) -> bool:
+    """As against an installed library's."""
+    module = value if inspect.ismodule(value) else sys.modules.get(getattr(value, "__module__", None) or "")
+    name, path = getattr(module, "__name__", ""), getattr(module, "__file__", None) or ""
+    installed = path.startswith(sysconfig.get_path("stdlib")) or re.search(r"[\\/](site|dist)-packages[\\/]", path)
+    return not installed and name.partition(".")[0] not in ("hotops", "torch", "triton", *sys.builtin_module_names)
+
+
+def _source(value: Any) -> str:
+    if isinstance(value, functools.partial):
+        bound = *enumerate(value.args), *value.keywords.items()
+        return repr([(name, each) for name, each in bound if isinstance(each, int | float | str)])
+    if not inspect.isfunction(value):
+        return str(getattr(value, "__qualname__", type(value).__qualname__))
+    try:
+        return inspect.getsource(value.__code__)
+    except OSError:  # typed at a prompt
+        codes = _with_nested(value.__code__)
+        return repr([(code.co_code, code.co_names, list(filter(_is_literal, code.co_consts))) for code in codes])
+
+
+def _closed_over(function: FunctionType) -> Iterator[Any]:
+    yield from function.__defaults__ or ()
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not yet assigned
+            yield cell.cell_contents
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

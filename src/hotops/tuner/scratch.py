@@ -1,6 +1,7 @@
 """The tensors that the tuner works on, and the state that it works in. None of it is the user's."""
 
 import itertools
+import math
 import random
 import sys
 from collections.abc import Iterator
@@ -78,15 +79,22 @@ def copy(tensor: Tensor) -> Tensor:
 
 
 def varied(args: Arguments) -> Arguments:
-    """Copies. A constant tensor, such as a dummy input, gets noise: on zeros, wrong candidates look right."""
+    """Copies, in which constant tensors vary. On a dummy input or a mask of ones, wrong candidates look right."""
+    seeds = itertools.count()
 
     def vary(tensor: Tensor) -> Tensor:
         tensor = copy(tensor)
-        if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 1:
-            least, most = tensor.aminmax()
-            if least == most:
-                memory = _memory(tensor)
-                memory += _fill(torch.empty_like(memory), seed=0).sigmoid_()
+        if tensor.is_complex() or not tensor.numel() or (tensor.is_floating_point() and tensor.element_size() == 1):
+            return tensor
+        value, memory = tensor[(0,) * tensor.dim()].item(), _memory(tensor)
+        if not (tensor == value).all() or not math.isfinite(value):
+            return tensor
+        # Values stay between 0 and what they were, or 1: a GPU's assertion about a bad one would end the process.
+        share = _fill(torch.empty_like(memory, dtype=torch.float32), next(seeds)).sigmoid_()
+        if tensor.is_floating_point():
+            memory.copy_(share * (value or 1))
+        elif tensor.numel() > 1 and (value == 1 or tensor.dtype is torch.bool):
+            memory.copy_(share > 0.5)
         return tensor
 
     return map_tensors(vary, args)
@@ -97,7 +105,7 @@ class Rotation(Iterator[Arguments]):
 
     def __init__(self, operands: Arguments, cache_bytes: int) -> None:
         self._operands = operands
-        size = sum(_memory(tensor).nbytes for tensor in tensors(operands).values())
+        size = sum(max(_memory(tensor).nbytes, SLOT_BYTES) for tensor in tensors(operands).values())
         # Operands several times the cache's size evict themselves.
         self._count = 1 if size > 4 * cache_bytes else min(MAX_COPIES, 1 + ceil_div(cache_bytes, max(size, 1)))
         self._turns = itertools.cycle(range(self._count))

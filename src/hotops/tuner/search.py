@@ -21,7 +21,7 @@ not known here. So the incumbent is traded for more of one only where it saves t
 
 HOPELESS = 3.0
 LONGEST_INTERRUPTION = {True: 0.005, False: 0.05}
-"""Seconds, for gapless samples and for others. One call that is slower by more is no accident."""
+"""Seconds, for gapless samples and for others. A call that is slower by more, as its warm-up was, is no accident."""
 FAR_BEHIND = 1.15
 
 HOST_SAMPLES = 64
@@ -60,6 +60,8 @@ class Race:
         self.names = list(names)
         self.evidence: dict[str, Evidence] = {}
         self.skipped: dict[str, str] = {}
+        self.first_calls: dict[str, float] = {}
+        """Seconds for each candidate's warm-up call, where known."""
         self._measure, self._limits = measure, limits
         self._shared = {} if host_times is None else host_times
         self._earlier = dict(self._shared)
@@ -147,14 +149,16 @@ class Race:
         return [
             name
             for name in names
-            if len(self.evidence[name]) < self._samples_needed(self.evidence[name], self.evidence[leader], replay)
+            if len(self.evidence[name]) < self._samples_needed(name, leader, replay)
             or not self._is_behind(name, leader, replay, errors=SURE)
         ]
 
-    def _samples_needed(self, evidence: Evidence, leader: Evidence, replay: bool) -> int:
+    def _samples_needed(self, name: str, leader: str, replay: bool) -> int:
         """To drop a candidate. On a shared GPU, several long calls in a row may have been interrupted."""
-        least, best = evidence.least(host_weight=not replay), leader.cost(host_weight=not replay)
-        if least > HOPELESS * best and least - best > LONGEST_INTERRUPTION[evidence.replayable]:
+        evidence = self.evidence[name]
+        least, best = evidence.least(host_weight=not replay), self.evidence[leader].cost(host_weight=not replay)
+        twice = min(least, self.first_calls.get(name, least))
+        if twice > HOPELESS * best and twice - best > LONGEST_INTERRUPTION[evidence.replayable]:
             return 1
         if evidence.least(host_weight=0) > min(each.shortest_interruption for each in self.evidence.values()):
             return 6
@@ -164,7 +168,7 @@ class Race:
         """Whether the first of them is sure to keep its place, or more samples would not tell."""
         for name in contenders[1:]:
             first, challenger = self.evidence[contenders[0]], self.evidence[name]
-            if min(len(first), len(challenger)) < self._samples_needed(challenger, first, replay):
+            if min(len(first), len(challenger)) < self._samples_needed(name, contenders[0], replay):
                 return False
             shared_rounds = first.host_times.keys() & challenger.host_times.keys()
             exhausted = not replay and challenger.replayable and len(shared_rounds) >= HOST_SAMPLES
@@ -184,7 +188,7 @@ class Race:
         """By more than the margin and that many standard errors."""
         ours, theirs = self.evidence[name], self.evidence[rival]
         weights = [0.0 if replay else 1.0]
-        if not replay and name == self.names[0]:
+        if not replay and name == self.names[0] and ours.replayable and theirs.replayable:
             # Other layers' kernels can hide any host time. Device time hides only in a model of calls like this one.
             weights += [1 / TRADE, TRADE] if ours.host.median > ours.device.median else [1 / TRADE]
         excesses = ((ours.excess_over(theirs, weight), theirs.cost(weight)) for weight in weights)

@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from hotops.runtime import compiling, machine
-from hotops.runtime.modes import has_saved_tensor_hooks
-from hotops.tuner import log, state
+from hotops.tuner import log, ranks, state
 from hotops.tuner.entry import FULL, Entry, Key
 from hotops.tuner.limits import Deadline, Limits, OutOfTime
-from hotops.tuner.ranks import Ranks, rank
 from hotops.tuner.results import Results, users_results
 from hotops.tuner.settings import check_settings, mode
 from hotops.tuner.task import Task
@@ -47,7 +45,7 @@ class Session:
     def __init__(self, results: Results, round: int | None = None) -> None:
         check_settings()
         self._results, self._limits = results, Limits.from_environment()
-        self._ranks = Ranks(next(_rounds) if round is None else round)
+        self._round = next(_rounds) if round is None else round
 
     def tune_all(self, tasks: Sequence[Task], deadline: Deadline) -> list[Outcome]:
         """In the order given, which is the costliest first."""
@@ -55,7 +53,7 @@ class Session:
         self._limits = replace(self._limits, may_capture=True)  # no training step is under way
         with state.turn_to_measure() as may_measure, _progress(len(tasks)) as bar:
             if not may_measure:
-                return [Outcome(task, None, "nothing is tuned during graph capture") for task in tasks]
+                return [Outcome(task, None, "nothing is tuned during graph capture or other tuning") for task in tasks]
             try:
                 for task in self._compiled(tasks, deadline):
                     bar.set_postfix_str(task.operator.name, refresh=False)
@@ -64,6 +62,7 @@ class Session:
                 late = Deadline(deadline.left + GRACE_SECONDS)
                 return [each or self._adopt(task, late) for task, each in zip(tasks, outcomes, strict=True)]
             finally:
+                self._results.flush(deadline)
                 state.reconsider_choices()
                 torch.cuda.empty_cache()
 
@@ -82,17 +81,15 @@ class Session:
 
     def _attempt(self, task: Task, deadline: Deadline) -> Outcome | None:
         """None if another rank has taken the problem."""
-        if not self._ranks.claim(task):
+        if not ranks.claim(task, self._round, self._results):
             return None
-        outcome = Outcome(task, None, "")
+        entry = None
         try:
             outcome = self._solve(task, deadline)
+            if entry := outcome.entry:
+                self._results.save(entry, deadline)
         finally:
-            agreed = self._ranks.publish(task, outcome.entry)
-        if outcome.entry and agreed is None:
-            return Outcome(task, None, OUT_OF_TIME)
-        if agreed and outcome.status != "known":
-            self._results.save(agreed)
+            ranks.publish(task, self._round, entry)
         return outcome
 
     def _solve(self, task: Task, deadline: Deadline) -> Outcome:
@@ -114,10 +111,10 @@ class Session:
         return Outcome(task, entry, "tuned" if entry.search == FULL else f"tuned in part: {OUT_OF_TIME}")
 
     def _adopt(self, task: Task, deadline: Deadline) -> Outcome:
-        entry = self._ranks.wait(task, deadline).entry
-        if entry:
-            self._results.save(entry)
-        return Outcome(task, entry, "from another rank" if entry else "another rank took it, and has no result")
+        answer = ranks.collect(task.key, deadline.left)
+        if answer and answer.entry:
+            return Outcome(task, answer.entry, "from another rank")
+        return Outcome(task, None, "another rank took it, and has no result" + " yet" * (answer is None))
 
 
 class Watch(Session):
@@ -126,36 +123,34 @@ class Watch(Session):
     def __init__(self, budget: float, round: int | None = None) -> None:
         super().__init__(users_results(), round)
         self._left = budget
-        self._done: set[Key] = set()
-        self._elsewhere: dict[Key, Task] = {}
+        self._met: set[Key] = set()
         self._bar: Any = None
 
-    def meet(self, task: Task) -> bool:
-        """Whether the problem is settled. If another rank is at it, this one goes on to find the next."""
-        if task.key in self._done:
-            return True
-        deadline, outcome = Deadline(self._left), None
+    @contextmanager
+    def spending(self) -> Iterator[Deadline]:
+        deadline = Deadline(self._left)
         try:
-            if task.key not in self._elsewhere:
-                outcome = self._attempt(task, deadline)
-            # A checkpoint's recomputation must get the same choice, so it cannot be a provisional one.
-            if outcome is None and (has_saved_tensor_hooks() or self._ranks.poll(task)):
-                outcome = self._adopt(task, Deadline(deadline.left + GRACE_SECONDS))
+            yield deadline
         finally:
             self._left = deadline.left
-        if outcome is None:
-            task.values = None
-            self._elsewhere[task.key] = task
-            return False
-        self._elsewhere.pop(task.key, None)
-        self._done.add(task.key)
-        self._show(outcome)
-        return True
+
+    def meet(self, task: Task) -> bool:
+        """False if it may not measure just now. If another rank has the problem, this one goes on to the next."""
+        if task.key in self._met:
+            return True
+        with state.turn_to_measure() as may_measure:
+            if may_measure and task.key not in self._met:
+                with self.spending() as deadline:
+                    outcome = self._attempt(task, deadline)
+                self._met.add(task.key)
+                if outcome:
+                    self._show(outcome)
+        return may_measure
 
     def finish(self) -> None:
-        late = Deadline(self._left + GRACE_SECONDS)
-        for task in self._elsewhere.values():
-            self._adopt(task, late)
+        with self.spending() as deadline:
+            ranks.collect_all(deadline.left + GRACE_SECONDS)
+            self._results.flush(deadline)
 
     def close(self) -> None:
         if self._bar is not None:
@@ -167,6 +162,8 @@ class Watch(Session):
             self._bar.update()
         elif outcome.status == OUT_OF_TIME:
             log.say(1, f"{outcome.task}: {OUT_OF_TIME}")
+        elif outcome.entry is None and outcome.status != DETERMINISTIC:
+            log.warn_once(f"{outcome.task.operator.name} is not tuned: {outcome.status}")
 
 
 _watches: list[Watch] = []
@@ -203,5 +200,7 @@ def _progress(total: int | None) -> Any:
     """A count with no end would clutter a log, so it shows only on a terminal."""
     from tqdm import tqdm
 
-    options: dict[str, Any] = {"disable": True} if rank() or total == 0 else {"disable": None} if total is None else {}
+    options: dict[str, Any] = (
+        {"disable": True} if ranks.rank() or total == 0 else {"disable": None} if total is None else {}
+    )
     return tqdm(total=total, desc="hotops: tuning", unit=" problems", leave=False, **options)

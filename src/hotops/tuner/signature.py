@@ -50,9 +50,14 @@ class TensorSpec:
 
     def text(self, rounded: bool) -> str:
         shape = ", ".join(str(near(size) if rounded else size) for size in self.shape) or "()"
-        if self.strides == _contiguous_strides(self.shape):
+
+        def lies_as(strides: Shape) -> bool:
+            axes = zip(self.shape, self.strides, strides, strict=True)
+            return all(a == b or (rounded and size == 1) for size, a, b in axes)
+
+        if lies_as(_contiguous_strides(self.shape)):
             layout = ""
-        elif len(self.shape) > 2 and self.strides == channels_last_strides(self.shape):
+        elif len(self.shape) > 2 and lies_as(channels_last_strides(self.shape)):
             layout = ".channels_last"
         elif rounded:
             layout = f".order{[sorted({0, *self.strides}).index(stride) for stride in self.strides]}"
@@ -111,9 +116,13 @@ def _contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-_NAMES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)} | {
+_NAMES = {
+    name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype | torch.memory_format)
+} | {
     "inf": math.inf,
     "nan": math.nan,
+    "cpu": torch.device("cpu"),
+    "cuda": torch.device("cuda"),
 }
 
 
@@ -121,10 +130,10 @@ def _write(value: Any, rounded: bool) -> str:
     match value:
         case TensorSpec():
             return value.text(rounded)
-        case torch.dtype():
-            return dtype_name(value)
+        case torch.dtype() | torch.memory_format():
+            return str(value).removeprefix("torch.")
         case torch.device():
-            return repr(value.type)  # ranks differ in their index
+            return value.type  # ranks differ in their index
         case dict():
             return "{" + ", ".join(f"{name!r}: {_write(item, rounded)}" for name, item in value.items()) + "}"
         case list():

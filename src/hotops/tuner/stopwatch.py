@@ -1,8 +1,10 @@
 """Times one problem's candidates, forward and backward, each with the timer that suits it."""
 
+import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -51,7 +53,7 @@ class Stopwatch:
             deadline.require()
             self._block_on(name)
             calls += 1
-        return max(first.device, first.host)
+        return first.device + first.host
 
     def measure(self, names: Sequence[str]) -> list[Sample | None]:
         """A call to each, in that order. None stands for one that came out with gaps, and should be made again."""
@@ -66,7 +68,7 @@ class Stopwatch:
             steps = [self.step(name) for _ in range(CAPTURED_CALLS)]
             graphs[name] = graph = torch.cuda.CUDAGraph()
             # Not `torch.cuda.graph`, which would synchronise and empty the allocator's cache.
-            with torch.cuda.stream(torch.cuda.Stream(self._device)), _on_this_thread():
+            with torch.cuda.stream(torch.cuda.Stream(self._device)), _undisturbed():
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     for step in steps:
@@ -88,7 +90,7 @@ class Stopwatch:
         return partial(_step, name, self._candidates[name], args, list(differentiable(args).values()), grads)
 
     def _block_on(self, name: str) -> Sample:
-        with _on_this_thread():
+        with _undisturbed():
             return self._blocking.time(self.step(name))
 
     def _queue(self, names: Sequence[str]) -> list[Sample | None]:
@@ -97,7 +99,7 @@ class Stopwatch:
         expected = {name: self._expected(name) for name in set(names)}
         steps = [(self.step(name), expected[name]) for name in names]
         try:
-            with _on_this_thread():
+            with _undisturbed():
                 for step in steps:
                     self._events.time(*step)
         finally:
@@ -117,15 +119,23 @@ class Stopwatch:
         was_queued = any(each.gapless for each in self._recent[name])
         if not was_queued and sample.host > MAX_HOST_SECONDS:
             self._misses[name] = MAX_MISSES
-            return sample
+            return Sample(max(0.0, sample.device - sample.host), sample.host)
         # For a call that has been queued whole before, a miss is more likely the host's hiccup.
         self._misses[name] = 0 if sample.gapless else self._misses[name] + (0.1 if was_queued else 1)
         return sample if sample.gapless else None
 
 
-def _on_this_thread() -> torch.autograd.set_multithreading_enabled:
-    """Waking autograd's thread takes longer than most backwards, and varies more."""
-    return torch.autograd.set_multithreading_enabled(False)
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Waking autograd's thread takes longer than most backwards, and a garbage collection far longer."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _step(name: str, run: Candidate, args: Arguments, leaves: list[Tensor], grads: Sequence[Tensor]) -> None:

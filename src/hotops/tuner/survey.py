@@ -41,8 +41,9 @@ class Survey:
     def costliest_first(self) -> list[Sighting]:
         return sorted(self._sightings.values(), key=lambda sighting: -sighting.cost)
 
-    def stop_if_late(self) -> None:
-        if self._deadline.left <= 0 and process_group_store() is None:  # else ranks may wait in a later collective
+    def stop_if_late(self, needed: float = 0.0) -> None:
+        # Other ranks may be waiting in a collective further on.
+        if self._deadline.left <= needed and process_group_store() is None:
             raise OutOfTime
 
     def run(self, task: Task, *args: Any) -> Any:
@@ -52,15 +53,16 @@ class Survey:
         run, outputs = task.candidates[task.operator.baseline], []
         self.depth += 1
         try:
-            if not sighting.calls:
-                task.values = task.values and map_tensors(scratch.copy, task.values)
-                if task.device.type == "cuda":  # loading a kernel takes far longer than running it
-                    task.operator.on_scratch(run)(*map_tensors(scratch.copy, args))
-            sample = BlockingTimer(task.device).time(lambda: outputs.append(run(*args)))
+            with task.operator.sandbox(task.device):
+                if not sighting.calls:
+                    task.values = task.values and map_tensors(scratch.copy, task.values)
+                    if task.device.type == "cuda":  # loading a kernel takes far longer than running it
+                        task.operator.on_scratch(run)(*map_tensors(scratch.copy, args))
+                sample = BlockingTimer(task.device).time(lambda: outputs.append(run(*args)))
         finally:
             self.depth -= 1
         sighting.calls += 1
-        sighting.seconds.append(max(sample.device, sample.host))
+        sighting.seconds.append(sample.device + sample.host)
         return outputs.pop()
 
 

@@ -53,5 +53,9 @@ class Task:
             return self.operator.made_realistic(scratch.made_up(self.signature, self.device))
         return scratch.varied(self.values)
 
+    def proof(self, name: str) -> tuple[str, str, str]:
+        """What a check of that candidate vouches for."""
+        return self.key[1], self.signature.text(), name
+
     def entry(self, search: str, **findings: Any) -> Entry:
-        return Entry(*self.key, search, self.signature.text(), **findings)
+        return Entry(*self.key, search, self.signature.text(), surroundings=self.operator.surroundings, **findings)

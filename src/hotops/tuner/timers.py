@@ -25,7 +25,10 @@ class Sample(NamedTuple):
 
 
 class BlockingTimer:
-    """Waits for the device around each call. It serves the CPU, and calls that wait for the GPU themselves."""
+    """Waits for the device around each call. It serves the CPU, and calls that wait for the GPU themselves.
+
+    Its device time is what is left when the call returns, so that the two times add up to the whole.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -38,7 +41,7 @@ class BlockingTimer:
         if self._device.type != "cuda":
             return Sample(0.0, returned - start)
         self._wait()
-        return Sample(time.perf_counter() - start, returned - start)
+        return Sample(time.perf_counter() - returned, returned - start)
 
     def _wait(self) -> None:
         if self._device.type == "cuda":

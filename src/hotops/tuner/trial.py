@@ -68,7 +68,6 @@ class Trial:
         self.candidates = {name: task.operator.on_scratch(run) for name, run in task.candidates.items()}
         self.args = task.operands()
         self.grads = self._incoming_gradients(self.args)
-        self._first_calls: dict[str, float] = {}
         self._overtime: Deadline | None = None
 
     def stopwatch(self) -> Stopwatch:
@@ -102,7 +101,7 @@ class Trial:
                     if fault := self.fault(name, deadline):
                         raise Disqualified(name, fault)
                     checked.add(name)
-                self.task.operator.proven |= {(self.task.signature.text(), name) for name in checked}
+                self.task.operator.proven |= set(map(self.task.proof, checked))
                 return self._entry(race, search, choice, replay or choice)
             except Disqualified as fault:
                 log.say(2, f"{self.task}: skipped {fault.name}, which {fault.reason}")
@@ -132,16 +131,16 @@ class Trial:
     def _warm_up(self, race: Race, watch: Stopwatch, deadline: Deadline) -> None:
         """Quick candidates are left to be screened together. A slow one is screened with the deadline in view."""
         for name in race.names:
-            if name not in self._first_calls:
+            if name not in race.first_calls:
                 deadline.require()
-                self._first_calls[name] = watch.warm_up(name, deadline)
-            if self._first_calls[name] > QUICK_SECONDS:
+                race.first_calls[name] = watch.warm_up(name, deadline)
+            if race.first_calls[name] > QUICK_SECONDS:
                 race.screen([name], deadline)
 
     def _grace(self, race: Race, deadline: Deadline) -> Deadline:
         """Raises `OutOfTime` unless a little more time would give a result."""
         self._overtime = self._overtime or Deadline(max(deadline.left, 0) + GRACE_SECONDS)
-        quick = [name for name in race.names if self._first_calls.get(name, math.inf) <= QUICK_SECONDS]
+        quick = [name for name in race.names if race.first_calls.get(name, math.inf) <= QUICK_SECONDS]
         race.screen(quick, self._overtime)
         baseline = race.evidence.get(self.task.operator.baseline)
         if baseline is None or len(race.evidence) < 2:

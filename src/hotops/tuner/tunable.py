@@ -15,7 +15,8 @@ from hotops.runtime.modes import direct_apply, is_plain, scratch_buffers
 from hotops.tuner import revision, scratch
 from hotops.tuner.arguments import Candidate, device_of, flatten, replace_each, tensors
 from hotops.tuner.operator import NoKernel, Operator
-from hotops.tuner.reference import OwnReference, Reference
+from hotops.tuner.own_reference import OwnReference
+from hotops.tuner.reference import Reference
 from hotops.tuner.signature import ALIGNMENT, Signature
 
 _PLAIN = NoneType, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.memory_format
@@ -77,18 +78,24 @@ class _UsersOperator(Operator[None]):
     def __init__(self, name: str, functions: dict[str, Candidate]) -> None:
         self.name, self.functions, self.baseline = name, functions, next(iter(functions))
         self._candidates: dict[str, Candidate] = {name: partial(_call, each) for name, each in functions.items()}
+        owners = (getattr(each, "__self__", each) for each in functions.values())
+        self._modules = [owner for owner in owners if isinstance(owner, nn.Module)]
         super().__init__()
 
     @cached_property
     def revision(self) -> str:
         return revision.of_candidates(self.functions)
 
+    @cached_property
+    def surroundings(self) -> str:  # type: ignore[override]
+        return revision.of_surroundings(self.functions)
+
     def stock(self, *args: Any) -> Any:
         return self._candidates[self.baseline](*args)
 
     def key(self, *args: Any) -> Hashable:
         autocast = [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cuda", "cpu")]
-        return _fingerprint(args), torch.is_grad_enabled(), *autocast
+        return _fingerprint(args), torch.is_grad_enabled(), *autocast, *[each.training for each in self._modules]
 
     def problem(self, *args: Any) -> None:
         for value in flatten(args):
@@ -103,7 +110,8 @@ class _UsersOperator(Operator[None]):
         return self._candidates
 
     def family(self, problem: None, signature: Signature) -> tuple[str, str]:
-        return "", signature.text(rounded=True).replace(", {}", "", 1)
+        modes = [", training" if each.training else ", eval" for each in self._modules]
+        return "", signature.text(rounded=True).replace(", {}", "", 1) + "".join(modes)
 
     def reference(self, baseline: Candidate, device: torch.device) -> Reference:
         return OwnReference(baseline, baseline, partial(self.sandbox, device))
@@ -114,9 +122,8 @@ class _UsersOperator(Operator[None]):
     @contextmanager
     def sandbox(self, device: torch.device) -> Iterator[None]:
         with scratch.forked_randomness(*[device] * (device.type == "cuda")), ExitStack() as undo:
-            for function in self.functions.values():
-                if isinstance(owner := getattr(function, "__self__", function), nn.Module):
-                    undo.enter_context(scratch_buffers(owner))
+            for module in self._modules:
+                undo.enter_context(scratch_buffers(module))
             yield
 
 

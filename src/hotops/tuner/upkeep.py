@@ -3,9 +3,9 @@
 import torch
 
 from hotops.runtime import machine
-from hotops.tuner.entry import FULL, UNTUNED, Entry
+from hotops.tuner.entry import BRIEF, FULL, UNTUNED, Entry
 from hotops.tuner.index import Index
-from hotops.tuner.operator import operators_named
+from hotops.tuner.operator import operators_for
 
 
 class Judge:
@@ -20,13 +20,13 @@ class Judge:
         return entry.search != UNTUNED and entry.device not in self._devices
 
     def is_superseded(self, entry: Entry) -> bool:
-        return entry.search != FULL and self._index.get(entry.key, FULL) is not None
+        return entry.search in (BRIEF, UNTUNED) and self._index.get(entry.key, FULL) is not None
 
     def staleness(self, entry: Entry) -> str | None:
         """Why a result no longer holds on the device that it was measured on, as far as can be told here."""
         if entry.search == UNTUNED:
             return None
-        revisions = [operator.revision for operator in operators_named(entry.operator)]
+        revisions = [operator.revision for operator in operators_for(entry)]
         revision = revisions[0] if revisions and entry.revision not in revisions else entry.revision
         device = self._devices.get(entry.device)
         return entry.mismatch(entry.device, machine.libraries(device) if device else entry.libraries, revision)
@@ -38,4 +38,6 @@ class Judge:
             return "superseded"
         if self.is_from_elsewhere(entry):
             return "for another device"
-        return "untuned" if entry.search == UNTUNED else "in use"
+        return {FULL: "in use", BRIEF: "in use", UNTUNED: "untuned"}.get(
+            entry.search, "its search is of an unknown kind"
+        )
