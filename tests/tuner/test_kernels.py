@@ -75,6 +75,15 @@ def test_a_model_that_cannot_be_wholly_copied_keeps_its_statistics(look):
     assert model.norm.num_batches_tracked == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("look", [hotops.tune, hotops.explain])
+def test_a_scripted_child_keeps_its_statistics(look):
+    child = torch.jit.script(torch.nn.BatchNorm2d(3).to(DEVICE))
+    mean = child.running_mean
+    assert "Sequential" in str(look(torch.nn.Sequential(child), images()))
+    assert (child.num_batches_tracked, child.running_mean.data_ptr()) == (0, mean.data_ptr())
+
+
 def test_a_model_with_nothing_to_choose_says_why():
     report = hotops.tune(Net().to(DEVICE), images().contiguous())
     assert "2 of the calls to batch_norm: the input is not channels-last" in str(report)

@@ -65,14 +65,20 @@ def no_saved_tensor_hooks() -> Iterator[None]:
 @contextmanager
 def scratch_buffers(module: torch.nn.Module) -> Iterator[None]:
     """`module` runs on copies of its buffers. Copying values back would spoil a backward that has saved them."""
-    originals = [(each._buffers, dict(each._buffers)) for each in module.modules()]
+    # Item by item, as that is all that a TorchScript module's buffers allow.
+    originals = [
+        (each._buffers, name, tensor)
+        for each in module.modules()
+        for name, tensor in each._buffers.items()
+        if tensor is not None
+    ]
     try:
-        for buffers, kept in originals:
-            buffers.update({name: tensor.clone() for name, tensor in kept.items() if tensor is not None})
+        for buffers, name, tensor in originals:
+            buffers[name] = tensor.clone()
         yield
     finally:
-        for buffers, kept in originals:
-            buffers.update(kept)
+        for buffers, name, tensor in originals:
+            buffers[name] = tensor
 
 
 def process_group_store() -> Any:
