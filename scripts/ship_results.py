@@ -26,7 +26,8 @@ BATCHES = (256, 128, 64, 32)
 def lines_of(path: Path) -> list[str]:
     file = ResultsFile(path)
     file.refresh()
-    return [line for line in file.index.lines() if not Judge(file.index).staleness(Entry.parse(line))]
+    judge = Judge(file.index)
+    return [line for line in file.index.lines() if not judge.staleness(Entry.parse(line))]
 
 
 def main() -> None:

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import hotops
-from hotops.tuner.limits import Limits
-from hotops.tuner.session import OUT_OF_TIME
+from hotops.tuner.limits import OUT_OF_TIME, Limits
 from tests.support import python
 from tests.tuner.support import Calls, Counted, double, entries, slowly, tuned_choice
 

@@ -13,6 +13,7 @@ from hotops.cli import options
 from hotops.report.table import table
 from hotops.tuner.entry import Entry
 from hotops.tuner.index import Index
+from hotops.tuner.results import results_at
 from hotops.tuner.results_file import ResultsFile, describe
 from hotops.tuner.settings import results_path
 from hotops.tuner.upkeep import Judge
@@ -91,7 +92,8 @@ def prune(path: Path | None, other_devices: bool, dry_run: bool, as_json: bool) 
 
 
 def opened(path: Path, must_exist: bool = True) -> ResultsFile:
-    file = ResultsFile(path)
+    """Shared with the tuner and with other mentions of the path, so that a file is read once."""
+    file = results_at(path).file
     with failing_clearly(path):
         if must_exist:
             path.stat()

@@ -12,7 +12,7 @@ from hotops.tuner import log, ranks, state
 from hotops.tuner.entry import BRIEF, FULL, UNTUNED, Entry
 from hotops.tuner.limits import Deadline, Limits, OutOfTime
 from hotops.tuner.results import best_known, shipped_results, users_results
-from hotops.tuner.session import OUT_OF_TIME, current_watch
+from hotops.tuner.session import current_watch
 from hotops.tuner.settings import mode
 from hotops.tuner.task import Task
 from hotops.tuner.trial import NotTuned, compile_jobs, trial
@@ -57,16 +57,17 @@ def _record(task: Task) -> None:
 
 
 def _kernel(task: Task, entry: Entry | None) -> Verdict:
-    tuned = entry and entry.choice != task.operator.baseline
-    return Verdict(entry.choice if entry and tuned else task.first, 'the backend is "triton"')
+    name = entry.choice if entry and entry.choice != task.operator.baseline else task.first
+    return Verdict(name, 'the backend is "triton"')
 
 
 def _follow(task: Task, entry: Entry, source: str) -> Verdict:
     operator, name = task.operator, entry.choice
     # A user's candidate may be right at one size only, or have been edited out of sight. hotops' own are tested.
-    is_new = (entry.call, entry.surroundings) != (task.signature.text(), operator.surroundings)
-    if is_new and not operator.ours and name != operator.baseline and (doubt := _doubt(task, name)):
-        return doubt
+    if not operator.ours and name != operator.baseline:
+        is_new = (entry.call, entry.surroundings) != (task.signature.text(), operator.surroundings)
+        if is_new and (doubt := _doubt(task, name)):
+            return doubt
 
     replay = entry.replay if entry.replay in task.candidates and entry.replay != name else None
     # Only hotops' kernels are known to survive a first call inside graph capture. A check makes that call now.
@@ -119,7 +120,7 @@ def _doubt(task: Task, name: str) -> Verdict | None:
                 with trial(task, Limits.from_environment()) as under_way:
                     fault = under_way.fault(name, deadline)
         except (NotTuned, OutOfTime) as failure:
-            fault = f"could not be checked: {str(failure) or OUT_OF_TIME}"
+            fault = f"could not be checked: {failure}"
     log.say(2, f"{task}: {name} {fault or 'is right'}")
     if fault:
         return Verdict(operator.baseline, f"{name} {fault}")

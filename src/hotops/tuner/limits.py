@@ -6,9 +6,14 @@ from dataclasses import dataclass, replace
 
 from hotops.tuner.settings import SettingError, tunableop_setting
 
+OUT_OF_TIME = "the budget ran out"
+
 
 class OutOfTime(BaseException):
     """The budget is spent. Like an interrupt, it passes through code that catches errors."""
+
+    def __str__(self) -> str:
+        return OUT_OF_TIME
 
 
 class Deadline:

@@ -25,6 +25,11 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
+def raised(error: BaseException) -> str:
+    """Why a candidate is skipped, short enough for a results file."""
+    return f"raised {one_line(error)}"[:200]
+
+
 @functools.cache
 def _configure(destination: str | None) -> None:
     """Someone has asked for diagnostics, so they must show. Handlers that the program has set up are enough."""

@@ -12,7 +12,7 @@ from hotops.tuner import scratch
 from hotops.tuner.arguments import Arguments, Candidate, differentiable, map_tensors, tensors
 from hotops.tuner.comparison import Errors, Gaps, difference_in_form, is_inexact, widened
 from hotops.tuner.limits import Deadline
-from hotops.tuner.log import one_line
+from hotops.tuner.log import one_line, raised
 
 Results = dict[str, Tensor]
 
@@ -67,7 +67,7 @@ class Reference:
         try:
             return self._fault(run, args, grads, deadline, bound)
         except _CandidateRaised as failure:
-            return f"raised {failure}"[:200]
+            return str(failure)
         except Exception as error:
             raise CannotCheck(one_line(error)) from error
 
@@ -175,4 +175,4 @@ def _blaming_the_candidate(function: Callable[..., Any], *args: Any) -> Any:
     except torch.OutOfMemoryError:  # the check itself holds most of the memory
         raise
     except Exception as error:
-        raise _CandidateRaised(one_line(error)) from error
+        raise _CandidateRaised(raised(error)) from error

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 from hotops.tuner.evidence import Evidence
 from hotops.tuner.limits import Deadline, Limits
-from hotops.tuner.log import one_line
 from hotops.tuner.timers import Sample
 
 MARGIN = 0.01
@@ -41,10 +40,6 @@ class Disqualified(Exception):
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"{name}: {reason}")
         self.name, self.reason = name, reason
-
-    @classmethod
-    def by(cls, name: str, error: Exception) -> "Disqualified":
-        return cls(name, f"raised {one_line(error)}"[:200])
 
 
 class Race:

@@ -13,13 +13,12 @@ import torch
 from hotops.runtime import compiling, machine
 from hotops.tuner import log, ranks, state
 from hotops.tuner.entry import FULL, Entry, Key
-from hotops.tuner.limits import Deadline, Limits, OutOfTime
+from hotops.tuner.limits import OUT_OF_TIME, Deadline, Limits, OutOfTime
 from hotops.tuner.results import Results, users_results
 from hotops.tuner.settings import check_settings, mode
 from hotops.tuner.task import Task
 from hotops.tuner.trial import GRACE_SECONDS, NotTuned, compile_jobs, trial
 
-OUT_OF_TIME = "the budget ran out"
 DETERMINISTIC = "nothing is tuned in deterministic mode, as a race can end either way"
 
 _rounds = itertools.count(1)
@@ -106,8 +105,8 @@ class Session:
             with trial(task, self._limits) as under_way:
                 entry = under_way.tune(task.order, FULL, deadline)
         except (NotTuned, OutOfTime) as failure:
-            log.say(2, f"{task}: not tuned: {str(failure) or OUT_OF_TIME}")
-            return Outcome(task, None, str(failure) or OUT_OF_TIME)
+            log.say(2, f"{task}: not tuned: {failure}")
+            return Outcome(task, None, str(failure))
         return Outcome(task, entry, "tuned" if entry.search == FULL else f"tuned in part: {OUT_OF_TIME}")
 
     def _adopt(self, task: Task, deadline: Deadline) -> Outcome:

@@ -13,6 +13,7 @@ from torch import Tensor
 from hotops.runtime import machine
 from hotops.tuner.arguments import Arguments, Candidate, differentiable
 from hotops.tuner.limits import Deadline, Limits
+from hotops.tuner.log import raised
 from hotops.tuner.scratch import Rotation
 from hotops.tuner.search import Disqualified, Measure
 from hotops.tuner.timers import BlockingTimer, EventTimer, Sample
@@ -144,4 +145,4 @@ def _step(name: str, run: Candidate, args: Arguments, leaves: list[Tensor], grad
         if grads:
             torch.autograd.grad(list(differentiable(outputs).values()), leaves, grads, allow_unused=True)
     except Exception as error:
-        raise Disqualified.by(name, error) from error
+        raise Disqualified(name, raised(error)) from error

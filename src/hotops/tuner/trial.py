@@ -145,7 +145,7 @@ class Trial:
         baseline = race.evidence.get(self.task.operator.baseline)
         if baseline is None or len(race.evidence) < 2:
             raise OutOfTime
-        self._overtime.require(4 * baseline.cost())  # a check calls it three times, and the leader once
+        self._overtime.require(4 * baseline.cost())  # about what a check takes
         return self._overtime
 
     def _entry(self, race: Race, search: str, choice: str, replay: str) -> Entry:
