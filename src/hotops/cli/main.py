@@ -34,7 +34,7 @@ def commands(context: click.Context) -> None:
 
 @commands.command()
 @click.argument("name", metavar="[MODEL | OPERATOR]", required=False)
-@click.option("--ops", is_flag=True, help="Time the operators, or the one named, in place of a model.")
+@click.option("--ops", is_flag=True, help="Time the operators, or the operator or table named, in place of a model.")
 @click.option("--compile", "with_compile", is_flag=True, help="Time torch.compile too.")
 @options.batch
 @options.size
@@ -45,10 +45,12 @@ def bench(name: str | None, ops: bool, with_compile: bool, batch: int | None, si
     if ops:
         if batch or size:
             raise click.UsageError("--batch and --size are for models: the operators' workloads are fixed")
-        known = {suite.operator.name: suite for suite in suites()}
+        timed = [suite for suite in suites() if suite.workloads]
         if name:
+            known = {each for suite in timed for each in (suite.operator.name, suite.table) if each}
             models.require_known("operator", name, known)
-        result = bench_operators([known[name]] if name else list(known.values()), models.device(), with_compile)
+            timed = [suite for suite in timed if name in (suite.operator.name, suite.table)]
+        result = bench_operators(timed, models.device(), with_compile)
     elif name:
         with models.with_images(name, batch, size) as (model, images):
             result = bench_model(name, model, images, with_compile)

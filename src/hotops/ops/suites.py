@@ -1,4 +1,4 @@
-"""How an operator declares its cases. Tests and benchmarks find them in each folder's `cases.SUITE`."""
+"""How an operator declares its cases. Tests and benchmarks find them in each folder's `cases.SUITES`."""
 
 import importlib
 import pkgutil
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hotops import ops
 from hotops.ops.support import FLOATS
-from hotops.runtime.layouts import channels_last_strides
+from hotops.runtime.layouts import Shape, channels_last_strides, contiguous_strides
 from hotops.tuner.arguments import Arguments
 from hotops.tuner.operator import Operator
 
@@ -28,10 +28,17 @@ class Maker:
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self.device, dtype=dtype or self.dtype)
 
-    def images(self, batch: int, *rest: int) -> Tensor:
-        """Normally distributed and channels-last."""
+    def images(self, batch: int, *rest: int, planar: bool = False) -> Tensor:
+        """Normally distributed, and channels-last unless `planar`."""
         shape = min(batch, self.max_batch or batch), *rest
-        return self.normal(torch.Size(shape).numel()).as_strided(shape, channels_last_strides(shape)).detach()
+        return self._dense(shape, (contiguous_strides if planar else channels_last_strides)(shape), self.dtype)
+
+    def like(self, output: Tensor) -> Tensor:
+        """A gradient for a dense output."""
+        return self._dense(output.shape, output.stride(), output.dtype)
+
+    def _dense(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+        return self.normal(torch.Size(shape).numel(), dtype=dtype).as_strided(shape, strides).detach()
 
 
 @dataclass(frozen=True)
@@ -50,13 +57,17 @@ class Suite:
     cases: Sequence[Case]
     """Small and awkward, for the conformance tests."""
     workloads: Sequence[Case]
-    """Full size, for the benchmark, which adds the input's shape to their names."""
+    """Full size, for the benchmark, which adds a first argument's shape to their names."""
     traffic: Callable[[Arguments, Tensor], tuple[int, int]]
     """The least bytes that forward and backward move, given a workload's arguments and its output."""
     moves_data_only: bool = False
     """Whether the outputs must be exact."""
+    table: str = ""
+    """The benchmark's table for the workloads, where suites share one. Otherwise it has the operator's name."""
+    compiles: bool = True
+    """Whether `torch.compile` is timed too."""
 
 
 def suites() -> list[Suite]:
     folders = (module.name for module in pkgutil.iter_modules(ops.__path__) if module.ispkg)
-    return [importlib.import_module(f"{ops.__name__}.{folder}.cases").SUITE for folder in folders]
+    return [suite for folder in folders for suite in importlib.import_module(f"{ops.__name__}.{folder}.cases").SUITES]

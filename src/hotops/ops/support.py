@@ -22,14 +22,27 @@ def require(condition: object, reason: str) -> None:
         raise NoKernel(reason)
 
 
-def require_input(input: Tensor, ranks: tuple[int, ...]) -> None:
+def require_plain(input: object) -> None:
     require(is_plain(input), f"the input is a {type(input).__name__}, not an ordinary dense tensor")
-    if reason := device.obstacle(input.device):
+
+
+def require_kernels(place: torch.device) -> None:
+    if reason := device.obstacle(place):
         raise NoKernel(reason)
-    require(input.dtype in FLOATS, f"there is no kernel for {input.dtype}")
-    require(input.dim() in ranks, f"there is no kernel for {input.dim()}-dimensional input")
+
+
+def require_floats(input: Tensor) -> None:
+    require_plain(input)
     if input.numel() == 0:
         raise NoWork("the input is empty")
+    require(input.dtype in FLOATS, f"there is no kernel for {input.dtype}")
+
+
+def require_input(input: Tensor, ranks: tuple[int, ...]) -> None:
+    """For kernels that take a channels-last tensor as a matrix."""
+    require_floats(input)
+    require_kernels(input.device)
+    require(input.dim() in ranks, f"there is no kernel for {input.dim()}-dimensional input")
     require(input.numel() // input.shape[1] <= MAX_PIXELS, "the input has 2^31 pixels or more")
     require(input.shape[1] <= MAX_CHANNELS, "the input has more than 2^20 channels")
 

@@ -12,10 +12,18 @@ from hotops.report.table import table
 from hotops.rewrite.backend import rewrite
 from hotops.rewrite.model import capture_obstacle, require_module
 from hotops.runtime import dynamo
-from hotops.tuner.operator import PYTORCH, Operator
+from hotops.tuner.arguments import tensors
+from hotops.tuner.operator import Operator
 from hotops.tuner.signature import dtype_name
+from hotops.tuner.task import is_kernel
 
-_LAYERS_WITH_KERNELS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.MaxPool2d)
+_POOLS = "Max", "Avg", "LP", "AdaptiveMax", "AdaptiveAvg"
+_LAYERS_WITH_KERNELS = (
+    nn.BatchNorm1d,
+    nn.BatchNorm2d,
+    nn.BatchNorm3d,
+    *(getattr(nn, f"{kind}Pool{rank}d") for kind in _POOLS for rank in (1, 2, 3)),
+)
 
 
 @dataclass(frozen=True)
@@ -47,12 +55,17 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
 
 
 def _report(model: str, calls: list[_Call], notes: list[str]) -> Report:
-    ours = sum(call.runs != PYTORCH for call in calls)
+    ours = sum(is_kernel(call.runs) for call in calls)
     return Report(
         f"{model}: hotops' kernels run {ours} of {len(calls)} operator calls.",
         table(("layer", "operator", "input", "runs", "why"), map(astuple, calls), left=5) if calls else "",
         {"model": model, "calls": list(map(asdict, calls)), "notes": notes},
     )
+
+
+def _described(input: Any) -> str:
+    first, *others = tensors(input).values()
+    return f"{'x'.join(map(str, first.shape))} {dtype_name(first.dtype)}" + f" and {len(others)} more" * bool(others)
 
 
 class _Observer:
@@ -75,7 +88,7 @@ class _Observer:
     def _observed(self, operator: Operator[Any], layer: str) -> Callable[..., Any]:
         def observed(*args: Any) -> Any:
             choice = operator.choose(args)
-            input = f"{'x'.join(map(str, args[0].shape))} {dtype_name(args[0].dtype)}"
+            input = _described(args[0])
             self.calls.append(_Call(layer or "(model)", operator.describe(*args), input, choice.name, choice.reason))
             return choice.run(*args)
 
@@ -95,5 +108,5 @@ class _Observer:
                 f"(as with momentum=None): {', '.join(missed)}."
             )
         if any("not channels-last" in call.reason for call in self.calls):
-            notes.append("The kernels need channels-last: call model.to(memory_format=torch.channels_last).")
+            notes.append("Batch norm's kernels need channels-last: call model.to(memory_format=torch.channels_last).")
         return notes

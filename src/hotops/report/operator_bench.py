@@ -1,10 +1,12 @@
 """`hotops bench --ops`: each workload, checked and then timed beside PyTorch and the memory floor."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +15,16 @@ from hotops.ops.suites import Case, Maker, Suite
 from hotops.report import timing
 from hotops.report.table import table
 from hotops.runtime.layouts import ceil_div
-from hotops.tuner.arguments import Arguments, Candidate, differentiable, map_tensors
+from hotops.tuner.arguments import Arguments, Candidate, device_of, differentiable, map_tensors, tensors
+from hotops.tuner.operator import PYTORCH, NoKernel, Operator
 from hotops.tuner.reference import Reference
 
 ROTATED_BYTES = 256 << 20
 """Inputs are rotated through at least this much memory, several times any L2."""
 CALLS = 8
 ROUNDS = 7
+WALL_SECONDS = 0.01
+"""An eager loop runs for about this long, so that its one wait for the device does not count."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Times:
 
 @dataclass(frozen=True)
 class Row:
+    table: str
     operator: str
     workload: str
     runs: str
@@ -54,26 +60,32 @@ class OperatorBench:
 
     def __str__(self) -> str:
         lines = [self.machine, f"Microseconds (share of the floor at {self.copy_terabytes_per_second:.2f} TB/s)."]
-        for title, clock, floor in (
-            ("forward + backward", "device", "floor"),
-            ("backward alone", "backward", "backward_floor"),
-            ("forward + backward, wall", "wall", "floor"),
-        ):
-            lines += ["", table((title, "floor", *self.rows[0].times), self._cells(clock, floor))]
+        for name in dict.fromkeys(row.table for row in self.rows):
+            rows = [row for row in self.rows if row.table == name]
+            for title, clock, floor in _CLOCKS if rows[0].backward_floor else _FORWARD_CLOCKS:
+                lines += ["", table((f"{name}: {title}", "floor", *rows[0].times), _cells(rows, clock, floor))]
         wrong = [row.workload for row in self.rows if not row.correct]
         verdict = f"WRONG: {'; '.join(wrong)}." if wrong else "Outputs and gradients match float64."
         return "\n".join([*lines, "", verdict])
 
-    def _cells(self, clock: str, floor_name: str) -> Iterator[list[str]]:
-        for operator in dict.fromkeys(row.operator for row in self.rows):
-            shares = []
-            for row in (row for row in self.rows if row.operator == operator):
-                floor, times = getattr(row, floor_name), [getattr(each, clock) for each in row.times.values()]
-                shares.append([floor / time for time in times])
-                yield [row.workload, f"{floor:.0f}", *(f"{time:.0f} ({floor / time:4.0%})" for time in times)]
-            if len(shares) > 1:
-                means = map(statistics.geometric_mean, zip(*shares, strict=True))
-                yield [f"{operator}, geometric mean", "", *(f"({mean:4.0%})" for mean in means)]
+
+_CLOCKS = (
+    ("forward + backward", "device", "floor"),
+    ("backward alone", "backward", "backward_floor"),
+    ("forward + backward, wall", "wall", "floor"),
+)
+_FORWARD_CLOCKS = ("forward", "device", "floor"), ("forward, wall", "wall", "floor")
+
+
+def _cells(rows: list[Row], clock: str, floor_name: str) -> Iterator[list[str]]:
+    shares = []
+    for row in rows:
+        floor, times = getattr(row, floor_name), [getattr(each, clock) for each in row.times.values()]
+        shares.append([floor / time for time in times])
+        yield [row.workload, f"{floor:.0f}", *(f"{time:.0f} ({floor / time:4.0%})" for time in times)]
+    if len(shares) > 1:
+        means = map(statistics.geometric_mean, zip(*shares, strict=True))
+        yield ["geometric mean", "", *(f"({mean:4.0%})" for mean in means)]
 
 
 def bench_operators(suites: Sequence[Suite], device: torch.device, with_compile: bool) -> OperatorBench:
@@ -87,24 +99,35 @@ def bench_operators(suites: Sequence[Suite], device: torch.device, with_compile:
 def _row(suite: Suite, case: Case, device: torch.device, rate: float, with_compile: bool) -> Row:
     operator, on_gpu = suite.operator, device.type == "cuda"
     sides: dict[str, Candidate] = {"PyTorch": operator.stock, "hotops": operator}
-    if with_compile:
+    if with_compile and suite.compiles:
         torch.compiler.reset()
         sides["torch.compile"] = torch.compile(operator.stock, dynamic=False)
 
     def operands(seed: int) -> tuple[Arguments, list[Tensor]]:
         make = Maker(device, case.dtypes[0], seed, max_batch=None if on_gpu else 1)
         args = case.build(make)
-        outputs = differentiable(operator.stock(*map_tensors(torch.clone, args)))
-        return args, [make.images(*output.shape) for output in outputs.values()]
+        return args, list(map(make.like, differentiable(operator.stock(*map_tensors(torch.clone, args))).values()))
 
     args, grads = operands(0)
-    correct = not Reference(operator.stock, operator.stock).fault(operator, args, grads)
-    copies = min(CALLS, ceil_div(ROTATED_BYTES, args[0].nbytes)) if on_gpu else 1
-    rotation = [(args, grads), *map(operands, range(1, copies))]
-    times = _times(sides, rotation, device)
-    forward, backward = (1e6 * size / rate for size in suite.traffic(args, grads[0]))
-    workload = f"{case.name} {tuple(args[0].shape)}"
-    return Row(operator.name, workload, operator.choose(args).name, correct, forward + backward, backward, times)
+    correct = not _reference(operator, args).fault(operator, args, grads)
+    size = sum(tensor.nbytes for tensor in tensors(args[0]).values())
+    copies = min(CALLS, ceil_div(ROTATED_BYTES, size)) if on_gpu else 1
+    times = _times(sides, [(args, grads), *map(operands, range(1, copies))], device)
+    output = grads[0] if grads else operator.stock(*args)
+    forward, backward = (1e6 * size / rate for size in suite.traffic(args, output))
+    workload = f"{case.name} {tuple(args[0].shape)}" if isinstance(args[0], Tensor) else case.name
+    runs = operator.choose(args).name
+    return Row(
+        suite.table or operator.name, operator.name, workload, runs, correct, forward + backward, backward, times
+    )
+
+
+def _reference(operator: Operator[Any], args: Arguments) -> Reference:
+    try:
+        problem = operator.problem(*args)
+    except NoKernel:
+        return Reference(operator.stock, operator.stock, axis=None)
+    return operator.reference(problem, operator.candidates(problem)[PYTORCH], device_of(args))
 
 
 def _times(
@@ -117,16 +140,21 @@ def _times(
         torch.autograd.grad(*forward(run, args), grads)
 
     repeats = ceil_div(CALLS, len(rotation)) if device.type == "cuda" else 1
-    timers = {}
+    timers, loops = {}, {}
     for side, run in sides.items():
-        steps = [partial(both, run, *each) for each in rotation] * repeats
-        # On copies: a compiled backward keeps the running statistics, which the other timers go on moving.
-        kept = [(*forward(run, map_tensors(torch.clone, args)), grads) for args, grads in rotation]
-        backwards = [partial(torch.autograd.grad, *each, retain_graph=True) for each in kept]
-        timers[f"{side} backward"] = timing.device_timer(backwards * repeats, device)
+        steps = [
+            partial(both, run, args, grads) if grads else partial(run, *args) for args, grads in rotation
+        ] * repeats
+        if rotation[0][1]:
+            # On copies: a compiled backward keeps the running statistics, which the other timers go on moving.
+            kept = [(*forward(run, map_tensors(torch.clone, args)), grads) for args, grads in rotation]
+            backwards = [partial(torch.autograd.grad, *each, retain_graph=True) for each in kept]
+            timers[f"{side} backward"] = timing.device_timer(backwards * repeats, device)
         timers[f"{side} device"] = timing.device_timer(steps, device)
-        timers[f"{side} wall"] = timing.wall_timer(steps * 2, device)
+        loops[f"{side} wall"] = steps * math.ceil(WALL_SECONDS / len(steps) / timing.wall_timer(steps, device)())
     found = timing.medians(timers, ROUNDS)
+    found |= timing.medians({name: timing.wall_timer(loop, device) for name, loop in loops.items()}, ROUNDS)
     return {
-        side: Times(*(1e6 * found[f"{side} {clock}"] for clock in ("device", "backward", "wall"))) for side in sides
+        side: Times(*(1e6 * found.get(f"{side} {clock}", 0) for clock in ("device", "backward", "wall")))
+        for side in sides
     }

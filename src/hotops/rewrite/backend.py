@@ -6,10 +6,10 @@ from typing import Any
 from torch import fx
 
 from hotops.rewrite import checkpoints
-from hotops.rewrite.patterns import batch_norm, max_pool
+from hotops.rewrite.patterns import batch_norm, cat, pool
 
-PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (batch_norm.apply, max_pool.apply)
-TARGETS = {*batch_norm.TARGETS, *max_pool.TARGETS}
+PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (batch_norm.apply, pool.apply, cat.apply)
+TARGETS = {*batch_norm.TARGETS, *pool.TARGETS, *cat.TARGETS}
 """A model that calls none of these has nothing to rewrite."""
 
 

@@ -16,12 +16,17 @@ RELU = {F.relu, torch.relu, "relu"}
 RELU_IN_PLACE = {torch.relu_, "relu_"}
 ADD = {operator.add, torch.add, "add"}
 ADD_IN_PLACE = {operator.iadd, "add_"}
-MAX_POOL2D = {F.max_pool2d, torch.max_pool2d}
+CAT = {torch.cat, torch.concat, torch.concatenate}
+POOL_NAMES = [
+    f"{kind}_pool{rank}d" for kind in ("max", "avg", "lp", "adaptive_max", "adaptive_avg") for rank in (1, 2, 3)
+]
+
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 # These return new tensors and do nothing else. Of any call not named in this file, assume the worst.
 _PURE = {
-    *RELU, *ADD, *MAX_POOL2D, operator.mul, torch.mul, "mul", torch.mean, "mean", torch.cat,
-    torch.conv1d, torch.conv2d, torch.conv3d, F.avg_pool2d, F.avg_pool3d, F.adaptive_avg_pool2d, F.pad,
+    *RELU, *ADD, *CAT, torch.stack, operator.mul, torch.mul, "mul", torch.mean, "mean", torch.amax, "amax",
+    torch.conv1d, torch.conv2d, torch.conv3d, F.pad, torch.max_pool2d, *(getattr(F, name) for name in POOL_NAMES),
 }  # fmt: skip
 
 
@@ -31,9 +36,20 @@ def calls(node: object, targets: Iterable[object]) -> bool:
 
 def arguments(node: fx.Node, function: Callable[..., Any]) -> dict[str, Any]:
     """The node's arguments by the names in `function`'s signature, in its order, with its defaults."""
-    bound = inspect.signature(function).bind(*node.args, **node.kwargs)
-    bound.apply_defaults()
-    return bound.arguments
+    return _bound(function, node.args, node.kwargs)
+
+
+def arguments_if_known(node: fx.Node, function: Callable[..., Any]) -> dict[str, Any] | None:
+    """As `arguments`, with NumPy's spellings too. None for an overload that `function` has not."""
+    keywords = {_NUMPY_NAMES.get(name, name): value for name, value in node.kwargs.items()}
+    try:
+        return _bound(function, node.args, keywords)
+    except TypeError:
+        return None
+
+
+def retarget(node: fx.Node, function: Callable[..., Any], named: dict[str, Any]) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_function", function, tuple(named.values()), {}
 
 
 def only_user(node: fx.Node) -> fx.Node | None:
@@ -64,6 +80,12 @@ def independent(first: fx.Node, second: fx.Node) -> bool:
         if changed & used or (changed & inputs and used & inputs):
             return False
     return True
+
+
+def _bound(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*args, **keywords)
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def _storages(nodes: Iterable[object]) -> set[object]:

@@ -27,7 +27,7 @@ def dry_run(jobs: Jobs) -> Iterator[None]:
         _jobs.reset(token)
 
 
-def defer(launch: Any, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> bool:
+def defer(launch: Any, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> bool:
     """Whether a dry run has taken this launch."""
     jobs = _jobs.get()
     if jobs is None:

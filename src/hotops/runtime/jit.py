@@ -25,6 +25,18 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 @triton.jit
+def revealed(value: tl.tensor) -> tl.tensor:
+    """Undoes `launch.hidden`, giving a 64-bit integer."""
+    return (value >> 1) - 2**61
+
+
+@triton.jit
+def quotient(a: tl.tensor, b: int) -> tl.tensor:
+    """`a // b` for 32-bit values that are not negative, which takes fewer instructions."""
+    return (a.to(tl.uint32) // tl.cast(b, tl.uint32)).to(tl.int32)
+
+
+@triton.jit
 def admit_next_kernel(OVERLAP: tl.constexpr) -> None:
     """Lets a following `overlap=True` launch start early. It still waits before it reads."""
     if OVERLAP:
@@ -39,10 +51,12 @@ def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
 
 
 @kernel
-def probe(source: Pointer, absent: Pointer, out: Pointer, gain: float, size: int, BLOCK: tl.constexpr) -> None:
+def probe(
+    source: Pointer, absent: Pointer, out: Pointer, gain: float, pair: tl.tuple, size: int, BLOCK: tl.constexpr
+) -> None:
     """Takes every kind of argument that a real kernel does, for the launcher's self-check."""
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + i, tl.load(source + i) * gain + size)
+    tl.store(out + i, tl.load(source + i) * gain + size + revealed(pair[1]))
 
 
 @kernel

@@ -5,7 +5,7 @@ it is tried once on a tiny kernel, and every launch takes the ordinary route if 
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -19,6 +19,14 @@ from hotops.runtime.modes import capturing
 log = logging.getLogger("hotops")
 
 _direct_verdict: bool | None = None
+
+
+def hidden(values: Iterable[int]) -> tuple[int, ...]:
+    """A tuple argument whose values never cause a compilation. The kernel reads each through `jit.revealed`.
+
+    Triton specialises on a tuple's members whatever it is told, so they travel as odd 64-bit numbers.
+    """
+    return tuple([2 * value + (2**62 + 1) for value in values])
 
 
 class Launch:
@@ -49,10 +57,10 @@ class Launch:
         self._tail = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
         self._direct: tuple[Any, ...] | None = None
 
-    def __call__(self, tensors: Sequence[Tensor | None], *scalars: float) -> None:
+    def __call__(self, tensors: Sequence[Tensor | None], *scalars: object) -> None:
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Triton compiles for each pointer's alignment; the short cut keeps the all-aligned kernel.
-        aligned = not reduce(or_, pointers) & 15
+        aligned = not reduce(or_, pointers, 0) & 15
 
         if aligned and self._direct:
             run, function, metadata, index = self._direct
@@ -65,7 +73,7 @@ class Launch:
         if aligned and compiled is not None and direct_launch_works(self.device):
             self._adopt(compiled)
 
-    def _ordinary(self, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> Any:
+    def _ordinary(self, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> Any:
         """Returns the compiled kernel, or None under the interpreter and in a dry run."""
         if compiling.defer(self, tensors, scalars):
             return None
@@ -98,7 +106,7 @@ def _check_direct_launch(device: torch.device) -> None:
     launch = Launch(probe, device, (2,), warps=1, size=7, BLOCK=64)
     source = torch.tensor(range(128), dtype=torch.float32, device=device)
     out = torch.empty_like(source)
-    launch._adopt(launch._ordinary((source, None, out), (2.0,)))
-    launch((source, None, out), 3.0)
-    if out.tolist() != [3.0 * i + 7 for i in range(128)]:
+    launch._adopt(launch._ordinary((source, None, out), (2.0, hidden((0, 1)))))
+    launch((source, None, out), 3.0, hidden((0, 16)))
+    if out.tolist() != [3.0 * i + 7 + 16 for i in range(128)]:
         raise RuntimeError("the test kernel gave wrong values")

@@ -1,4 +1,4 @@
-"""Channels-last layouts, in which a tensor is a matrix: a row for each pixel, a column for each channel."""
+"""Memory layouts. Channels-last, a tensor is a matrix: a row for each pixel, a column for each channel."""
 
 import math
 from collections.abc import Sequence
@@ -16,10 +16,18 @@ def channels_last_strides(shape: Sequence[int]) -> Shape:
     return (outer[0], 1, *outer[1:])
 
 
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def lies_as(tensor: Tensor, strides: Shape) -> bool:
+    """Whether the elements lie where `strides` put them. Axes of size 1 may have any stride."""
+    return all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True))
+
+
 def is_channels_last(tensor: Tensor) -> bool:
-    """Whether the elements lie densely, channels innermost. Axes of size 1 may have any stride."""
-    expected = channels_last_strides(tensor.shape)
-    return all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), expected, strict=True))
+    """Whether the elements lie densely, channels innermost."""
+    return lies_as(tensor, channels_last_strides(tensor.shape))
 
 
 def is_plainly_channels_last(tensor: Tensor) -> bool:
@@ -34,9 +42,32 @@ def may_be_channels_last(tensor: Tensor) -> bool:
     return tensor.shape[1] == 1 or tensor.stride(1) == min(strides)
 
 
+def suggests_channels_last(tensor: Tensor) -> bool:
+    """PyTorch's test for an operator's output to be channels-last: strides that grow from C through W and H to N."""
+    if tensor.dim() not in (4, 5) or tensor.stride(1) == 0 or 0 in tensor.shape:
+        return False
+    least = 0
+    for axis in (1, *range(tensor.dim() - 1, 1, -1), 0):
+        # With one element an image, both layouts fit, and contiguous wins.
+        if tensor.stride(axis) < least or (axis == 0 and least == tensor.stride(1)):
+            return False
+        least = tensor.stride(axis) * tensor.shape[axis]
+    return True
+
+
+def is_free_of_overlap(tensor: Tensor) -> bool:
+    """True only if no two elements share memory: each stride steps over all the smaller ones' reach."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True
+
+
 def with_strides(tensor: Tensor, strides: Shape) -> Tensor:
     """`tensor` if its elements lie where the dense `strides` put them, else a copy whose do."""
-    if tensor.stride() == strides or is_channels_last(tensor):
+    if tensor.stride() == strides or lies_as(tensor, strides):
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 

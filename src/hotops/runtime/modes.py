@@ -35,6 +35,10 @@ def has_global_module_hooks() -> bool:
     return bool(forward or registry._global_backward_pre_hooks or registry._global_backward_hooks)
 
 
+any_autocast = torch._C._is_any_autocast_enabled
+is_deterministic = torch._C._get_deterministic_algorithms
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

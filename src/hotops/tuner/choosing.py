@@ -14,7 +14,7 @@ from hotops.tuner.limits import Deadline, Limits, OutOfTime
 from hotops.tuner.results import best_known, shipped_results, users_results
 from hotops.tuner.session import current_watch
 from hotops.tuner.settings import mode
-from hotops.tuner.task import Task
+from hotops.tuner.task import Task, is_kernel
 from hotops.tuner.trial import NotTuned, compile_jobs, trial
 
 _BUSY = "cannot be checked during graph capture or another trial"
@@ -28,7 +28,8 @@ class Verdict(NamedTuple):
     final: bool = True
 
 
-def verdict(task: Task, kernels_only: bool) -> Verdict:
+def verdict(task: Task, kernels_only: str | None) -> Verdict:
+    """`kernels_only` is the reason, if any, that nothing else may be chosen."""
     watch = current_watch()
     settled = watch is None or watch.meet(task)
     if ranks.is_awaited(task.key):
@@ -40,7 +41,7 @@ def verdict(task: Task, kernels_only: bool) -> Verdict:
     known = best_known(task)
     stale = None if known else users_results().staleness(task)
     if kernels_only:
-        found = _kernel(task, known[0] if known else None)
+        found = Verdict(known[0].choice if known and is_kernel(known[0].choice) else task.first, kernels_only)
     elif known:
         found = _follow(task, *known)
     elif _is_unproven(task):
@@ -56,11 +57,6 @@ def _record(task: Task) -> None:
         results.save(task.entry(UNTUNED))
 
 
-def _kernel(task: Task, entry: Entry | None) -> Verdict:
-    name = entry.choice if entry and entry.choice != task.operator.baseline else task.first
-    return Verdict(name, 'the backend is "triton"')
-
-
 def _follow(task: Task, entry: Entry, source: str) -> Verdict:
     operator, name = task.operator, entry.choice
     # A user's candidate may be right at one size only, or have been edited out of sight. hotops' own are tested.
@@ -71,15 +67,15 @@ def _follow(task: Task, entry: Entry, source: str) -> Verdict:
 
     replay = entry.replay if entry.replay in task.candidates and entry.replay != name else None
     # Only hotops' kernels are known to survive a first call inside graph capture. A check makes that call now.
-    if replay and (not operator.ours or replay == operator.baseline) and (doubt := _doubt(task, replay)):
+    if replay and not (operator.ours and is_kernel(replay)) and (doubt := _doubt(task, replay)):
         return Verdict(name, source, final=doubt.final)
     return Verdict(name, source, replay)
 
 
 def _is_unproven(task: Task) -> bool:
     """Whether the rule would run a kernel on a family of GPUs that hotops has never been measured on."""
-    is_kernel = task.operator.ours and task.default != task.operator.baseline
-    return is_kernel and machine.architecture(task.device) is not None and shipped_results(task.device) is None
+    runs_kernel = task.operator.ours and is_kernel(task.default)
+    return runs_kernel and machine.architecture(task.device) is not None and shipped_results(task.device) is None
 
 
 def _first_use(task: Task) -> Verdict:

@@ -93,6 +93,14 @@ class Operator(ABC, Generic[P]):
         """The default rule: why PyTorch is faster than the default kernel here, or None."""
         return None
 
+    def kernel_obstacle(self, problem: P) -> str | None:
+        """Why no kernel can run a problem that is worth tuning all the same, among compositions of PyTorch's."""
+        return None
+
+    def needs_kernel(self, problem: P) -> str | None:
+        """Why PyTorch's own operator will not do, however fast it is, or None."""
+        return None
+
     def describe(self, *args: Any) -> str:
         """What the call computes, for a report."""
         return self.name
@@ -112,7 +120,7 @@ class Operator(ABC, Generic[P]):
         """Alters random arguments in place, where they would be invalid or would hide a fault."""
         return args
 
-    def reference(self, baseline: Candidate, device: torch.device) -> Reference:
+    def reference(self, problem: P, baseline: Candidate, device: torch.device) -> Reference:
         return Reference(self.stock, baseline)
 
     def on_scratch(self, run: Candidate) -> Candidate:
@@ -152,6 +160,8 @@ class Operator(ABC, Generic[P]):
             if backend == "torch":
                 raise NoWork('the backend is "torch"')
             task = Task(self, args)
+            if backend == "triton" and (reason := self.kernel_obstacle(task.problem)):
+                raise NoKernel(reason)
         except NoKernel as obstacle:
             log.say(3, f"{self.name}: runs {self.baseline}: {obstacle}")
             if not (self.ours or survey or isinstance(obstacle, NoWork)) and current_watch():
@@ -162,13 +172,19 @@ class Operator(ABC, Generic[P]):
         if survey:
             return Choice(self.baseline, "a survey", partial(survey.run, task), backend)
 
-        name, reason, replay, final = verdict(task, kernels_only=self.ours and backend == "triton")
+        name, reason, replay, final = verdict(task, kernels_only=self._insistence(task.problem, backend))
         run = task.candidates[name]
         if replay:
             run = partial(_eager_or_captured, run, task.candidates[replay])
         if verbosity() >= 3:
             run = partial(_logged, f"{task}: runs {name}: {reason}", run)
         return Choice(name, reason, run, backend, epoch if final else state.PROVISIONAL)
+
+    def _insistence(self, problem: P, backend: str) -> str | None:
+        """Why nothing but a kernel may be chosen, if so."""
+        if self.ours and backend == "triton":
+            return 'the backend is "triton"'
+        return self.needs_kernel(problem)
 
     def _fall_back(self, backend: str, reason: str, excused: bool = False) -> Choice:
         def refuse(*args: Any) -> None:

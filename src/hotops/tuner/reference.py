@@ -44,7 +44,7 @@ def evaluate(run: Candidate, args: Arguments, grads: Sequence[Tensor], create_gr
 
 @dataclass(frozen=True)
 class Reference:
-    """For hotops' operators, which treat channels independently, so that float64 can take a few at a time."""
+    """For hotops' operators."""
 
     exact: Candidate
     """It is given float64."""
@@ -53,6 +53,8 @@ class Reference:
     sandbox: Callable[[], AbstractContextManager[object]] = nullcontext
     """Every forward runs inside one, and so sees the same random state."""
     chunk: int = CHUNK
+    axis: int | None = 1
+    """One along which the operator treats elements independently, so that float64 can take a few at a time."""
 
     def fault(
         self,
@@ -139,14 +141,18 @@ class Reference:
         return grads
 
     def _parts(self, args: Arguments, deadline: Deadline) -> Iterator[Callable[[Tensor], Tensor]]:
-        """Functions that cut any argument, output or gradient down to the same channels."""
-        channels = args[0].shape[1]
-        width = max(1, self.chunk * channels // args[0].numel())
-        for start in range(0, channels, width):
+        """Functions that cut any argument, output or gradient down to the same stretch of the axis."""
+        if self.axis is None:
+            yield Tensor.detach
+            return
+        given = list(tensors(args).values())
+        size = given[0].shape[self.axis]
+        width = max(1, self.chunk * size // sum(tensor.numel() for tensor in given))
+        for start in range(0, size, width):
             deadline.require()
 
-            def part(tensor: Tensor, start: int = start) -> Tensor:
-                axis, length = min(1, tensor.dim() - 1), min(width, channels - start)
+            def part(tensor: Tensor, start: int = start, axis: int = self.axis) -> Tensor:
+                axis, length = min(axis, tensor.dim() - 1), min(width, size - start)
                 return tensor.detach().narrow(axis, start, length) if tensor.dim() else tensor.detach()
 
             yield part

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.runtime.layouts import Shape, channels_last_strides
+from hotops.runtime.layouts import Shape, channels_last_strides, contiguous_strides
 from hotops.tuner.arguments import Arguments, flatten, replace_each
 
 ALIGNMENT = 16
@@ -55,7 +55,7 @@ class TensorSpec:
             axes = zip(self.shape, self.strides, strides, strict=True)
             return all(a == b or (rounded and size == 1) for size, a, b in axes)
 
-        if lies_as(_contiguous_strides(self.shape)):
+        if lies_as(contiguous_strides(self.shape)):
             layout = ""
         elif len(self.shape) > 2 and lies_as(channels_last_strides(self.shape)):
             layout = ".channels_last"
@@ -112,10 +112,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _contiguous_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 _NAMES = {
     name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype | torch.memory_format)
 } | {
@@ -167,7 +163,7 @@ def _read(node: ast.expr | None) -> Any:
 def _read_tensor(node: ast.expr | None) -> TensorSpec:
     match node:
         case ast.Subscript(ast.Name(name), index) if isinstance(dtype := _NAMES.get(name), torch.dtype):
-            return TensorSpec(dtype, _read_sizes(index), _contiguous_strides(_read_sizes(index)))
+            return TensorSpec(dtype, _read_sizes(index), contiguous_strides(_read_sizes(index)))
         case ast.Subscript(ast.Attribute(inner, "strides"), index):
             spec, strides = _read_tensor(inner), _read_sizes(index)
             if len(strides) == len(spec.shape):

@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from hotops.tuner.operator import Operator
 
 
+def is_kernel(name: str) -> bool:
+    """Whether a candidate of hotops' own is Triton's work, and not PyTorch's."""
+    return name.startswith("triton")
+
+
 class Task:
     """Raises `NoKernel` for a call that leaves nothing to choose."""
 
@@ -26,7 +31,7 @@ class Task:
         """A user's operator may need its real arguments, such as valid indices. They are only ever copied."""
 
         self.first = next(iter(self.candidates))
-        preference = operator.prefers_pytorch(self.problem)
+        preference = operator.kernel_obstacle(self.problem) or operator.prefers_pytorch(self.problem)
         self.default = operator.baseline if preference else self.first
         self.reason = preference or ("the default rule" if operator.ours else "the default")
 

@@ -16,7 +16,7 @@ from hotops.tuner.limits import Deadline, Limits, OutOfTime
 from hotops.tuner.reference import CannotCheck
 from hotops.tuner.search import Disqualified, Race
 from hotops.tuner.stopwatch import Stopwatch
-from hotops.tuner.task import Task
+from hotops.tuner.task import Task, is_kernel
 
 GRACE_SECONDS = 0.5
 """Past the deadline, to check the leader of a race that was cut short."""
@@ -78,8 +78,8 @@ class Trial:
         return Race(names, watch.measure, self.limits, task.operator.host_times[task.kind] if task.kind else None)
 
     def fault(self, name: str, deadline: Deadline) -> str | None:
-        operator = self.task.operator
-        reference = operator.reference(self.candidates[operator.baseline], self.task.device)
+        task = self.task
+        reference = task.operator.reference(task.problem, self.candidates[task.operator.baseline], task.device)
         return reference.fault(self.candidates[name], self.args, self.grads, deadline, self.limits.bound)
 
     def tune(self, names: Sequence[str], search: str, deadline: Deadline) -> Entry:
@@ -125,7 +125,7 @@ class Trial:
     def _too_close_to_call(self, race: Race) -> list[str]:
         """A launch costs the GPU half a microsecond less in a graph than on a stream, which can decide a short call."""
         close, operator = race.close_under_replay(LAUNCH_GAPS), self.task.operator
-        capturable = self.limits.may_capture and operator.ours and operator.baseline not in close
+        capturable = self.limits.may_capture and operator.ours and all(map(is_kernel, close))
         return close if capturable and len(close) > 1 and race.evidence[close[0]].device.median < SHORT_SECONDS else []
 
     def _warm_up(self, race: Race, watch: Stopwatch, deadline: Deadline) -> None:

@@ -113,7 +113,7 @@ class _UsersOperator(Operator[None]):
         modes = [", training" if each.training else ", eval" for each in self._modules]
         return "", signature.text(rounded=True).replace(", {}", "", 1) + "".join(modes)
 
-    def reference(self, baseline: Candidate, device: torch.device) -> Reference:
+    def reference(self, problem: object, baseline: Candidate, device: torch.device) -> Reference:
         return OwnReference(baseline, baseline, partial(self.sandbox, device))
 
     def on_scratch(self, run: Candidate) -> Candidate:

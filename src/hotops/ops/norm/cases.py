@@ -68,46 +68,48 @@ def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
 _COUNTED = "statistics", "weight", "bias", "batches"
 _SMALL = 3, 16, 5, 7
 
-SUITE = Suite(
-    BATCH_NORM,
-    cases=[
-        _case("plain", (3, 24, 9, 11), relu=False),
-        _case("relu", (3, 24, 9, 11)),
-        _case("residual, two users", (2, 72, 7, 9), cross_compile=True, residual=True, fork=True, present=_COUNTED),
-        _case("residual, no relu", _SMALL, relu=False, residual=True),
-        _case("two users", _SMALL, FP32, fork=True),
-        _case("two users, residual, no relu", _SMALL, FP32, relu=False, residual=True, fork=True),
-        _case("eval", (3, 24, 9, 11), training=False),
-        _case("eval, residual", (2, 20, 7, 9), BF16, cross_compile=True, training=False, residual=True),
-        _case("inference", _SMALL, training=False, residual=True, grads=()),
-        _case("training without gradients", _SMALL, FP32, grads=()),
-        _case("frozen", _SMALL, FP32, training=False, residual=True, fork=True, grads=("input", "residual")),
-        _case("only the residual's gradient", _SMALL, FP32, residual=True, grads=("residual",)),
-        _case("only the parameters' gradients", _SMALL, FP32, grads=("weight", "bias")),
-        _case("constant residual", _SMALL, FP32, residual=True, fork=True, grads=("input", "bias")),
-        _case("no statistics", _SMALL, FP32, present=("weight", "bias")),
-        _case("not affine", _SMALL, FP32, present=("statistics",)),
-        _case("bias alone", _SMALL, FP32, present=("statistics", "bias"), grads=("input",)),
-        _case("weight alone", _SMALL, FP32, present=("statistics", "weight")),
-        _case("narrow parameters", _SMALL, FLOATS[1:], narrow_parameters=True),
-        _case("1 channel", (4, 1, 9, 9), FP32, residual=True),
-        _case("3 channels", (5, 3, 13, 11), BF16, cross_compile=True, residual=True),
-        _case("131 channels", (2, 131, 3, 5), residual=True),
-        _case("one pixel", (6, 16, 1, 1), FP32),
-        _case("one image", (1, 16, 6, 5), FP32),
-        _case("matrix", (37, 12), FP32),
-        _case("volume", (2, 8, 3, 4, 5), FP32, residual=True),
-        _case("many rows", (3, 64, 23, 19), FP32, residual=True),
-        _case("mean far above the spread", (4, 8, 17, 19), FP32, relu=False, alter=lambda x: x + 1e4),
-        _case("outlying first element", (4, 8, 17, 19), relu=False, alter=_outlier_first),
-        _case("constant channels", _SMALL, relu=False, alter=lambda x: x.fill_(4)),
-        _case("NaN", _SMALL, FP32, alter=_one_nan),
-        _case("odd storage offset", _SMALL, alter=_odd_offset),
-        _case("gaps", _SMALL, FP32, alter=lambda x: x[:, 2:14, 1:]),
-    ],
-    workloads=[
-        _case("batch_norm+relu", shape, BF16)
-        for shape in [(256, 256, 56, 56), (256, 512, 28, 28), (256, 256, 14, 14), (256, 2048, 7, 7)]
-    ],
-    traffic=_traffic,
-)
+SUITES = [
+    Suite(
+        BATCH_NORM,
+        cases=[
+            _case("plain", (3, 24, 9, 11), relu=False),
+            _case("relu", (3, 24, 9, 11)),
+            _case("residual, two users", (2, 72, 7, 9), cross_compile=True, residual=True, fork=True, present=_COUNTED),
+            _case("residual, no relu", _SMALL, relu=False, residual=True),
+            _case("two users", _SMALL, FP32, fork=True),
+            _case("two users, residual, no relu", _SMALL, FP32, relu=False, residual=True, fork=True),
+            _case("eval", (3, 24, 9, 11), training=False),
+            _case("eval, residual", (2, 20, 7, 9), BF16, cross_compile=True, training=False, residual=True),
+            _case("inference", _SMALL, training=False, residual=True, grads=()),
+            _case("training without gradients", _SMALL, FP32, grads=()),
+            _case("frozen", _SMALL, FP32, training=False, residual=True, fork=True, grads=("input", "residual")),
+            _case("only the residual's gradient", _SMALL, FP32, residual=True, grads=("residual",)),
+            _case("only the parameters' gradients", _SMALL, FP32, grads=("weight", "bias")),
+            _case("constant residual", _SMALL, FP32, residual=True, fork=True, grads=("input", "bias")),
+            _case("no statistics", _SMALL, FP32, present=("weight", "bias")),
+            _case("not affine", _SMALL, FP32, present=("statistics",)),
+            _case("bias alone", _SMALL, FP32, present=("statistics", "bias"), grads=("input",)),
+            _case("weight alone", _SMALL, FP32, present=("statistics", "weight")),
+            _case("narrow parameters", _SMALL, FLOATS[1:], narrow_parameters=True),
+            _case("1 channel", (4, 1, 9, 9), FP32, residual=True),
+            _case("3 channels", (5, 3, 13, 11), BF16, cross_compile=True, residual=True),
+            _case("131 channels", (2, 131, 3, 5), residual=True),
+            _case("one pixel", (6, 16, 1, 1), FP32),
+            _case("one image", (1, 16, 6, 5), FP32),
+            _case("matrix", (37, 12), FP32),
+            _case("volume", (2, 8, 3, 4, 5), FP32, residual=True),
+            _case("many rows", (3, 64, 23, 19), FP32, residual=True),
+            _case("mean far above the spread", (4, 8, 17, 19), FP32, relu=False, alter=lambda x: x + 1e4),
+            _case("outlying first element", (4, 8, 17, 19), relu=False, alter=_outlier_first),
+            _case("constant channels", _SMALL, relu=False, alter=lambda x: x.fill_(4)),
+            _case("NaN", _SMALL, FP32, alter=_one_nan),
+            _case("odd storage offset", _SMALL, alter=_odd_offset),
+            _case("gaps", _SMALL, FP32, alter=lambda x: x[:, 2:14, 1:]),
+        ],
+        workloads=[
+            _case("batch_norm+relu", shape, BF16)
+            for shape in [(256, 256, 56, 56), (256, 512, 28, 28), (256, 256, 14, 14), (256, 2048, 7, 7)]
+        ],
+        traffic=_traffic,
+    )
+]

@@ -1,154 +1,128 @@
-"""Max pooling's problems, and the launches that solve them."""
+"""The kernel candidates for a problem. Each is a chain of passes, and most have one."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import torch
 
+from hotops.ops.pool import tiles
+from hotops.ops.pool.problem import Layout, Pass, Problem
+from hotops.ops.pool.windows import Axis, merged
 from hotops.runtime import device
 from hotops.runtime.buffers import Buffer
 from hotops.runtime.launch import Launch
-from hotops.runtime.layouts import (
-    Shape,
-    ceil_div,
-    channels_last_strides,
-    elements_per_load,
-    next_power_of_two,
-    vector_width,
-)
+from hotops.runtime.layouts import ceil_div, channels_last_strides, contiguous_strides
 
-MAX_UNROLLED = 5
-"""The longest side of a window, or of a stride, for which a kernel of its own is compiled."""
-WARPS = 4
-COLUMNS = 64
+SEPARABLE_REACH = 9
+"""Where more windows than this cover a pixel, a pass for each axis is the default."""
+MIN_PIECE = 256
+"""The fewest taps worth a window of their own, when a long one is split."""
+BYTES_A_PROGRAM = 1 << 15
 
 
-class Axis(NamedTuple):
-    """The windows along the height or the width."""
+class Stage:
+    """A pass with its buffers and launches. The launches are built when first needed, as that imports Triton."""
 
-    size: int
-    kernel: int
-    stride: int
-    padding: int
-    dilation: int
-    ceil_mode: bool
-
-    @property
-    def windows(self) -> int:
-        room = self.size + 2 * self.padding - self.dilation * (self.kernel - 1) - 1
-        last = ceil_div(room, self.stride) if self.ceil_mode else room // self.stride
-        starts_past_the_image = self.ceil_mode and last * self.stride >= self.size + self.padding
-        return last if starts_past_the_image else last + 1
-
-    @property
-    def has_empty_window(self) -> bool:
-        """Dilation can step over a small image altogether."""
-        starts = range(-self.padding, min(0, self.windows * self.stride - self.padding), self.stride)
-        return any(start % self.dilation >= self.size for start in starts)
-
-
-@dataclass(frozen=True)
-class Problem:
-    batch: int
-    channels: int
-    down: Axis
-    across: Axis
-    strides: Shape
-    """The output's."""
-    dtype: torch.dtype
-    device: torch.device
-    return_indices: bool
-    differentiable: bool
-
-    @property
-    def taps(self) -> int:
-        return self.down.kernel * self.across.kernel
-
-    @property
-    def input_shape(self) -> Shape:
-        return self.batch, self.channels, self.down.size, self.across.size
-
-    @property
-    def output_shape(self) -> Shape:
-        return self.batch, self.channels, self.down.windows, self.across.windows
-
-
-class Plan:
-    """The launches for one problem. They are built when first needed, as that imports Triton."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        down, across = problem.down, problem.across
-        self.input_strides = channels_last_strides(problem.input_shape)
-        self.new_input = Buffer(problem.input_shape, self.input_strides, problem.dtype, problem.device)
-        tap_dtype = torch.uint8 if problem.taps <= 256 else torch.int32
-        self.new_output, self.new_indices, self.new_taps = (
-            Buffer(problem.output_shape, problem.strides, dtype, problem.device)
-            for dtype in (problem.dtype, torch.int64, tap_dtype)
-        )
-        self._unrolled = max(down.kernel, across.kernel, down.stride, across.stride) <= MAX_UNROLLED
+    def __init__(self, job: Pass, unrolled: bool, input: Layout | None = None, output: Layout | None = None) -> None:
+        self.job = job
+        self._tile = tiles.patch if unrolled and tiles.fits_patches(job) else tiles.sweep
+        flat_input, flat_output = _flat(job, job.pixels, job.planar), _flat(job, job.out_pixels, job.out_planar)
+        self.new_input = Buffer(*(input or flat_input), job.dtype, job.device)
+        self.new_output = Buffer(*(output or flat_output), job.out_dtype, job.device)
+        self.new_notes = None if job.fold == "mean" else Buffer(*flat_output, _note_dtype(job), job.device)
 
     @cached_property
     def forward(self) -> Launch:
-        from hotops.ops.pool import kernels
-        from hotops.runtime.jit import constant
+        from hotops.ops.pool import launches
 
-        problem, window = self.problem, self._window()
-        loops = {"UNROLL_H": 1, "UNROLL_W": 1, "STAGES": 6}
-        if self._unrolled:
-            loops = {"UNROLL_H": window["k_h"], "UNROLL_W": window["k_w"], "STAGES": 1}
-            window = {name: constant(value) for name, value in window.items()}
-        pixels = problem.batch * problem.down.windows * problem.across.windows
-        # A second pixel for each lane hides more latency, where the registers allow it.
-        loads = 2 if problem.taps <= 9 and device.facts(problem.device).nvidia else 1
-        return self._launch(kernels.max_forward, pixels, loads, **window, **loops)
+        return launches.forward(self.job, self._tile(self.job, backward=False))
 
     @cached_property
     def backward(self) -> Launch:
-        from hotops.ops.pool import kernels
+        from hotops.ops.pool import launches
 
-        batch, down, across = self.problem.batch, self.problem.down, self.problem.across
-        window = self._window()
-        if not self._unrolled or (down.dilation, across.dilation) != (1, 1):
-            return self._launch(kernels.max_backward_by_pixel, batch * down.size * across.size, **window)
-        del window["d_h"], window["d_w"]
-        cells_down, cells_across = (ceil_div(axis.size + axis.padding, axis.stride) for axis in (down, across))
-        cells = batch * cells_down * cells_across
-        return self._launch(
-            kernels.max_backward_by_cell,
-            cells,
-            cells_down=cells_down,
-            cells_across=cells_across,
-            **window,
-        )
+        return launches.backward(self.job, self._tile(self.job, backward=True))
 
-    def _window(self) -> dict[str, Any]:
-        return {
-            f"{letter}_{suffix}": value
-            for suffix, axis in (("h", self.problem.down), ("w", self.problem.across))
-            for letter, value in zip("kspd", (axis.kernel, axis.stride, axis.padding, axis.dilation), strict=True)
-        }
 
-    def _launch(self, kernel: Any, pixels: int, loads: int = 1, **fixed: Any) -> Launch:
-        problem = self.problem
-        vector = vector_width(problem.channels)
-        columns = min(COLUMNS, next_power_of_two(problem.channels))
-        lanes = WARPS * device.facts(problem.device).lanes
-        per_program = lanes * loads * elements_per_load(problem.channels, problem.dtype) // columns
-        return Launch(
-            kernel,
-            problem.device,
-            (ceil_div(pixels, per_program) * ceil_div(problem.channels, columns),),
-            warps=WARPS,
-            pixels=pixels,
-            height=problem.down.size,
-            width=problem.across.size,
-            out_height=problem.down.windows,
-            out_width=problem.across.windows,
-            vectors=problem.channels // vector,
-            VECTOR=vector,
-            PIXELS=per_program,
-            COLUMNS=columns,
-            **fixed,
-        )
+class Plan:
+    def __init__(self, problem: Problem, jobs: list[Pass], unrolled: bool = True) -> None:
+        self.problem = problem
+        self.stages = [
+            Stage(job, unrolled, problem.input if job is jobs[0] else None, problem.output if job is jobs[-1] else None)
+            for job in jobs
+        ]
+        wanted = problem.windows.return_indices
+        self.new_indices = Buffer(*problem.output, torch.int64, problem.whole.device) if wanted else None
+
+
+def plans(problem: Problem) -> dict[str, Plan]:
+    """By candidate name, the default first."""
+    whole = problem.whole
+    found = {"triton": Plan(problem, [whole])}
+    if tiles.fits_patches(whole):
+        found["triton-loops"] = Plan(problem, [whole], unrolled=False)
+    # Indices, ties and roots do not compose from one pass to the next.
+    if whole.fold not in ("max", "mean") or problem.windows.return_indices:
+        return found
+    if whole.reach > 4 and len(jobs := _separated(whole)) > 1:
+        separable = {"triton-separable": Plan(problem, jobs)}
+        return separable | found if whole.reach > SEPARABLE_REACH else found | separable
+    if jobs := _split(whole):
+        return {"triton-split": Plan(problem, jobs)} | found
+    return found
+
+
+def leaves_the_gpu_idle(job: Pass) -> bool:
+    """Whether the windows are so few and so long that a program for each would not draw the memory's bandwidth."""
+    return _pieces(job) > 1
+
+
+def _pieces(job: Pass) -> int:
+    programs = job.batch * job.out_pixels * (job.channels if job.planar else ceil_div(job.channels, 64))
+    wanted = min(4 * device.facts(job.device).processors, job.elements * job.dtype.itemsize // BYTES_A_PROGRAM)
+    return min(wanted // programs, job.taps // MIN_PIECE)
+
+
+def _separated(whole: Pass) -> list[Pass]:
+    """The innermost axis goes first, so that the first of equal maxima still wins."""
+    steps = []
+    for i, axis in reversed(list(enumerate(whole.axes))):
+        if not axis.is_untouched:
+            before = (Axis.untouched(each.size) for each in whole.axes[:i])
+            after = (Axis.untouched(each.windows) for each in whole.axes[i + 1 :])
+            steps.append(merged([*before, axis, *after]))
+    return _chained(whole, steps)
+
+
+def _split(whole: Pass) -> list[Pass]:
+    """Global pooling as pooling of pieces, and then of their results."""
+    (axis, *others), pieces = whole.axes, _pieces(whole)
+    if others or not axis.is_whole or pieces < 2:
+        return []
+    length = ceil_div(axis.size, pieces * 8) * 8
+    first = Axis.sliding(axis.size, length, length, ceil_mode=True)
+    return _chained(whole, [(first,), (Axis.adapted(first.windows, 1),)])
+
+
+def _chained(whole: Pass, steps: list[tuple[Axis, ...]]) -> list[Pass]:
+    """Sums pass from one to the next in float32, and only the last divides by the fixed divisor."""
+    between = whole.dtype if whole.fold == "max" else torch.float32
+    jobs = [
+        replace(whole, axes=axes, dtype=between, out_dtype=between, out_planar=whole.planar, divisor=1.0)
+        for axes in steps
+    ]
+    jobs[0] = replace(jobs[0], dtype=whole.dtype)
+    jobs[-1] = replace(jobs[-1], out_dtype=whole.out_dtype, out_planar=whole.out_planar, divisor=whole.divisor)
+    return jobs
+
+
+def _flat(job: Pass, pixels: int, planar: bool) -> Layout:
+    shape = job.batch, job.channels, pixels
+    return Layout(shape, contiguous_strides(shape) if planar else channels_last_strides(shape))
+
+
+def _note_dtype(job: Pass) -> torch.dtype:
+    if job.fold == "lp":
+        return torch.float32
+    most = job.taps - 1 if job.fold == "max" else job.taps
+    return next(dtype for dtype in (torch.uint8, torch.int16, torch.int32) if most <= torch.iinfo(dtype).max)

@@ -1,0 +1,172 @@
+"""`cat` and `stack`: the public functions, their autograd, and when they hand over to PyTorch."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotops.ops.cat import rule
+from hotops.ops.cat.plans import Plan
+from hotops.ops.cat.problem import Problem, problem_of
+from hotops.runtime.layouts import fingerprints
+from hotops.runtime.modes import direct_apply
+from hotops.tuner import state
+from hotops.tuner.arguments import Arguments, Candidate
+from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice, Operator
+from hotops.tuner.reference import Reference
+from hotops.tuner.settings import current_backend
+from hotops.tuner.signature import Signature, dtype_name, near
+
+_ORDINARY = Tensor, torch.nn.Parameter
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """`torch.cat`."""
+    return CAT(tensors, dim, out)
+
+
+def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """`torch.stack`."""
+    return STACK(tensors, dim, out)
+
+
+def _run(plan: Plan, tensors: Sequence[Tensor], dim: int, out: Tensor | None) -> Tensor:
+    if out is None:
+        return _apply(plan, *tensors) if plan.problem.differentiable else _fill(plan, tensors, plan.new_output())
+
+    problem = plan.problem
+    memory = out.untyped_storage().data_ptr()
+    if memory and any(each.untyped_storage().data_ptr() == memory for each in tensors):
+        # PyTorch judges which overlaps are errors.
+        return (torch.stack if problem.stacks else torch.cat)(list(tensors), dim, out=out)
+    if out.shape != problem.shape:
+        out.resize_(problem.shape).as_strided_(problem.shape, problem.strides)
+    torch.autograd.graph.increment_version(out)
+    return _fill(plan, tensors, out)
+
+
+def _fill(plan: Plan, tensors: Sequence[Tensor], out: Tensor) -> Tensor:
+    if plan.conversions:
+        tensors = list(tensors)
+        for position, new in plan.conversions:
+            converted = new()
+            tensors[position] = converted.copy_(tensors[position].reshape(converted.shape))
+    for step in plan.steps:
+        step(tensors, out)
+    return out
+
+
+class _Join(torch.autograd.Function):
+    """Backward only takes views, so it can be differentiated again as it is."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, *tensors: Tensor) -> Tensor:
+        ctx.problem = plan.problem
+        ctx.set_materialize_grads(False)
+        return _fill(plan, tensors, plan.new_output())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        problem = ctx.problem
+        if grad is None:
+            return (None,) * (1 + len(problem.lengths))
+        if problem.stacks:
+            parts = grad.unbind(problem.dim)
+        else:
+            parts = grad.split_with_sizes([length or 0 for length in problem.lengths], problem.dim)
+        if None in problem.lengths or grad.is_complex():
+            parts = tuple(map(_as_its_input, parts, problem.lengths, problem.dtypes))
+        return None, *parts
+
+
+def _as_its_input(grad: Tensor, length: int | None, dtype: torch.dtype) -> Tensor:
+    grad = grad if dtype.is_complex else grad.real
+    return grad.reshape(0) if length is None else grad
+
+
+_apply = direct_apply(_Join)
+
+
+class _JoinOperator(Operator[Problem]):
+    def __init__(self, stock: Candidate) -> None:
+        self.name, self._stock = stock.__name__, stock
+        super().__init__()
+        self._at_once = Choice(PYTORCH, "the inputs are too small or too many to repay Python", self.stock, "auto")
+        self._handed_over: dict[Hashable, Choice] = {}
+
+    def stock(self, *args: Any) -> Any:
+        return self._stock(args[0], args[1]) if args[2] is None else self._stock(args[0], args[1], out=args[2])
+
+    def choose(self, args: tuple[Any, ...]) -> Choice:
+        """A key costs a microsecond an input, twice PyTorch's whole call. So a glance at the ends comes first.
+
+        A glance can mislead, but only ever towards PyTorch, which is right for any call.
+        """
+        tensors, glance = args[0], None
+        try:
+            first, last = tensors[0], tensors[-1]
+            if type(first) in _ORDINARY and type(last) in _ORDINARY and current_backend() == "auto":
+                sizes = first.nbytes, last.nbytes
+                if sizes[0] + sizes[1] < rule.MIN_BYTES or len(tensors) > rule.MAX_INPUTS:
+                    return self._at_once
+                glance = sizes, first.stride(), last.stride(), first.requires_grad, len(tensors), args[1]
+                if (choice := self._handed_over.get(glance)) and choice.epoch == state.epoch:
+                    return choice
+        except (LookupError, RuntimeError, TypeError):
+            glance = None
+        choice = super().choose(args)
+        if glance and choice.run == self.stock:
+            if len(self._handed_over) >= MAX_CHOICES:
+                self._handed_over.clear()
+            self._handed_over[glance] = choice
+        return choice
+
+    def key(self, *args: Any) -> tuple[Any, ...]:
+        tensors, dim, out = args
+        lazy = [each.is_conj() or each.is_neg() for each in tensors]
+        target = (
+            None
+            if out is None
+            else (out.is_conj(), out.is_neg(), out.is_inference(), torch.is_inference_mode_enabled())
+        )
+        return fingerprints(*tensors, out), type(tensors), type(dim), dim, True in lazy, target, torch.is_grad_enabled()
+
+    def problem(self, *args: Any) -> Problem:
+        tensors, dim, out = args
+        return problem_of(tensors, dim, out, stacks=self._stock is torch.stack)
+
+    def candidates(self, problem: Problem) -> dict[str, Candidate]:
+        return {"triton": partial(_run, Plan(problem)), PYTORCH: self.stock}
+
+    def prefers_pytorch(self, problem: Problem) -> str | None:
+        return rule.reason_to_hand_over(Plan(problem))
+
+    def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
+        plan = Plan(problem)
+        dtypes = " and ".join(sorted({dtype_name(dtype) for dtype in (*problem.dtypes, problem.dtype)}))
+        kind = [f"~{near(len(problem.lengths))} inputs", f"axis {problem.dim} of {len(problem.shape)}", dtypes]
+        kind += [rule.layout(plan), f"{rule.alignment(plan)}-byte aligned", "out" * problem.has_out]
+        kind += ["grad" * problem.differentiable]
+        rows = plan.matrix.rows if plan.matrix else 1
+        return ", ".join(filter(None, kind)), f"~{near(rows)} rows of ~{near(problem.nbytes // rows)} bytes"
+
+    def made_realistic(self, args: Arguments) -> Arguments:
+        for seed, each in enumerate(args[0]):
+            if not (each.is_floating_point() or each.is_complex()) and 0 not in each.stride():
+                noise = torch.rand(
+                    each.shape, generator=torch.Generator(each.device).manual_seed(seed), device=each.device
+                )
+                each.copy_(noise > 0.5 if each.dtype is torch.bool else noise * 100)
+        return args
+
+    def reference(self, problem: Problem, baseline: Candidate, device: torch.device) -> Reference:
+        axis = int(problem.dim == 0)
+        is_shared = (
+            not (problem.has_out or None in problem.lengths or (problem.stacks and axis)) and len(problem.shape) > 1
+        )
+        return Reference(self.stock, baseline, axis=axis if is_shared else None)
+
+
+CAT, STACK = _JoinOperator(torch.cat), _JoinOperator(torch.stack)

@@ -1,0 +1,149 @@
+"""The launches of a plan, each of which fills part of the output. Importing this imports Triton."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from hotops.ops.cat import kernels
+from hotops.ops.cat.plans import Block, Matrix
+from hotops.ops.cat.problem import Piece, Problem
+from hotops.runtime import device
+from hotops.runtime.launch import Launch, hidden
+from hotops.runtime.layouts import ceil_div, next_power_of_two
+from hotops.tuner.signature import dtype_name
+
+WARPS = 4
+WIDEST = 16
+"""Bytes in one access."""
+BYTES_A_THREAD = 64
+MAX_WORDS_A_THREAD = 16
+STORE_CAP = 16
+TILE_WIDTHS = 64, 16
+"""In accesses. There are few, as each is a compilation."""
+MAX_WASTE = 1.25
+
+
+class Join:
+    """Neighbouring inputs of one dtype, in one launch."""
+
+    def __init__(self, problem: Problem, matrix: Matrix, blocks: Sequence[Block], dtype: torch.dtype) -> None:
+        self._problem, self._matrix, self._dtype = problem, matrix, dtype
+        self._first, self._width = blocks[0].start, sum(block.width for block in blocks)
+        # The last input fills the spare slots, so that few counts of them are ever compiled.
+        slots = max(2, next_power_of_two(len(blocks)))
+        self._blocks = [*blocks, *[blocks[-1]] * (slots - len(blocks))]
+        self._spare = slots - len(blocks)
+        self._positions = [block.position for block in blocks]
+        self._biases = hidden((self._first - block.start) * dtype.itemsize for block in blocks)
+        (self._out_bias,) = hidden([self._first * problem.dtype.itemsize])
+        self._launches: dict[int, Launch] = {}
+
+    def __call__(self, tensors: Sequence[Tensor], out: Tensor) -> None:
+        addresses = [tensors[position].data_ptr() for position in self._positions]
+        target = out.data_ptr()
+        misalignment = reduce(or_, addresses, target) % WIDEST
+        if (launch := self._launches.get(misalignment)) is None:
+            launch = self._launches[misalignment] = self._launch(math.gcd(misalignment, WIDEST))
+        origins = [2 * address + bias for address, bias in zip(addresses, self._biases, strict=True)]  # still hidden
+        launch((), (2 * target + self._out_bias, *origins, *origins[-1:] * self._spare))
+
+    def _launch(self, alignment: int) -> Launch:
+        problem, (rows, _, out_pitch), size = self._problem, self._matrix, self._dtype.itemsize
+        bounds = math.gcd(self._first, self._width, out_pitch)
+        common = math.gcd(bounds, *(each for block in self._blocks for each in (block.start, block.pitch)))
+        access = math.gcd(common * size, alignment)
+        source, target = _word_types(self._dtype, problem.dtype, access)
+        word, out_word = source.primitive_bitwidth // 8, target.primitive_bitwidth // 8
+
+        def words(elements: int) -> int:
+            return elements * size // word
+
+        out_vector = math.gcd(
+            words(bounds), max(access // word, STORE_CAP // out_word, 1), max(1, alignment // out_word)
+        )
+        vector = min(access // word, out_vector)
+        threads = WARPS * device.facts(problem.device).lanes
+        tile = threads * min(BYTES_A_THREAD // out_word, MAX_WORDS_A_THREAD * vector)
+        width = words(self._width)
+        columns = _tile_width(rows, width, out_vector, tile)
+        across = ceil_div(width, columns)
+        pitches = [words(block.pitch) for block in self._blocks]
+        return Launch(
+            kernels.join_columns, problem.device, (ceil_div(rows, tile // columns) * across,), warps=WARPS,
+            starts=hidden(words(block.start - self._first) for block in self._blocks), pitches=hidden(pitches),
+            rows=rows, across=across,
+            width=width // out_vector, out_pitch=words(out_pitch) // out_vector,
+            SOURCE=source, TARGET=target, INDEX=tl.int32 if max(width + tile, *pitches) < 2**31 else tl.int64,
+            VECTOR=vector, OUT_VECTOR=out_vector, ROWS=tile // columns, COLUMNS=columns,
+        )  # fmt: skip
+
+
+def _tile_width(rows: int, width: int, vector: int, tile: int) -> int:
+    """The whole of a narrow row, or else the widest that leaves few lanes idle."""
+    if width <= TILE_WIDTHS[0] * vector:
+        return next_power_of_two(width)
+
+    def waste(columns: int) -> float:
+        return ceil_div(width, columns) * ceil_div(rows, tile // columns) * tile / (rows * width)
+
+    choices = [tile, *(accesses * vector for accesses in TILE_WIDTHS if accesses * vector < tile)]
+    least = min(map(waste, choices))
+    return next(columns for columns in choices if waste(columns) <= MAX_WASTE * least)
+
+
+class Strided:
+    """One input that is no block of columns."""
+
+    def __init__(self, problem: Problem, piece: Piece) -> None:
+        source, target = _word_types(piece.dtype, problem.dtype, piece.dtype.itemsize)
+        words = ceil_div(piece.dtype.itemsize, 8)
+        steps = [(words, 1, 1)] + [
+            (size, stride * words, out_stride * words)
+            for size, stride, out_stride in zip(piece.shape, piece.strides, problem.strides, strict=True)
+        ]
+        axes = _merged(sorted((axis for axis in steps if axis[0] > 1), key=lambda axis: axis[2]))
+        axes += [(1, 0, 0)] * (2 - len(axes))
+        # The second axis is the input's densest, unless the first already is.
+        densest = min(range(len(axes)), key=lambda i: axes[i][1] or math.inf)
+        axes.insert(1, axes.pop(densest or 1))
+        sizes, own, outs = zip(*axes, strict=True)
+
+        columns = next((each for each in (4, 32) if sizes[0] <= each), 32 if sizes[1] > 4 else 256)
+        rows = 1024 // columns
+        programs = ceil_div(sizes[0], columns) * ceil_div(sizes[1], rows) * math.prod(sizes[2:])
+        self._position, self._first = (
+            piece.position,
+            piece.start * problem.strides[problem.dim] * problem.dtype.itemsize,
+        )
+        self._launch = Launch(
+            kernels.copy_strided, problem.device, (programs,), warps=WARPS,
+            sizes=hidden(sizes), steps=hidden(own), out_steps=hidden(outs),
+            SOURCE=source, TARGET=target, ADJACENT=own.index(1) if 1 in own[:2] else -1, OUT_ADJACENT=outs[0] == 1,
+            ROWS=rows, COLUMNS=columns,
+        )  # fmt: skip
+
+    def __call__(self, tensors: Sequence[Tensor], out: Tensor) -> None:
+        self._launch((), hidden((tensors[self._position].data_ptr(), out.data_ptr() + self._first)))
+
+
+def _merged(axes: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """Joins neighbours, innermost first, along which both tensors step evenly."""
+    found = axes[:1]
+    for size, stride, out_stride in axes[1:]:
+        inner, *steps = found[-1]
+        if [stride, out_stride] == [inner * step for step in steps]:
+            found[-1] = inner * size, steps[0], steps[1]
+        else:
+            found.append((size, stride, out_stride))
+    return found
+
+
+def _word_types(source: torch.dtype, target: torch.dtype, alignment: int) -> tuple[tl.dtype, ...]:
+    if source == target:
+        return (getattr(tl, f"int{8 * min(alignment, 8)}"),) * 2
+    return tuple(tl.uint8 if each is torch.bool else getattr(tl, dtype_name(each)) for each in (source, target))
