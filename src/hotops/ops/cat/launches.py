@@ -21,8 +21,6 @@ WARPS = 4
 WIDEST = 16
 """Bytes in one access."""
 BYTES_A_THREAD = 64
-MAX_WORDS_A_THREAD = 16
-STORE_CAP = 16
 TILE_WIDTHS = 64, 16
 """In accesses. There are few, as each is a compilation."""
 MAX_WASTE = 1.25
@@ -64,11 +62,11 @@ class Join:
             return elements * size // word
 
         out_vector = math.gcd(
-            words(bounds), max(access // word, STORE_CAP // out_word, 1), max(1, alignment // out_word)
+            words(bounds), max(1, alignment // out_word)
         )
         vector = min(access // word, out_vector)
         threads = WARPS * device.facts(problem.device).lanes
-        tile = threads * min(BYTES_A_THREAD // out_word, MAX_WORDS_A_THREAD * vector)
+        tile = threads * min(BYTES_A_THREAD // out_word, 32)
         width = words(self._width)
         columns = _tile_width(rows, width, out_vector, tile)
         across = ceil_div(width, columns)

@@ -83,6 +83,8 @@ def problem_of(tensors: Any, dim: Any, out: Any, stacks: bool) -> Problem:
         if out.shape == shape:
             strides = out.stride()
             require(layouts.is_free_of_overlap(out), "out's elements may overlap")
+        elif stacks and dim < rank - 1:
+            strides = layouts.contiguous_strides(shape)
         dtype = out.dtype
     pieces = tuple(
         Piece(i, starts[i], tuple(shape), strides, tensors[i].dtype)

@@ -16,7 +16,7 @@ MAX_WHOLE_POWER = 6
 def forward(job: Pass, tile: Patch | Sweep) -> Launch:
     if isinstance(tile, Patch):
         return _patches(patches.patch_forward, job, tile, [axis.windows for axis in _three(job)])
-    return _loops(loops.loop_forward, job, tile, job.batch * job.out_pixels, TAPS=tile.taps)
+    return _loops(loops.loop_forward, job, tile, job.batch * job.out_pixels, TAPS=tile.taps, UNROLL=tile.unroll)
 
 
 def backward(job: Pass, tile: Patch | Sweep) -> Launch:

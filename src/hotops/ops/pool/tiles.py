@@ -1,4 +1,8 @@
-"""How much work a lane and a program get."""
+"""How much work a lane and a program get. The constants come from a search on an H200.
+
+Index arithmetic costs a thread about as much as moving 16 bytes, so each should move several times that. Against this
+stand its registers, the time to compile it, and the number of threads left to keep the memory busy.
+"""
 
 import math
 from typing import NamedTuple
@@ -6,11 +10,15 @@ from typing import NamedTuple
 from hotops.ops.pool.problem import Pass
 from hotops.ops.support import MAX_PIXELS
 from hotops.runtime import device
-from hotops.runtime.layouts import elements_per_load, next_power_of_two
+from hotops.runtime.layouts import ceil_div, elements_per_load, next_power_of_two
 
 WARPS = 4
 MAX_PATCH_TAPS = 27
 MAX_PATCH_SIDE = 16
+MAX_UNROLLED = 200
+"""Pairs of a window and a tap, in one lane's patch."""
+THREADS_A_PROCESSOR = 512
+"""That a reduction wants, to keep enough loads in flight."""
 
 
 class Patch(NamedTuple):
@@ -23,7 +31,10 @@ class Patch(NamedTuple):
 
 
 class Sweep(NamedTuple):
+    """A tile of the kernels that loop."""
+
     taps: int
+    unroll: int
     run: int
     pixels: int
     columns: int
@@ -33,40 +44,106 @@ class Sweep(NamedTuple):
 def fits_patches(job: Pass) -> bool:
     """Whether the window is regular, and small enough to compile a kernel for."""
     regular = all(axis.dilation == 1 and not axis.adaptive for axis in job.axes)
-    longest = max(max(axis.kernel, axis.stride) for axis in job.axes)
-    largest = math.prod(max(axis.kernel, axis.stride) for axis in job.axes)
+    sides = [max(axis.kernel, axis.stride) for axis in job.axes]
+    small = max(sides) <= MAX_PATCH_SIDE and math.prod(sides) <= MAX_PATCH_TAPS
     # A window as large as the image would compile again for each size.
     follows_the_image = job.axes[-1].windows == 1
-    lanes = job.batch * job.channels * max(job.pixels, job.out_pixels) // 4
-    small = longest <= MAX_PATCH_SIDE and largest <= MAX_PATCH_TAPS and (not job.planar or lanes <= MAX_PIXELS)
-    return job.fold != "amax" and regular and small and not follows_the_image
+    planes = job.batch * (job.channels if job.planar else 1)
+    countable = planes * max(job.pixels // job.axes[-1].stride + 1, job.out_pixels) * 2 <= MAX_PIXELS
+    return job.fold != "amax" and regular and small and countable and not follows_the_image
 
 
-def patch(
-    job: Pass, backward: bool, down: int = 2, across: int = 1, share: int = 0, warps: int = 4, columns: int = 64
-) -> Patch:
-    threads = warps * device.facts(job.device).lanes
-    width = job.axes[-1]
-    if len(job.axes) == 1:
-        down = 1
+def patch(job: Pass, backward: bool) -> Patch:
+    threads = WARPS * device.facts(job.device).lanes
     if job.planar:
-        run = math.gcd(width.size, 16 // job.dtype.itemsize, across * width.stride)
-        return Patch(down, across, run, threads, 1, warps)
-    columns = min(columns, next_power_of_two(job.channels))
-    share = share or elements_per_load(job.channels, job.dtype)
-    return Patch(down, across, 1, threads * share // columns, columns, warps)
+        return Patch(*_planar_patch(job, backward), threads, 1)
+
+    down, across, share = 1, 1, elements_per_load(job.channels, job.dtype)
+    if job.reach > 1:
+        slides = job.axes[-1].stride == 1
+        # A maximum's forward holds a tap beside each value, which leaves room for one column only.
+        down, across = 4 if slides else 2, 2 if backward or job.fold != "max" else 1
+        share = 4 if slides or across > 1 or job.taps > 9 else share
+    down, across = _bounded(job, down, across) if len(job.axes) > 1 else (1, down)
+    columns = _columns(job.channels, most=128)
+    return Patch(down, across, 1, threads * share // columns, columns)
 
 
-def longest_run(job: Pass) -> int:
+def _planar_patch(job: Pass, backward: bool) -> tuple[int, int, int]:
+    """As wide as the longest aligned run, and tall enough to share rows or to repay its index arithmetic."""
     width = job.axes[-1]
-    if not job.planar or width.dilation > 1 or any(axis.adaptive for axis in job.axes):
+    run = math.gcd(width.size, 16 // job.dtype.itemsize)
+    while (across := run // math.gcd(run, width.stride)) * job.taps > MAX_UNROLLED // 2 or across * width.stride > 24:
+        run //= 2
+    if len(job.axes) == 1:
+        return 1, max(across, 4 // next_power_of_two(width.stride)), run
+
+    height, columns = job.axes[-2], across * width.stride
+    if columns == 1:  # a lone column: of two heights, the one that overhangs the image less
+        down = min(8, 7, key=lambda rows: ceil_div(height.windows, rows) * rows)
+    elif job.reach > 1:
+        down = max(1, 4 // height.stride) if backward and columns > 2 else 4
+    else:
+        down = min(4, max(1, 16 // (columns * height.stride)))
+    return _bounded(job, down, across)[0], across, run
+
+
+def _bounded(job: Pass, down: int, across: int) -> tuple[int, int]:
+    cell = max(job.taps, math.prod(axis.stride for axis in job.axes))
+    most = MAX_UNROLLED if job.planar else MAX_UNROLLED // 2
+    while down > 1 and down * across * cell > most:
+        down //= 2
+    return down, across
+
+
+def sweep(job: Pass, backward: bool) -> Sweep:
+    facts, run = device.facts(job.device), _longest_run(job)
+    threads = WARPS * facts.lanes
+    if backward:
+        return _backward_sweep(job, threads, run)
+
+    wanted = facts.processors * THREADS_A_PROCESSOR
+    if job.planar:
+        runs, outputs = job.taps // run, job.batch * job.channels * job.out_pixels
+        # Neighbouring threads read neighbouring memory, so they lie along a window's rows.
+        if job.out_pixels == 1:
+            taps = _side_by_side(runs, max(facts.lanes, wanted // outputs), threads)
+            return Sweep(taps, 4, run, 1, max(1, 4 // run) * threads // taps)
+        columns = min(max(1, 16 // run), next_power_of_two(job.channels))
+        taps = _side_by_side(runs, max(min(job.axes[-1].kernel // run, 16), wanted * columns // outputs), threads)
+        return Sweep(taps, 2, run, threads // taps, columns)
+
+    share, columns = elements_per_load(job.channels, job.dtype), _columns(job.channels, most=256)
+    taps = _side_by_side(job.taps, wanted * share // (job.batch * job.out_pixels * job.channels), threads)
+    columns = min(columns, max(32, threads * share // taps))
+    taps = min(taps, threads * share // columns)
+    return Sweep(taps, 4, 1, threads * share // (taps * columns), columns)
+
+
+def _backward_sweep(job: Pass, threads: int, run: int) -> Sweep:
+    loads = 2 if job.fold == "mean" else 1
+    if job.planar:
+        return Sweep(1, 1, run, threads, min(max(2, 8 * loads // run), next_power_of_two(job.channels)))
+    run, columns = min(run, 2 * loads), _columns(job.channels, most=256)
+    return Sweep(1, 1, run, threads * elements_per_load(job.channels, job.dtype) * 2 * loads // (columns * run), columns)
+
+
+def _side_by_side(taps: int, wanted: int, threads: int) -> int:
+    """How many lanes share a window: a power of two, so that few kernels compile, that leaves each a few taps."""
+    return min(next_power_of_two(max(1, wanted)), next_power_of_two(ceil_div(taps, 8)), threads)
+
+
+def _longest_run(job: Pass) -> int:
+    """How many neighbouring pixels always lie in the same windows."""
+    width = job.axes[-1]
+    if width.dilation > 1 or any(axis.adaptive for axis in job.axes):
         return 1
     return math.gcd(width.size, width.kernel, width.stride, width.padding, 16 // job.dtype.itemsize)
 
 
-def sweep(job: Pass, backward: bool) -> Sweep:
-    run = longest_run(job)
-    if job.planar:
-        return Sweep(1 if backward else 8, run, 128 if backward else 16, 4)
-    columns = min(64, next_power_of_two(job.channels))
-    return Sweep(1 if backward else 4, 1, 1024 // columns, columns)
+def _columns(channels: int, most: int) -> int:
+    """The widest tile that the channels nearly fill."""
+    columns = min(most, next_power_of_two(channels))
+    while columns > 32 and ceil_div(channels, columns) * columns > 1.2 * channels:
+        columns //= 2
+    return columns

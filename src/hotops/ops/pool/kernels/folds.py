@@ -5,6 +5,12 @@ import triton.language as tl
 
 
 @triton.jit
+def beats(value: tl.tensor, best: tl.tensor) -> tl.tensor:
+    """The first of equals wins, but the last NaN."""
+    return (value > best) | (value != value)
+
+
+@triton.jit
 def covered(start: tl.tensor, taps: int, size: int, margin: int) -> tl.tensor:
     """How many of a window's taps a mean counts along one axis. At least one, for windows that do not exist."""
     return tl.maximum(tl.minimum(start + taps, size + margin) - tl.maximum(start, -margin), 1)

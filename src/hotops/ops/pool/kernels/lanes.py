@@ -74,17 +74,19 @@ def load_row(
 
 @triton.jit
 def store_row(
-    row: Pointer, step: int, column: tl.tensor, width: int, exists: tl.tensor, values: tl.tuple, RUN: tl.constexpr
+    row: Pointer, step: int, column: tl.tensor, width: int, exists: tl.tensor, values: tl.tuple, PLANAR: tl.constexpr
 ) -> None:
-    first = row + column * step
-    for at in tl.static_range(0, len(values), RUN):
-        run: tl.tuple = ()
-        for i in tl.static_range(RUN):
-            run += (values[at + i].to(row.dtype.element_ty),)
+    """A planar row goes in pieces of up to 8, aligned or not: Triton then spreads a narrow store's lanes along it."""
+    PIECE: tl.constexpr = min(len(values) & -len(values), 8) if PLANAR else 1
+    for at in tl.static_range(0, len(values), PIECE):
+        piece: tl.tuple = ()
+        for i in tl.static_range(PIECE):
+            piece += (values[at + i].to(row.dtype.element_ty),)
         for level in tl.static_range(1, 4):
-            if RUN >> level:
+            if PIECE >> level:
                 pairs: tl.tuple = ()
-                for i in tl.static_range(RUN >> level):
-                    pairs += (tl.join(run[i], run[i + (RUN >> level)]).reshape(column.shape[0], 1 << level),)
-                run = pairs
-        tl.store(first + at * step + tl.arange(0, RUN)[None, :], run[0], exists & (column + at < width))
+                for i in tl.static_range(PIECE >> level):
+                    pairs += (tl.join(piece[i], piece[i + (PIECE >> level)]).reshape(column.shape[0], 1 << level),)
+                piece = pairs
+        columns = column + at + tl.arange(0, PIECE)[None, :]
+        tl.store(row + columns * step, piece[0], exists & (columns < width))

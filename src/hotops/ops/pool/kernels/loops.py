@@ -10,7 +10,7 @@ axis for each, Triton would choose which of them neighbouring threads share, and
 import triton
 import triton.language as tl
 
-from hotops.ops.pool.kernels.folds import covered, divided, norm_and_slope, raised, through_power
+from hotops.ops.pool.kernels.folds import beats, covered, divided, norm_and_slope, raised, through_power
 from hotops.ops.pool.kernels.lanes import corner, plane, unravel, within
 from hotops.runtime.jit import Pointer, kernel, quotient, revealed
 
@@ -25,7 +25,8 @@ def loop_forward(
     divisor: float, power: float,
     FOLD: tl.constexpr, WHOLE: tl.constexpr, COUNTED: tl.constexpr, COUNT_PADDING: tl.constexpr,
     ADAPTIVE: tl.constexpr, DILATED: tl.constexpr, PLANAR: tl.constexpr, OUT_PLANAR: tl.constexpr,
-    TAPS: tl.constexpr, RUN: tl.constexpr, VECTOR: tl.constexpr, PIXELS: tl.constexpr, COLUMNS: tl.constexpr,
+    TAPS: tl.constexpr, UNROLL: tl.constexpr,
+    RUN: tl.constexpr, VECTOR: tl.constexpr, PIXELS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`TAPS` lanes go through a window side by side, and pool their results at the end."""
     channels = vectors * VECTOR
@@ -38,22 +39,25 @@ def loop_forward(
     run = tl.arange(0, RUN)[None, :]
     result = tl.full((lane.shape[0], RUN), NOTHING, tl.float32)
     note = tl.full(result.shape, 0, tl.int32)
-    for first in range(0, D[KERNEL] * H[KERNEL] * W[KERNEL], TAPS):
-        t, i, j = _steps(first + side, depth, height, H, W)
-        z, h, w = front + t * D[DILATION], top + i * H[DILATION], left + j * W[DILATION]
-        exists = inside & (t < deep) & (i < tall) & (j < wide)
-        exists &= within(z, D[SIZE]) & within(h, H[SIZE]) & within(w, W[SIZE])
-        value = tl.load(source + ((z * H[SIZE] + h) * W[SIZE] + w) * RUN * step + run, exists, NOTHING).to(tl.float32)
-        if FOLD == "mean":
-            result += value
-        elif FOLD == "lp":
-            result += tl.where(exists, raised(value, power, WHOLE), 0.0)
-        else:
-            if FOLD == "max":
-                note = tl.where((value > result) | (value != value), (first + side) * RUN + run, note)
+    for first in range(0, D[KERNEL] * H[KERNEL] * W[KERNEL], TAPS * UNROLL):
+        for turn in tl.static_range(UNROLL):
+            tap = first + turn * TAPS + side
+            t, i, j = _steps(tap, depth, height, H, W)
+            z, h, w = front + t * D[DILATION], top + i * H[DILATION], left + j * W[DILATION]
+            exists = inside & (t < deep) & (i < tall) & (j < wide)
+            exists &= within(z, D[SIZE]) & within(h, H[SIZE]) & within(w, W[SIZE])
+            place = ((z * H[SIZE] + h) * W[SIZE] + w) * RUN
+            value = tl.load(source + place * step + run, exists, NOTHING).to(tl.float32)
+            if FOLD == "mean":
+                result += value
+            elif FOLD == "lp":
+                result += tl.where(exists, raised(value, power, WHOLE), 0.0)
             else:
-                note = tl.where(value > result, 1, note + (exists & (value == result)))
-            result = tl.maximum(value, result, tl.PropagateNan.ALL)
+                if FOLD == "max":
+                    note = tl.where(beats(value, result), tap * RUN + run, note)
+                else:
+                    note = tl.where(value > result, 1, note + (exists & (value == result)))
+                result = tl.maximum(value, result, tl.PropagateNan.ALL)
 
     # From here on a row is an output.
     SIDES: tl.constexpr = 1 if PLANAR else 0
@@ -124,7 +128,7 @@ def loop_backward(
     run = tl.arange(0, RUN)[None, :]
     image, z, h, w = unravel(lane, D[SIZE], H[SIZE], W[SIZE])
     own, step = plane(0, image, c, D[SIZE] * H[SIZE] * W[SIZE] * RUN, channels, PLANAR)
-    own += ((z * H[SIZE] + h) * W[SIZE] + w) * RUN * step + run
+    own += ((z * H[SIZE] + h) * W[SIZE] + w) * RUN * step + run * step
     if x is not None:
         value = tl.load(x + own, inside).to(tl.float32)
 

@@ -7,7 +7,7 @@ loop unrolls and a patch lives in registers, as a tuple. A planar tensor is take
 import triton
 import triton.language as tl
 
-from hotops.ops.pool.kernels.folds import covered, divided, norm_and_slope, raised, through_power
+from hotops.ops.pool.kernels.folds import beats, covered, divided, norm_and_slope, raised, through_power
 from hotops.ops.pool.kernels.lanes import corner, load_row, plane, store_row, unravel, within
 from hotops.runtime.jit import Pointer, kernel, quotient
 
@@ -80,11 +80,11 @@ def patch_forward(
 
         at = offset + (out_d * out_height + out_h + a) * out_width * step
         exists = inside & (out_h + a < out_height)
-        store_row(y + at, step, out_w, out_width, exists, outputs, OUT_RUN)
+        store_row(y + at, step, out_w, out_width, exists, outputs, PLANAR)
         if notes is not None:
-            store_row(notes + at, step, out_w, out_width, exists, noted, min(OUT_RUN, 4) if FOLD == "lp" else OUT_RUN)
+            store_row(notes + at, step, out_w, out_width, exists, noted, PLANAR)
         if indices is not None:
-            store_row(indices + at, step, out_w, out_width, exists, places, min(OUT_RUN, 2))
+            store_row(indices + at, step, out_w, out_width, exists, places, PLANAR)
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def _slide(
             for i in tl.static_range(1, k):
                 value = values[line + i]
                 if FOLD == "max":
-                    wins = (value > best) | (value != value)  # the first of equals, but the last NaN
+                    wins = beats(value, best)
                     winner = tl.where(wins, i if taps is None else i * TAP_STEP + taps[line + i], winner)
                     # Unlike a select on `wins`, this compiles to one instruction for two 16-bit values.
                     best = tl.maximum(value, best, tl.PropagateNan.ALL)
@@ -201,7 +201,7 @@ def patch_backward(
                             if j + s_w >= k_w:
                                 total += line
             totals += (through_power(total, inputs[b], power, WHOLE) if x is not None else total,)
-        store_row(x_grad + at, step, out_w * s_w, width, exists, totals, RUN)
+        store_row(x_grad + at, step, out_w * s_w, width, exists, totals, PLANAR)
 
 
 @triton.jit
