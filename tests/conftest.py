@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
 os.environ.pop("HOTOPS_BACKEND", None)
 
 import hotops
+from hotops.runtime import device
 from hotops.runtime.buffers import Buffer
 from hotops.runtime.launch import Launch
 from hotops.tuner import log, results, state
@@ -63,3 +64,12 @@ def launches(monkeypatch):
 def triton_backend():
     with hotops.backend("triton"):
         yield
+
+
+@pytest.fixture
+def h200(monkeypatch):
+    """Rules choose as they would there, with nothing shipped. No kernel may run."""
+    monkeypatch.setattr(device, "facts", lambda _: device.Facts(processors=132, nvidia=True))
+    monkeypatch.setattr(device, "interpreting", lambda: False)
+    monkeypatch.setattr(device, "obstacle", lambda _: None)
+    monkeypatch.setattr("hotops.tuner.choosing.best_known", lambda _: None)

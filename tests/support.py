@@ -60,8 +60,8 @@ class Net(nn.Module):
         return self.block(self.stem(x)) * gain
 
 
-NET_FORWARD = ["max_forward", "forward_by_columns", "forward_by_columns"]
-NET_BACKWARD = ["backward_by_columns", "backward_by_columns", "max_backward_by_cell"]
+NET_FORWARD = ["patch_forward", "forward_by_columns", "forward_by_columns"]
+NET_BACKWARD = ["backward_by_columns", "backward_by_columns", "patch_backward"]
 
 
 def twins(model):

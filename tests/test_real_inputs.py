@@ -43,7 +43,7 @@ def test_a_pretrained_resnet_gives_the_same_top_five(launches):
         for name, top in zip(names, found.indices.tolist(), strict=True)
         if name in PHOTOGRAPHS
     )
-    assert (launches.count("normalize_by_running"), launches.count("max_forward")) == (20, 1)
+    assert (launches.count("normalize_by_running"), launches.count("patch_forward")) == (20, 1)
 
 
 def small_resnet():
@@ -86,4 +86,4 @@ def test_a_small_resnet_learns_digits_as_well_as_stock(launches):
     print("stock", *(f"{each:.1%}" for each in stock), "hotops", *(f"{each:.1%}" for each in ours))
     assert min(stock) > 0.9
     assert abs(statistics.mean(ours) - statistics.mean(stock)) <= max(stock) - min(stock)
-    assert {"partial_gradient_sums", "backward_by_columns", "max_backward_by_cell"} <= set(launches)
+    assert {"partial_gradient_sums", "backward_by_columns", "patch_backward"} <= set(launches)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hotops.cli import main as cli
-from hotops.ops.pool.function import MAX_POOL2D
+from hotops.ops.pool.operators import MAX_POOL2D
 from hotops.ops.suites import suites
 from hotops.report import model_bench, operator_bench
 from tests.support import DEVICE, NET_BACKWARD, python
@@ -35,7 +35,7 @@ def test_bench_an_operator(hotops, launches, triton_backend):
     status, out, _ = hotops("bench", "--ops", "max_pool2d")
     assert status == 0
     assert all(words in out for words in ("floor", "backward alone", "match float64"))
-    assert "max_backward_by_cell" in launches
+    assert "patch_backward" in launches
 
 
 @pytest.mark.parametrize("args", [NET, ("--ops", "max_pool2d")], ids=["model", "operator"])
@@ -74,7 +74,7 @@ def test_explain(hotops):
         (["bench", "tests.support:images"], "gave a Tensor, not a torch.nn.Module"),
         (["bench", "tests.support:twins"], "cannot build tests.support:twins: TypeError"),
         (["bench", "tests.support:Block"], "failed on images of shape"),
-        (["bench", "--ops", "max_pool"], "no operator named 'max_pool'; did you mean max_pool2d?"),
+        (["bench", "--ops", "batchnorm"], "no operator named 'batchnorm'; did you mean batch_norm?"),
         (["bench", "--ops", "--batch", "2"], "are for models"),
         (["bench", "resnet50", "--batch", "0"], "--batch"),
         (["bench"], "name a model"),

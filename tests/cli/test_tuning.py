@@ -52,7 +52,7 @@ def test_record_here_and_tune_there(hotops, recorded, monkeypatch, launches):
         (name, "tuned", {}) for name in ("max_pool2d", "batch_norm", "exported")
     ]
     assert (status, statuses(hotops, recorded)) == (0, ["superseded"] * 3 + ["in use"] * 3)
-    assert "max_backward_by_cell" in launches
+    assert "patch_backward" in launches
     monkeypatch.setenv("HOTOPS_RESULTS", str(recorded))
     assert EXPORTED.choice(X) == "fast"
 

@@ -19,7 +19,7 @@ from hotops.runtime import device, pacing
 from hotops.runtime.launch import Launch
 from hotops.tuner import reference
 from hotops.tuner.arguments import tensors
-from hotops.tuner.operator import PYTORCH
+from hotops.tuner.task import is_kernel
 
 
 def resources(compiled):
@@ -68,9 +68,9 @@ def main(name):
             make = Maker("cpu", case.dtypes[0], max_batch=2)
             args = case.build(make)
             outputs = tensors(suite.operator.stock(*args)).values()
-            grads = [make.images(*output.shape) for output in outputs if output.requires_grad]
+            grads = [make.like(output) for output in outputs if output.requires_grad]
             for candidate, run in suite.operator.candidates(suite.operator.problem(*args)).items():
-                if candidate != PYTORCH:
+                if is_kernel(candidate):
                     reference.evaluate(run, args, grads)
     if flush := pacing.instruction_cache_flush(torch.device("cpu")):
         flush()

@@ -1,5 +1,7 @@
 """Every candidate of every operator, on every case that the operator declares, against CPU float64."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from hotops.runtime.layouts import aligned
 from hotops.tuner import reference
 from hotops.tuner.arguments import differentiable, map_tensors, tensors
 from hotops.tuner.limits import Deadline
-from hotops.tuner.operator import PYTORCH
+from hotops.tuner.task import is_kernel
 from tests.support import DEVICE
 
 
@@ -22,18 +24,19 @@ def combinations(cases=lambda suite: suite.cases, dtypes=lambda case: case.dtype
         for suite in suites()
         for case in cases(suite)
         for dtype in dtypes(case)
-        for name in candidates(suite, case.build(Maker(DEVICE, dtype)))
+        for name, run in candidates(suite, case.build(Maker(DEVICE, dtype))).items()
+        if not (DEVICE.type == "cpu" and run == suite.operator.stock)  # which is the reference itself
     ]
 
 
 def stock_outputs(suite, case, dtype):
     x, *rest = case.build(Maker(DEVICE, dtype))
-    return tensors(suite.operator.stock(aligned(x), *rest)).values()
+    return tensors(suite.operator.stock(aligned(x) if suite.operator.name == "batch_norm" else x, *rest)).values()
 
 
 def incoming_gradients(suite, case, dtype):
     make = Maker(DEVICE, dtype, seed=1)
-    return [make.images(*output.shape) for output in stock_outputs(suite, case, dtype) if output.requires_grad]
+    return [make.like(output) for output in stock_outputs(suite, case, dtype) if output.requires_grad]
 
 
 def second_order(run, args, grads):
@@ -80,7 +83,7 @@ def assert_conforms(suite, case, dtype, name, grads, evaluate=reference.evaluate
 def test_candidate_conforms(suite, case, dtype, name, launches):
     found = assert_conforms(suite, case, dtype, name, incoming_gradients(suite, case, dtype))
 
-    assert bool(launches) == (name != PYTORCH)
+    assert bool(launches) == is_kernel(name)
     for i, output in enumerate(stock_outputs(suite, case, dtype)):
         assert found[f"output {i}"].stride() == output.stride()
         assert found[f"output {i}"].requires_grad == output.requires_grad
@@ -96,13 +99,13 @@ def with_gradients(suite):
 )
 def test_second_order_gradients_conform(suite, case, dtype, name, launches):
     assert_conforms(suite, case, dtype, name, incoming_gradients(suite, case, dtype), second_order)
-    assert bool(launches) == (name != PYTORCH)
+    assert bool(launches) == is_kernel(name)
 
 
 RELAYOUTS = {
     "contiguous": lambda g: g.contiguous(),
     "slice of a cat": lambda g: torch.cat([g[:, :3], g], 1)[:, 3:],
-    "expanded": lambda g: g[:1, :1, :1, :1].expand_as(g),
+    "expanded": lambda g: g[(slice(1),) * g.dim()].expand_as(g),
     "odd offset": lambda g: g.new_empty(g.numel() + 1).as_strided(g.shape, g.stride(), 1).copy_(g),
 }
 
@@ -115,10 +118,10 @@ RELAYOUTS = {
 def test_incoming_gradients_may_have_any_strides(suite, case, dtype, name, layout, launches):
     grads = [RELAYOUTS[layout](grad) for grad in incoming_gradients(suite, case, dtype)]
     assert_conforms(suite, case, dtype, name, grads)
-    assert bool(launches) == (name != PYTORCH)
+    assert bool(launches) == is_kernel(name)
 
 
-@pytest.mark.parametrize("suite", suites(), ids=lambda suite: suite.operator.name)
+@pytest.mark.parametrize("suite", [suite for suite in suites() if suite.cases], ids=lambda suite: suite.operator.name)
 def test_reference_on_the_device_agrees_with_the_cpu(suite):
     case, stock = suite.cases[0], suite.operator.stock
     args, grads = case.build(Maker(DEVICE, torch.float32)), incoming_gradients(suite, case, torch.float32)
@@ -126,7 +129,8 @@ def test_reference_on_the_device_agrees_with_the_cpu(suite):
     exact = {name: value.detach().to(DEVICE) for name, value in reference.evaluate(stock, *wide).items()}
     spoiled = exact | {"gradient 0": exact["gradient 0"] * 1.25}
 
-    in_chunks = reference.Reference(stock, stock, chunk=args[0].numel() // 5)
+    whole = suite.operator.reference(suite.operator.problem(*args), stock, DEVICE)
+    in_chunks = dataclasses.replace(whole, chunk=tensors(args)[0].numel() // 5)
     right, wrong = in_chunks.errors(args, grads, [exact, spoiled], Deadline())
 
     assert max(map(max, right.values())) < 1e-12

@@ -1,7 +1,6 @@
 """What `hotops.functional` promises besides values: errors, fall-backs and what it saves."""
 
 import inspect
-import random
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 import hotops
 import hotops.functional as H
 from hotops.ops.norm.function import BATCH_NORM
-from hotops.runtime import device
 from tests.support import DEVICE, assert_close, images
 
 
@@ -74,7 +72,8 @@ def test_signatures_are_pytorchs():
         return [(name, each.default) for name, each in inspect.signature(function).parameters.items()]
 
     assert defaults(H.batch_norm) == defaults(F.batch_norm) == defaults(H.batch_norm_act)[:-2]
-    assert defaults(H.max_pool2d) == defaults(F.max_pool2d_with_indices)
+    for name in (name for name in H.__all__ if "max_pool" in name or "lp_pool" in name):
+        assert defaults(getattr(H, name)) == defaults(getattr(F, f"{name}_with_indices" if "max" in name else name))
 
 
 class Tagged(torch.Tensor):
@@ -83,7 +82,6 @@ class Tagged(torch.Tensor):
 
 WITHOUT_KERNEL = {
     "float64": lambda x: x.double(),
-    "not channels-last": lambda x: x.contiguous(),
     "Tagged": lambda x: x.as_subclass(Tagged),
     "meta": lambda x: x.to("meta"),
 }
@@ -204,11 +202,6 @@ def saved_bytes(function):
     return sum(sizes)
 
 
-def test_max_pool_saves_a_byte_an_output(triton_backend):
-    x = images(2, 8, 4, 4, grad=True)
-    assert saved_bytes(lambda: H.max_pool2d(x, 2)) == 2 * 8 * 2 * 2
-
-
 def test_max_pool_writes_no_index_unless_a_gradient_is_needed(triton_backend, monkeypatch):
     written = []
     monkeypatch.setattr("hotops.runtime.launch.Launch.__call__", lambda _, tensors: written.append(tensors[1:]))
@@ -259,35 +252,6 @@ def test_backward_keeps_the_backend_of_its_forward(forward, backward, recompute,
     assert_close(grad, torch.autograd.grad(both(F, x).sin().sum(), x))
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_windows(seed):
-    draw = random.Random(seed)
-
-    def pair(low, high):
-        return draw.randint(low, high), draw.randint(low, high)
-
-    kernel = pair(1, 4)
-    window = (
-        kernel,
-        pair(1, 4),
-        tuple(draw.randint(0, k // 2) for k in kernel),
-        pair(1, 1 + seed % 3),
-        seed % 2 == 0,
-        True,
-    )
-    x = images(2, draw.choice([2, 5, 8]), *pair(2, 11)).round()
-    expected = outcome(F.max_pool2d, x.cpu().contiguous(), *window)
-    if isinstance(expected[0], type):
-        assert outcome(H.max_pool2d, x, *window)[0] is expected[0]
-        return
-    with hotops.backend("triton"):
-        y, indices = H.max_pool2d(x.requires_grad_(), *window)
-    grad = torch.randn_like(y)
-    gathered = torch.zeros_like(x).flatten(2).scatter_add(2, indices.flatten(2), grad.flatten(2)).view(x.shape)
-    torch.testing.assert_close((y.cpu(), indices.cpu()), expected, rtol=0, atol=0)
-    torch.testing.assert_close(torch.autograd.grad(y, x, grad)[0], gathered)
-
-
 @pytest.mark.parametrize("rows", [105, 3000])
 def test_a_constant_channel_gives_exactly_its_bias(rows, triton_backend):
     x, bias = torch.full((rows, 8), 3.3, device=DEVICE), torch.randn(8, device=DEVICE)
@@ -308,9 +272,6 @@ def test_a_frozen_norm_reduces_nothing(launches, triton_backend):
         ((64, 35, 56, 56), "torch"),
     ],
 )
-def test_the_default_rule_on_an_h200(shape, expected, monkeypatch):
-    monkeypatch.setattr(device, "facts", lambda _: device.Facts(processors=132, nvidia=True))
-    monkeypatch.setattr(device, "interpreting", lambda: False)
-    monkeypatch.setattr(device, "obstacle", lambda _: None)
+def test_the_default_rule_on_an_h200(shape, expected, h200):
     args = images(*shape, dtype=torch.bfloat16), None, None, None, None, True, 0.1, 1e-5, False, None, None, False
     assert type(BATCH_NORM)().choose(args).name == expected

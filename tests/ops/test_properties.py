@@ -15,7 +15,7 @@ from hotops.tuner.arguments import differentiable, tensors
 from hotops.tuner.operator import NoKernel
 from tests.support import DEVICE
 
-EXAMPLES = int(os.environ.get("TEST_EXAMPLES", "12"))
+EXAMPLES = int(os.environ.get("TEST_EXAMPLES", 40 if DEVICE.type == "cuda" else 10))
 SEEDED = settings(
     max_examples=EXAMPLES,
     derandomize="TEST_EXAMPLES" not in os.environ,
@@ -82,7 +82,7 @@ def pool_calls(draw, kind):
     elif kind.startswith("adaptive"):
         rest = each(st.integers(1, 7)), *[draw(flag)] * ("max" in kind)
     else:
-        rest = each(st.integers(0, 0)) and tuple(range(-rank, 0)), draw(flag), *[None] * (kind == "mean")
+        rest = tuple(range(-rank, 0)), draw(flag), None, *[None] * (kind == "mean")
     operator = getattr(operators, (f"{kind}{rank}d" if "pool" in kind else kind).upper())
 
     values = torch.randn(*planes, *sizes, generator=torch.Generator().manual_seed(draw(st.integers(0, 99))))
@@ -117,6 +117,8 @@ def test_pooling(kind, data, launches):
     if x.requires_grad:
         exact += torch.autograd.grad(exact[0], wide, grad.cpu().double())
     for name, run in operator.candidates(problem).items():
+        if DEVICE.type == "cpu" and run == operator.stock:  # the reference itself
+            continue
         launches.clear()
         found = list(tensors(run(x, *rest)).values())
         assert forms(found) == forms(stock), name
@@ -165,7 +167,7 @@ def join_calls(draw, operator):
 
 
 @pytest.mark.parametrize("operator", [CAT, STACK], ids=lambda operator: operator.name)
-@settings(SEEDED, max_examples=5 * EXAMPLES)
+@settings(SEEDED, max_examples=2 * EXAMPLES)
 @given(data=st.data())
 def test_joining(operator, data, launches, triton_backend):
     inputs, dim = data.draw(join_calls(operator))

@@ -138,11 +138,41 @@ POOLS = {
     "torch": lambda m, x, r: torch.max_pool2d(x, [2, 3], [], 1),
     "indices": lambda m, x, r: F.max_pool2d(x, 2, return_indices=True),
     "with_indices": lambda m, x, r: F.max_pool2d_with_indices(x, 2),
-    "global": lambda m, x, r: F.max_pool2d(x, x.shape[2:]),
+    "one dimension": lambda m, x, r: F.avg_pool1d(x.flatten(2), 3, count_include_pad=False),
+    "three dimensions": lambda m, x, r: F.max_pool3d(x, 2),
+    "lp": lambda m, x, r: F.lp_pool2d(x, 2, 2),
+    "adaptive": lambda m, x, r: F.adaptive_avg_pool2d(x, (None, 3)),
+    "adaptive max": lambda m, x, r: F.adaptive_max_pool2d(x, 3),
+    "torch's adaptive max has indices": lambda m, x, r: torch.adaptive_max_pool1d(x.flatten(2), 3),
+    "global window": lambda m, x, r: F.max_pool2d(x, x.shape[2:]),
+    "global mean": lambda m, x, r: x.mean((2, 3), keepdim=True),
+    "global mean, as in NumPy": lambda m, x, r: torch.mean(x, axis=[-1, -2], keepdims=True),
+    "global mean, flattened": lambda m, x, r: x.flatten(2).mean(-1),
+    "global amax": lambda m, x, r: x.clamp(max=0.5).amax(dim=(-2, -1)),
 }
 
 
 @pytest.mark.parametrize("body", POOLS.values(), ids=POOLS)
-def test_max_pool(body, launches):
+def test_pooling(body, launches):
     assert_same_step(*twins(Layers(body)), images(2, 3, 4, 4))
-    assert launches == ["max_forward", "max_backward_by_cell"]
+    assert [name.split("_")[1] for name in launches] == ["forward", "backward"]
+
+
+def test_other_reductions_stay(launches):
+    model = Layers(lambda m, x, r: (x.mean(), x.mean(1), x.mean((1, 2, 3)), x.amax(3), torch.mean(x, dtype=torch.half)))
+    assert_same_step(*twins(model), images(2, 3, 4, 4))
+    assert not launches
+
+
+JOINS = {
+    "cat": lambda m, x, r: torch.cat([x, r, x], 1),
+    "keywords": lambda m, x, r: torch.concatenate(tensors=(x, r), axis=-1),
+    "chunks": lambda m, x, r: torch.concat(x.chunk(3, 1)[::-1], dim=1),
+    "stack": lambda m, x, r: torch.stack([x, r]),
+}
+
+
+@pytest.mark.parametrize("body", JOINS.values(), ids=JOINS)
+def test_joining(body, launches):
+    assert_same_step(*twins(Layers(body)), images(2, 3, 4, 4))
+    assert launches == ["join_columns"]

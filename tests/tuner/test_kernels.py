@@ -10,7 +10,7 @@ import torch
 import hotops
 import hotops.functional as H
 from hotops.ops.norm.function import BATCH_NORM
-from hotops.ops.pool.function import MAX_POOL2D
+from hotops.ops.pool.operators import MAX_POOL2D
 from hotops.ops.suites import Maker, suites
 from hotops.runtime import machine
 from hotops.tuner import choosing, results, state
@@ -48,7 +48,7 @@ def test_tuning_a_model_changes_its_choices_and_nothing_else(results_path, launc
     assert [each["status"] for each in report["problems"]] == ["tuned"] * 3
     assert [each["skipped"] for each in report["problems"]] == [{}] * 3
     assert sorted(map(len, (each["microseconds"] for each in entries(results_path)))) == [2, 4, 4]
-    assert {"partial_moments", "combine_gradient_sums", "max_backward_by_cell"} <= set(launches)
+    assert {"partial_moments", "combine_gradient_sums", "patch_backward"} <= set(launches)
     assert sorted(reasons(model, x)) == sorted((each["choice"], "tuned") for each in entries(results_path))
     assert_same_step(stock, model, x)
 
@@ -226,7 +226,7 @@ def test_deterministic_mode_checks_but_does_not_race(new_family, alter_pool, res
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     alter_pool("triton", slowly)
     assert MAX_POOL2D.choose(pool_arguments(images())).name == "triton"
-    assert (set(launches), results_path.exists()) == ({"max_forward"}, False)
+    assert (set(launches), results_path.exists()) == ({"patch_forward"}, False)
 
 
 def test_capture_neither_tunes_nor_runs_an_unchecked_kernel(new_family, results_path, monkeypatch, launches):

@@ -109,9 +109,13 @@ def is_plain(value: object) -> bool:
         and value.layout is torch.strided
         and not value.is_nested
         and torch._C._has_storage(value)
-        and not value._is_zerotensor()
-        and not value.is_neg()
+        and not is_lazy(value)
     )
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether PyTorch applies a conjugation, a negation or zeros as it reads."""
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
 
 
 def backward_needs_pytorch(grad: Tensor) -> bool:

@@ -11,7 +11,7 @@ from hotops.ops.cat import rule
 from hotops.ops.cat.plans import Plan
 from hotops.ops.cat.problem import Problem, problem_of
 from hotops.runtime.layouts import fingerprints
-from hotops.runtime.modes import direct_apply
+from hotops.runtime.modes import direct_apply, is_lazy
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice, Operator
@@ -125,13 +125,10 @@ class _JoinOperator(Operator[Problem]):
 
     def key(self, *args: Any) -> tuple[Any, ...]:
         tensors, dim, out = args
-        lazy = [each.is_conj() or each.is_neg() for each in tensors]
-        target = (
-            None
-            if out is None
-            else (out.is_conj(), out.is_neg(), out.is_inference(), torch.is_inference_mode_enabled())
-        )
-        return fingerprints(*tensors, out), type(tensors), type(dim), dim, True in lazy, target, torch.is_grad_enabled()
+        # The kernels read and write memory as it lies, so a lazy conjugate must not pass for its twin.
+        modes = any(map(is_lazy, tensors)), torch.is_grad_enabled()
+        target = None if out is None else (is_lazy(out), out.is_inference(), torch.is_inference_mode_enabled())
+        return fingerprints(*tensors, out), type(tensors), type(dim), dim, modes, target
 
     def problem(self, *args: Any) -> Problem:
         tensors, dim, out = args

@@ -61,9 +61,7 @@ class Join:
         def words(elements: int) -> int:
             return elements * size // word
 
-        out_vector = math.gcd(
-            words(bounds), max(1, alignment // out_word)
-        )
+        out_vector = math.gcd(words(bounds), max(1, alignment // out_word))
         vector = min(access // word, out_vector)
         threads = WARPS * device.facts(problem.device).lanes
         tile = threads * min(BYTES_A_THREAD // out_word, 32)

@@ -13,6 +13,7 @@ from torch import Tensor
 from hotops.ops.support import require, require_kernels, require_plain
 from hotops.runtime import device, layouts
 from hotops.runtime.layouts import Shape
+from hotops.runtime.modes import is_lazy
 from hotops.tuner.operator import NoKernel, NoWork
 
 
@@ -52,8 +53,10 @@ def problem_of(tensors: Any, dim: Any, out: Any, stacks: bool) -> Problem:
     require(isinstance(tensors, tuple | list) and tensors and type(dim) is int, "the arguments are unusual")
     everything = [*tensors, *([] if out is None else [out])]
     for each in everything:
+        if isinstance(each, Tensor) and is_lazy(each):
+            raise NoWork("a tensor's memory does not hold its values")
         require_plain(each)
-        require(not each.is_quantized and not each.is_conj(), "a tensor is quantized or lazily conjugated")
+        require(not each.is_quantized, "a tensor is quantized")
         require(each.device == tensors[0].device, "the tensors are on different devices")
     if not any(each.numel() for each in tensors):
         raise NoWork("the inputs are empty")
@@ -82,6 +85,8 @@ def problem_of(tensors: Any, dim: Any, out: Any, stacks: bool) -> Problem:
         require(not out.is_inference() or torch.is_inference_mode_enabled(), "out is an inference tensor")
         if out.shape == shape:
             strides = out.stride()
+            if any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True)):
+                raise NoWork("out is expanded")  # an error that a refusal's copy of `out` would hide
             require(layouts.is_free_of_overlap(out), "out's elements may overlap")
         elif stacks and dim < rank - 1:
             strides = layouts.contiguous_strides(shape)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from hotops.ops.pool.problem import Fold, Windows
+from hotops.ops.pool.problem import Windows
 from hotops.ops.pool.windows import Axis
 from hotops.ops.support import require
 
@@ -53,10 +53,15 @@ def adaptive_avg_pool(sizes: tuple[int, ...], output_size: Any) -> Windows:
     return Windows("mean", tuple(map(Axis.adapted, sizes, _each(output_size, len(sizes), 1))))
 
 
-def reduction(fold: Fold, sizes: tuple[int, ...], dim: Any, keepdim: Any, dtype: Any = None) -> Windows:
+def mean(sizes: tuple[int, ...], dim: Any, keepdim: Any, dtype: Any, out: Any) -> Windows:
     require(dtype is None or dtype is torch.float32, f"there is no kernel for dtype={dtype}")
+    return amax(sizes, dim, keepdim, out)._replace(fold="mean", dtype=dtype)
+
+
+def amax(sizes: tuple[int, ...], dim: Any, keepdim: Any, out: Any) -> Windows:
     require(isinstance(keepdim, bool), "keepdim is not a bool")
-    return Windows(fold, tuple(Axis.adapted(size, 1) for size in sizes), keeps_axes=keepdim, dtype=dtype)
+    require(out is None, "there is no kernel for out=")
+    return Windows("amax", tuple(Axis.adapted(size, 1) for size in sizes), keeps_axes=keepdim)
 
 
 def spatial_rank(rank: int, dim: Any) -> int:

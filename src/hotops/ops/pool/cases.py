@@ -119,20 +119,20 @@ case(ops.LP_POOL3D, "negative", _VOLUME, (-1, 2, None, True), alter=_positive, l
 
 case(ops.ADAPTIVE_AVG_POOL1D, "more outputs than inputs", (2, 4, 3), (7,))
 case(ops.ADAPTIVE_AVG_POOL2D, "uneven", _SMALL, ((3, 4),), FP32 + BF16, cross_compile=True)
-case(ops.ADAPTIVE_AVG_POOL2D, "global", (2, 24, 7, 7), (1,), BF16)
-case(ops.ADAPTIVE_AVG_POOL2D, "global, few and large", (1, 2, 96, 100), (1,))
+case(ops.ADAPTIVE_AVG_POOL2D, "global", (2, 24, 5, 5), (1,), BF16)
+case(ops.ADAPTIVE_AVG_POOL2D, "global, few and large", (1, 2, 130, 130), (1,))
 case(ops.ADAPTIVE_AVG_POOL2D, "one axis kept", _SMALL, ((None, 1),))
 case(ops.ADAPTIVE_AVG_POOL3D, "uneven", _VOLUME, ((3, 2, 4),))
 case(ops.ADAPTIVE_MAX_POOL1D, "uneven", (2, 4, 17), (5, True), layouts=PLANAR)
 case(ops.ADAPTIVE_MAX_POOL2D, "NaN", _SMALL, ((3, 4), True), alter=_with(math.nan, above=1.5))
 case(ops.ADAPTIVE_MAX_POOL2D, "global, with ties", (2, 8, 8, 8), (1, True), BF16, alter=torch.round)
-case(ops.ADAPTIVE_MAX_POOL2D, "global, few and large", (1, 2, 96, 100), (1, False), alter=torch.round)
+case(ops.ADAPTIVE_MAX_POOL2D, "global, few and large", (1, 2, 130, 130), (1, False), alter=torch.round)
 case(ops.ADAPTIVE_MAX_POOL3D, "all -inf", _VOLUME, ((3, 2, 4), True), alter=_ALL_LOW)
 
-case(ops.MEAN, "spatial", _SMALL, ((2, 3), False, None), FP32 + BF16)
-case(ops.MEAN, "kept axes", _VOLUME, ([-1, -2, -3], True, None))
-case(ops.AMAX, "ties share", _SMALL, ((2, 3), False), FP32 + BF16, alter=torch.round, cross_compile=True)
-case(ops.AMAX, "all -inf", (2, 4, 9), (-1, True), alter=_ALL_LOW)
+case(ops.MEAN, "spatial", _SMALL, ((2, 3), False, None, None), FP32 + BF16)
+case(ops.MEAN, "kept axes", _VOLUME, ([-1, -2, -3], True, None, None))
+case(ops.AMAX, "ties share", _SMALL, ((2, 3), False, None), FP32 + BF16, alter=torch.round, cross_compile=True)
+case(ops.AMAX, "all -inf", (2, 4, 9), (-1, True, None), alter=_ALL_LOW)
 
 for operator, window, shape, rest in [
     (ops.MAX_POOL2D, (3, 2, 1), (256, 64, 112, 112), _max(3, 2, 1, indices=False)),

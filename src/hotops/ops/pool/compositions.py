@@ -12,23 +12,22 @@ from hotops.runtime.layouts import Shape
 from hotops.tuner.arguments import Candidate
 from hotops.tuner.operator import PYTORCH
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
-
-def compositions(problem: Problem, stock: Candidate) -> dict[str, Candidate]:
+def compositions(problem: Problem, name: str, stock: Candidate) -> dict[str, Candidate]:
     def through(layout: torch.memory_format) -> Candidate:
         return partial(_restrided, lambda x, *rest: stock(x.contiguous(memory_format=layout), *rest), strides)
 
     whole, windows, strides = problem.whole, problem.windows, problem.output.strides
     found = {PYTORCH: through(torch.contiguous_format) if stock_is_wrong(problem) else stock}
-    is_global = all(axis.is_whole for axis in windows.axes)
-    if whole.device.type == "cpu" and problem.is_batched and len(problem.input.shape) in _CHANNELS_LAST:
-        name, other = "channels-last", _CHANNELS_LAST[len(problem.input.shape)]
+    if whole.device.type == "cpu" and problem.is_batched and len(windows.axes) > 1:
         if not whole.planar:
-            name, other = "contiguous", torch.contiguous_format
-        found[f"{PYTORCH}-{name}"] = through(other)
-    is_mean = whole.fold == "mean" and windows.divisor is None and whole.dtype == whole.out_dtype
-    if is_global and is_mean and stock.__name__.startswith("avg_pool"):
+            found[f"{PYTORCH}-contiguous"] = through(torch.contiguous_format)
+        elif len(windows.axes) == 2:
+            found[f"{PYTORCH}-channels-last"] = through(torch.channels_last)
+        elif not _indices_matter(problem):  # in three dimensions, the CPU's indices for -inf are wrong too
+            found[f"{PYTORCH}-channels-last"] = through(torch.channels_last_3d)
+    is_global = all(axis.is_whole for axis in windows.axes)
+    if name.startswith("avg_pool") and is_global and windows.divisor is None and whole.dtype == whole.out_dtype:
         axes = tuple(range(-len(windows.axes), 0))
         found[f"{PYTORCH}-mean"] = partial(_restrided, lambda x, *_: x.mean(axes, keepdim=True), strides)
     return found
@@ -42,9 +41,11 @@ def stock_is_wrong(problem: Problem) -> bool:
     whole, windows = problem.whole, problem.windows
     if whole.device.type == "cpu" or (whole.planar and whole.channels > 1 and whole.pixels > 1):
         return False
-    if whole.fold == "max":
-        return problem.differentiable or windows.return_indices
-    return problem.differentiable and any(axis.padding for axis in windows.axes)
+    return _indices_matter(problem) or (problem.differentiable and any(axis.padding for axis in windows.axes))
+
+
+def _indices_matter(problem: Problem) -> bool:
+    return problem.whole.fold == "max" and (problem.differentiable or problem.windows.return_indices)
 
 
 def _restrided(run: Callable[..., Any], strides: Shape, *args: Any) -> Any:

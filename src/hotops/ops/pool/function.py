@@ -139,11 +139,18 @@ def adaptive_avg_pool3d(input: Tensor, output_size: int | Sequence[int | None]) 
     return operators.ADAPTIVE_AVG_POOL3D(input, output_size)
 
 
-def mean(input: Tensor, dim: Sizes | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+def mean(
+    input: Tensor,
+    dim: Sizes | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
     """`torch.mean`. Over the axes after the channels, it is global average pooling."""
-    return operators.MEAN(input, dim, keepdim, dtype)
+    return operators.MEAN(input, dim, keepdim, dtype, out)
 
 
-def amax(input: Tensor, dim: Sizes = (), keepdim: bool = False) -> Tensor:
+def amax(input: Tensor, dim: Sizes = (), keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
     """`torch.amax`. Over the axes after the channels, it is global max pooling whose ties share the gradient."""
-    return operators.AMAX(input, dim, keepdim)
+    return operators.AMAX(input, dim, keepdim, out)

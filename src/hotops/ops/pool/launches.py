@@ -11,6 +11,8 @@ from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import ceil_div, vector_width
 
 MAX_WHOLE_POWER = 6
+MAX_UNROLLED_REACH = 2
+"""Adaptive pooling's, unless it has more outputs than inputs."""
 
 
 def forward(job: Pass, tile: Patch | Sweep) -> Launch:
@@ -26,7 +28,8 @@ def backward(job: Pass, tile: Patch | Sweep) -> Launch:
         return _patches(patches.patch_backward, job, tile, cells)
     reaches = {"reach_d": depth.reach, "reach_h": height.reach, "reach_w": width.reach}
     lanes = job.batch * job.pixels // tile.run
-    return _loops(loops.loop_backward, job, tile, lanes, **reaches, OVERLAPPING=job.reach > 1)
+    most = max(reaches.values())
+    return _loops(loops.loop_backward, job, tile, lanes, **reaches, REACH=most if most <= MAX_UNROLLED_REACH else 0)
 
 
 def _patches(kernel: Any, job: Pass, tile: Patch, grid: list[int]) -> Launch:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from hotops.ops.pool import arguments, autograd
 from hotops.ops.pool.compositions import compositions, stock_is_wrong
@@ -54,7 +55,7 @@ class Pool(Operator[Problem]):
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
         kernels = {} if self.kernel_obstacle(problem) else plans(problem)
         return {name: partial(autograd.run, plan) for name, plan in kernels.items()} | compositions(
-            problem, self._stock
+            problem, self.name, self.stock
         )
 
     def kernel_obstacle(self, problem: Problem) -> str | None:
@@ -97,7 +98,7 @@ class Pool(Operator[Problem]):
         return args
 
     def reference(self, problem: Problem, baseline: Candidate, device: torch.device) -> Reference:
-        exact = (lambda *args: self.stock(*args[:-1], None)) if problem.windows.dtype else self.stock
+        exact = (lambda *args: self.stock(*args[:3], None, None)) if problem.windows.dtype else self.stock
         return Reference(exact, baseline, axis=int(problem.is_batched))
 
 
@@ -115,9 +116,13 @@ def _window_text(windows: Windows) -> str:
     return text + f" power {windows.power:g}" * (windows.fold == "lp")
 
 
-def mean(x: torch.Tensor, dim: Any, keepdim: bool, dtype: torch.dtype | None) -> torch.Tensor:
-    """With `dtype` by position."""
-    return torch.mean(x, dim, keepdim, dtype=dtype)
+def mean(x: Tensor, dim: Any, keepdim: bool, dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
+    """With every argument by position."""
+    return torch.mean(x, dim, keepdim, dtype=dtype, out=out)
+
+
+def amax(x: Tensor, dim: Any, keepdim: bool, out: Tensor | None) -> Tensor:
+    return torch.amax(x, dim, keepdim, out=out)
 
 
 def _ranks(prefix: str, read: Callable[..., Windows]) -> list[Pool]:
@@ -129,5 +134,5 @@ AVG_POOL1D, AVG_POOL2D, AVG_POOL3D = _ranks("avg_pool", arguments.avg_pool)
 LP_POOL1D, LP_POOL2D, LP_POOL3D = _ranks("lp_pool", arguments.lp_pool)
 ADAPTIVE_MAX_POOL1D, ADAPTIVE_MAX_POOL2D, ADAPTIVE_MAX_POOL3D = _ranks("adaptive_max_pool", arguments.adaptive_max_pool)
 ADAPTIVE_AVG_POOL1D, ADAPTIVE_AVG_POOL2D, ADAPTIVE_AVG_POOL3D = _ranks("adaptive_avg_pool", arguments.adaptive_avg_pool)
-MEAN = Pool(mean, partial(arguments.reduction, "mean"))
-AMAX = Pool(torch.amax, partial(arguments.reduction, "amax"))
+MEAN = Pool(mean, arguments.mean)
+AMAX = Pool(amax, arguments.amax)

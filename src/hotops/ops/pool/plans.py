@@ -68,13 +68,14 @@ def plans(problem: Problem) -> dict[str, Plan]:
         separable = {"triton-separable": Plan(problem, jobs)}
         return separable | found if whole.reach > SEPARABLE_REACH else found | separable
     if jobs := _split(whole):
-        return {"triton-split": Plan(problem, jobs)} | found
+        split = {"triton-split": Plan(problem, jobs)}
+        return split | found if leaves_the_gpu_idle(whole) else found | split
     return found
 
 
 def leaves_the_gpu_idle(job: Pass) -> bool:
     """Whether the windows are so few and so long that a program for each would not draw the memory's bandwidth."""
-    return _pieces(job) > 1
+    return _pieces(job) >= 6
 
 
 def _pieces(job: Pass) -> int:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -88,7 +88,7 @@ class Problem:
     """Dense. An input that lies otherwise is copied."""
     output: Layout
     differentiable: bool
-    stock: Callable[[Tensor], Any]
+    stock: Callable[[Tensor], Any] = field(compare=False)
     """The call in PyTorch's operators, on another input."""
 
     @property

@@ -17,8 +17,9 @@ MAX_PATCH_TAPS = 27
 MAX_PATCH_SIDE = 16
 MAX_UNROLLED = 200
 """Pairs of a window and a tap, in one lane's patch."""
-THREADS_A_PROCESSOR = 512
-"""That a reduction wants, to keep enough loads in flight."""
+THREADS_A_PROCESSOR = 1200
+"""A reduction has up to this many: enough to keep loads in flight, and too few to need a second wave."""
+MAX_THREADS = 512
 
 
 class Patch(NamedTuple):
@@ -47,7 +48,7 @@ def fits_patches(job: Pass) -> bool:
     sides = [max(axis.kernel, axis.stride) for axis in job.axes]
     small = max(sides) <= MAX_PATCH_SIDE and math.prod(sides) <= MAX_PATCH_TAPS
     # A window as large as the image would compile again for each size.
-    follows_the_image = job.axes[-1].windows == 1
+    follows_the_image = job.axes[-1].is_whole
     planes = job.batch * (job.channels if job.planar else 1)
     countable = planes * max(job.pixels // job.axes[-1].stride + 1, job.out_pixels) * 2 <= MAX_PIXELS
     return job.fold != "amax" and regular and small and countable and not follows_the_image
@@ -63,6 +64,7 @@ def patch(job: Pass, backward: bool) -> Patch:
         slides = job.axes[-1].stride == 1
         # A maximum's forward holds a tap beside each value, which leaves room for one column only.
         down, across = 4 if slides else 2, 2 if backward or job.fold != "max" else 1
+        across *= 2 if backward and slides and job.fold == "mean" else 1
         share = 4 if slides or across > 1 or job.taps > 9 else share
     down, across = _bounded(job, down, across) if len(job.axes) > 1 else (1, down)
     columns = _columns(job.channels, most=128)
@@ -73,13 +75,15 @@ def _planar_patch(job: Pass, backward: bool) -> tuple[int, int, int]:
     """As wide as the longest aligned run, and tall enough to share rows or to repay its index arithmetic."""
     width = job.axes[-1]
     run = math.gcd(width.size, 16 // job.dtype.itemsize)
-    while (across := run // math.gcd(run, width.stride)) * job.taps > MAX_UNROLLED // 2 or across * width.stride > 24:
+    while (
+        across := run // math.gcd(run, width.stride)
+    ) * job.taps > MAX_UNROLLED * 2 // 3 or across * width.stride > 24:
         run //= 2
     if len(job.axes) == 1:
-        return 1, max(across, 4 // next_power_of_two(width.stride)), run
+        return 1, max(across, 8 // next_power_of_two(width.stride)), run
 
     height, columns = job.axes[-2], across * width.stride
-    if columns == 1:  # a lone column: of two heights, the one that overhangs the image less
+    if columns == 1 and height.kernel > 1:  # a lone column: of two heights, the one that overhangs the image less
         down = min(8, 7, key=lambda rows: ceil_div(height.windows, rows) * rows)
     elif job.reach > 1:
         down = max(1, 4 // height.stride) if backward and columns > 2 else 4
@@ -90,7 +94,7 @@ def _planar_patch(job: Pass, backward: bool) -> tuple[int, int, int]:
 
 def _bounded(job: Pass, down: int, across: int) -> tuple[int, int]:
     cell = max(job.taps, math.prod(axis.stride for axis in job.axes))
-    most = MAX_UNROLLED if job.planar else MAX_UNROLLED // 2
+    most = MAX_UNROLLED if job.planar else MAX_UNROLLED * 3 // 4
     while down > 1 and down * across * cell > most:
         down //= 2
     return down, across
@@ -108,29 +112,39 @@ def sweep(job: Pass, backward: bool) -> Sweep:
         # Neighbouring threads read neighbouring memory, so they lie along a window's rows.
         if job.out_pixels == 1:
             taps = _side_by_side(runs, max(facts.lanes, wanted // outputs), threads)
-            return Sweep(taps, 4, run, 1, max(1, 4 // run) * threads // taps)
-        columns = min(max(1, 16 // run), next_power_of_two(job.channels))
-        taps = _side_by_side(runs, max(min(job.axes[-1].kernel // run, 16), wanted * columns // outputs), threads)
-        return Sweep(taps, 2, run, threads // taps, columns)
+            return Sweep(taps, _unroll(runs, taps, most=4), run, 1, max(1, 4 // run) * threads // taps)
+        columns = min(16 // run, next_power_of_two(job.channels))
+        along_a_row = min(next_power_of_two(job.axes[-1].kernel // run), 16)
+        taps = _side_by_side(runs, max(along_a_row, wanted * columns // outputs), threads)
+        return Sweep(taps, _unroll(runs, taps, most=8 if columns <= 8 else 4), run, threads // taps, columns)
 
     share, columns = elements_per_load(job.channels, job.dtype), _columns(job.channels, most=256)
-    taps = _side_by_side(job.taps, wanted * share // (job.batch * job.out_pixels * job.channels), threads)
-    columns = min(columns, max(32, threads * share // taps))
-    taps = min(taps, threads * share // columns)
-    return Sweep(taps, 4, 1, threads * share // (taps * columns), columns)
+    outputs = job.batch * job.out_pixels * job.channels
+    taps = _side_by_side(job.taps, wanted * share // outputs, MAX_THREADS * share // min(columns, 32))
+    taps = min(taps, MAX_THREADS)
+    columns = min(columns, max(32, MAX_THREADS // 2 * share // taps))
+    threads = max(threads, taps * columns // share)
+    pixels = threads * share // (taps * columns)
+    return Sweep(taps, _unroll(job.taps, taps, most=4), 1, pixels, columns, threads // facts.lanes)
 
 
 def _backward_sweep(job: Pass, threads: int, run: int) -> Sweep:
-    loads = 2 if job.fold == "mean" else 1
+    stores = 4 if job.reach == 1 else 2
     if job.planar:
-        return Sweep(1, 1, run, threads, min(max(2, 8 * loads // run), next_power_of_two(job.channels)))
-    run, columns = min(run, 2 * loads), _columns(job.channels, most=256)
-    return Sweep(1, 1, run, threads * elements_per_load(job.channels, job.dtype) * 2 * loads // (columns * run), columns)
+        return Sweep(1, 1, run, threads, min(4 * stores, 8 * stores // run, next_power_of_two(job.channels)))
+    run, columns = min(run, stores), _columns(job.channels, most=256)
+    return Sweep(1, 1, run, threads * elements_per_load(job.channels, job.dtype) * stores // (columns * run), columns)
 
 
-def _side_by_side(taps: int, wanted: int, threads: int) -> int:
-    """How many lanes share a window: a power of two, so that few kernels compile, that leaves each a few taps."""
-    return min(next_power_of_two(max(1, wanted)), next_power_of_two(ceil_div(taps, 8)), threads)
+def _side_by_side(taps: int, wanted: int, most: int) -> int:
+    """How many lanes share a window: a power of two, so that few kernels compile, that leaves each several taps."""
+    return min(next_power_of_two(wanted + 1) // 2 or 1, next_power_of_two(ceil_div(taps, 9)), most)
+
+
+def _unroll(taps: int, lanes: int, most: int) -> int:
+    """The most loads at a time that leave few of the last turn's idle."""
+    each = ceil_div(taps, lanes)
+    return next(count for count in (8, 4, 2, 1) if count <= most and -each % count <= each / 4)
 
 
 def _longest_run(job: Pass) -> int:

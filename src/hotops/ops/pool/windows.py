@@ -25,7 +25,8 @@ class Axis(NamedTuple):
         last = ceil_div(room, stride) if ceil_mode else room // stride
         starts_past_the_image = ceil_mode and last * stride >= size + padding
         windows = last if starts_past_the_image else last + 1
-        return cls(size, windows, kernel, stride if windows > 1 else kernel, padding, dilation if kernel > 1 else 1)
+        stride = size if (kernel, padding, windows) == (size, 0, 1) else stride  # see `is_whole`
+        return cls(size, windows, kernel, stride, padding, dilation if kernel > 1 else 1)
 
     @classmethod
     def adapted(cls, size: int, windows: int) -> "Axis":

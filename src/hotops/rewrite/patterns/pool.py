@@ -28,14 +28,14 @@ def apply(graph: fx.Graph) -> None:
             continue
         name = _NAMES.get(node.target) or _REDUCTIONS[node.target]
         named = nodes.arguments_if_known(node, getattr(function, name))
-        if named is None or (node.target in _REDUCTIONS and not _is_global_pooling(named["input"], named["dim"])):
+        if named is None or (node.target in _REDUCTIONS and not _is_global_pooling(**named)):
             continue
         if node.target in (getattr(F, f"{name}_with_indices", None), torch.adaptive_max_pool1d):
             named["return_indices"] = True
         nodes.retarget(node, getattr(operators, name.upper()), named)
 
 
-def _is_global_pooling(input: object, dim: object) -> bool:
+def _is_global_pooling(input: object, dim: object, out: object, **_: object) -> bool:
     """Other reductions stay as they are: a hand-over would only cost them time."""
-    value = example(input)
+    value = None if out else example(input)
     return value is not None and value.is_floating_point() and 0 < spatial_rank(value.dim(), dim) == value.dim() - 2

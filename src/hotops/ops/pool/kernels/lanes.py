@@ -77,16 +77,19 @@ def store_row(
     row: Pointer, step: int, column: tl.tensor, width: int, exists: tl.tensor, values: tl.tuple, PLANAR: tl.constexpr
 ) -> None:
     """A planar row goes in pieces of up to 8, aligned or not: Triton then spreads a narrow store's lanes along it."""
-    PIECE: tl.constexpr = min(len(values) & -len(values), 8) if PLANAR else 1
+    PIECE: tl.constexpr = min(triton.next_power_of_2(len(values)), 8) if PLANAR else 1
     for at in tl.static_range(0, len(values), PIECE):
         piece: tl.tuple = ()
         for i in tl.static_range(PIECE):
-            piece += (values[at + i].to(row.dtype.element_ty),)
+            piece += (values[min(at + i, len(values) - 1)].to(row.dtype.element_ty),)
         for level in tl.static_range(1, 4):
             if PIECE >> level:
                 pairs: tl.tuple = ()
                 for i in tl.static_range(PIECE >> level):
                     pairs += (tl.join(piece[i], piece[i + (PIECE >> level)]).reshape(column.shape[0], 1 << level),)
                 piece = pairs
-        columns = column + at + tl.arange(0, PIECE)[None, :]
-        tl.store(row + columns * step, piece[0], exists & (columns < width))
+        along = at + tl.arange(0, PIECE)[None, :]
+        inside = exists & (column + along < width)
+        if at + PIECE > len(values):
+            inside &= along < len(values)
+        tl.store(row + (column + along) * step, piece[0], inside)

@@ -40,21 +40,23 @@ def loop_forward(
     result = tl.full((lane.shape[0], RUN), NOTHING, tl.float32)
     note = tl.full(result.shape, 0, tl.int32)
     for first in range(0, D[KERNEL] * H[KERNEL] * W[KERNEL], TAPS * UNROLL):
+        loaded: tl.tuple = ()  # all before any is used, so that they are in flight together
         for turn in tl.static_range(UNROLL):
-            tap = first + turn * TAPS + side
-            t, i, j = _steps(tap, depth, height, H, W)
+            t, i, j = _steps(first + turn * TAPS + side, depth, height, H, W)
             z, h, w = front + t * D[DILATION], top + i * H[DILATION], left + j * W[DILATION]
             exists = inside & (t < deep) & (i < tall) & (j < wide)
             exists &= within(z, D[SIZE]) & within(h, H[SIZE]) & within(w, W[SIZE])
             place = ((z * H[SIZE] + h) * W[SIZE] + w) * RUN
-            value = tl.load(source + place * step + run, exists, NOTHING).to(tl.float32)
+            loaded += ((tl.load(source + place * step + run, exists, NOTHING), exists),)
+        for turn in tl.static_range(UNROLL):
+            value, exists = loaded[turn][0].to(tl.float32), loaded[turn][1]
             if FOLD == "mean":
                 result += value
             elif FOLD == "lp":
                 result += tl.where(exists, raised(value, power, WHOLE), 0.0)
             else:
                 if FOLD == "max":
-                    note = tl.where(beats(value, result), tap * RUN + run, note)
+                    note = tl.where(beats(value, result), (first + turn * TAPS + side) * RUN + run, note)
                 else:
                     note = tl.where(value > result, 1, note + (exists & (value == result)))
                 result = tl.maximum(value, result, tl.PropagateNan.ALL)
@@ -117,11 +119,14 @@ def loop_backward(
     reach_d: int, reach_h: int, reach_w: int,
     divisor: float, power: float,
     FOLD: tl.constexpr, WHOLE: tl.constexpr, COUNTED: tl.constexpr, COUNT_PADDING: tl.constexpr,
-    ADAPTIVE: tl.constexpr, DILATED: tl.constexpr, OVERLAPPING: tl.constexpr,
+    ADAPTIVE: tl.constexpr, DILATED: tl.constexpr, REACH: tl.constexpr,
     PLANAR: tl.constexpr, OUT_PLANAR: tl.constexpr,
     RUN: tl.constexpr, VECTOR: tl.constexpr, PIXELS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A lane owns one run of the input, and visits the windows that may cover it: `reach` of them along each axis."""
+    """A lane owns one run of the input, and visits the windows that may cover it: `reach` of them along each axis.
+
+    `REACH` stands in for all three where it is not 0, and unrolls the loops.
+    """
     channels = vectors * VECTOR
     D, H, W = _axis(depth, DILATED), _axis(height, DILATED), _axis(width, DILATED)
     lane, c, _, inside = _tile(lanes, channels, VECTOR, 1, PIXELS, COLUMNS, PLANAR)
@@ -134,11 +139,12 @@ def loop_backward(
 
     offset, step = plane(0, image, c, D[WINDOWS] * H[WINDOWS] * W[WINDOWS], channels, OUT_PLANAR)
     total = tl.full(own.shape, 0, tl.float32)
-    for back_d in range(reach_d if OVERLAPPING and depth is not None else 1):
+    UNROLL: tl.constexpr = REACH if REACH else 1
+    for back_d in tl.range(1 if depth is None else REACH if REACH else reach_d, loop_unroll_factor=UNROLL):
         out_d, t, deep, hit_d = _covering(z, back_d, D, COUNT_PADDING, ADAPTIVE)
-        for back_h in range(reach_h if OVERLAPPING and height is not None else 1):
+        for back_h in tl.range(1 if height is None else REACH if REACH else reach_h, loop_unroll_factor=UNROLL):
             out_h, i, tall, hit_h = _covering(h, back_h, H, COUNT_PADDING, ADAPTIVE)
-            for back_w in range(reach_w if OVERLAPPING else 1):
+            for back_w in tl.range(REACH if REACH else reach_w, loop_unroll_factor=UNROLL):
                 out_w, j, wide, hit_w = _covering(w, back_w, W, COUNT_PADDING, ADAPTIVE)
                 hit = inside & (hit_d & hit_h & hit_w)
                 at = offset + ((out_d * H[WINDOWS] + out_h) * W[WINDOWS] + out_w) * step
@@ -176,7 +182,13 @@ def _axis(packed: tl.tuple, DILATED: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _tile(
-    lanes: int, channels: int, VECTOR: tl.constexpr, TAPS: tl.constexpr, PIXELS: tl.constexpr, COLUMNS: tl.constexpr, PLANAR: tl.constexpr
+    lanes: int,
+    channels: int,
+    VECTOR: tl.constexpr,
+    TAPS: tl.constexpr,
+    PIXELS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PLANAR: tl.constexpr,
 ) -> tl.tuple:
     """Each row's lane, channel and place among the `TAPS`, and whether it exists."""
     lane, c = corner(channels, PIXELS, COLUMNS)

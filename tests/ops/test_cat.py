@@ -1,0 +1,120 @@
+"""`cat`'s known pitfalls, `out=`, and when it hands over."""
+
+import pytest
+import torch
+
+import hotops
+import hotops.functional as H
+from hotops.ops.cat import rule
+from hotops.ops.cat.function import CAT
+from tests.support import DEVICE, images
+from tests.tuner.support import entries
+
+
+def normal(*shape, **options):
+    return torch.randn(shape, device=DEVICE, **options)
+
+
+def test_many_inputs_take_few_launches(triton_backend, launches):
+    inputs = [normal(3, 1 + i % 5) for i in range(70)]
+    assert torch.equal(H.cat(inputs, 1), torch.cat(inputs, 1))
+    assert launches == ["join_columns"] * 3
+
+
+def test_alignment_may_change_between_calls(triton_backend):
+    memory = normal(200, dtype=torch.bfloat16)
+    for offset in (0, 1, 8, 2, 4, 0):
+        inputs = [memory[offset : offset + 64].view(4, 16), memory[128:192].view(4, 16)]
+        out = torch.empty_like(memory)[offset // 2 :][:128].view(4, 32)
+        assert torch.equal(H.cat(inputs, 1), torch.cat(inputs, 1))
+        assert torch.equal(H.cat(inputs, 1, out=out), torch.cat(inputs, 1))
+
+
+def test_axes_of_size_one_may_have_any_stride(triton_backend):
+    memory = normal(400)
+    inputs = [memory.as_strided((2, 1, 4, 1), (4, 77, 1, 13)), memory.as_strided((2, 3, 4, 1), (12, 1, 3, 5))]
+    torch.testing.assert_close(H.cat(inputs, 1), torch.cat(inputs, 1), rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.complex128])
+def test_any_dtype_keeps_its_bits(dtype, triton_backend):
+    inputs = [torch.randint(256, (3, 16 * n), dtype=torch.uint8, device=DEVICE) for n in (1, 2)]
+    assert torch.equal(H.cat([each.view(dtype) for each in inputs], 1).view(torch.uint8), torch.cat(inputs, 1))
+
+
+def test_lazy_conjugates_and_negatives_are_not_read_as_they_lie(monkeypatch):
+    monkeypatch.setattr(rule, "MIN_BYTES", 0)
+    monkeypatch.setattr(rule, "reason_to_hand_over", lambda plan: None)
+    z = normal(4, 4, dtype=torch.complex64)
+    for inputs in ([z, z], [z, z.conj()], [z.imag, z.imag], [z.imag, z.conj().imag]):
+        assert torch.equal(H.cat(inputs), torch.cat(inputs))
+
+
+def test_a_tensor_of_zeros_with_no_memory(triton_backend):
+    x = normal(4, 4)
+    H.cat([x, x])
+    assert torch.equal(H.cat([x, torch._efficientzerotensor(4, 4, device=DEVICE)]), torch.cat([x, x * 0]))
+
+
+def test_out_is_cast_to_marked_and_written_only_where_it_lies(triton_backend, launches):
+    inputs, around = [normal(4, 3), normal(4, 5)], torch.zeros(4, 12, dtype=torch.float64, device=DEVICE)
+    out = around[:, 2:10]
+    assert H.cat(inputs, 1, out=out) is out
+    assert torch.equal(around, torch.nn.functional.pad(torch.cat(inputs, 1).double(), (2, 2)))
+    assert out._version
+    assert launches == ["join_columns"]
+
+
+def test_an_out_that_is_an_input_is_pytorchs_error(triton_backend):
+    x, y = normal(4, 4), normal(2, 4)
+    H.cat([normal(2, 4), y], out=x)
+    with pytest.raises(RuntimeError, match="refer to a single memory location"):
+        H.cat([x[:2], y], out=x)
+
+
+def test_backward_takes_views_and_saves_nothing(triton_backend):
+    inputs = [images(2, 3, 4, 4, grad=True), images(2, 5, 4, 4)]
+    with torch.autograd.graph.saved_tensors_hooks(pytest.fail, pytest.fail):
+        y = H.cat(inputs, 1)
+    grad = torch.randn_like(y)
+    assert torch.autograd.grad(y, inputs[0], grad)[0].data_ptr() == grad.data_ptr()
+
+
+def test_small_calls_hand_over_before_any_key_is_built(monkeypatch, launches):
+    monkeypatch.setattr(CAT, "key", pytest.fail)
+    for inputs in ([normal(4, 4)] * 2, [normal(1 << 18), *[normal(1)] * rule.MAX_INPUTS]):
+        assert torch.equal(H.cat(inputs), torch.cat(inputs))
+    assert not launches
+
+
+def test_a_hand_over_is_remembered_until_tuning_or_the_backend_says_otherwise(monkeypatch, launches, results_path):
+    monkeypatch.setattr(rule, "MIN_BYTES", 0)
+    monkeypatch.setattr(rule, "reason_to_hand_over", lambda plan: "the rule says so")
+    monkeypatch.setenv("PYTORCH_TUNABLEOP_MAX_TUNING_ITERATIONS", "3")
+    inputs = [normal(4, 4), normal(4, 4).long()]
+    H.cat(inputs)
+    with monkeypatch.context() as patch:
+        patch.setattr(CAT, "key", pytest.fail)
+        H.cat(inputs)
+    assert not launches
+    with hotops.backend("triton"):
+        H.cat(inputs)
+    assert launches
+    with hotops.tuning():
+        H.cat(inputs)
+    (entry,) = entries(results_path)
+    assert (sorted(entry["microseconds"]), entry["skipped"]) == (["torch", "triton"], {})
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "dim", "layout", "expected"),
+    [
+        ((32, 64, 56, 56), 2, 1, torch.channels_last, "triton"),
+        ((32, 64, 56, 56), 2, 1, torch.contiguous_format, "torch"),
+        ((4, 64, 28, 28), 12, 1, torch.channels_last, "torch"),
+        ((8, 16, 8, 16, 16), 6, 2, torch.contiguous_format, "triton"),
+        ((2048, 1024, 3), 2, 2, torch.contiguous_format, "triton"),
+    ],
+)
+def test_the_default_rule_on_an_h200(shape, count, dim, layout, expected, h200):
+    assert CAT.choose(([torch.empty(shape, memory_format=layout)] * count, dim, None)).name == expected

@@ -1,0 +1,83 @@
+"""PyTorch's own samples and error inputs. A GPU runs them all, and the interpreter a seeded share."""
+
+import functools
+import random
+
+import pytest
+import torch
+
+import hotops.functional as H
+from hotops.ops.pool.arguments import spatial_rank
+from hotops.tuner.arguments import differentiable, map_tensors, tensors
+from tests.support import DEVICE
+
+pytestmark = pytest.mark.usefixtures("triton_backend")
+
+NAMES = [name for name in H.__all__ if not name.startswith(("batch_norm", "lp_pool"))]  # op_db has no Lp pooling
+SHARE = 8
+SHARDS = 12 if DEVICE.type == "cuda" else 1
+"""Max pooling has thousands of samples, which are divided so that they compile on many cores."""
+
+
+@functools.cache
+def info(name):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return next(op for op in op_db if op.name.removeprefix("nn.functional.") == name and not op.variant_test_name)
+
+
+def samples(name, dtype, shard):
+    found = [
+        (each.input, each.args, each.kwargs) for each in info(name).reference_inputs(DEVICE, dtype, requires_grad=True)
+    ]
+    if name in ("mean", "amax"):  # the other reductions have no kernel
+        found = [each for each in found if spatial_rank(each[0].dim(), each[2].get("dim"))]
+    if DEVICE.type != "cuda":
+        return random.Random(name).sample(found, min(SHARE, len(found)))
+    # Neighbouring samples share a kernel.
+    return found[len(found) * shard // SHARDS : len(found) * (shard + 1) // SHARDS] if "max_pool" in name else found
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.dim() > 2 else tensor
+
+
+@pytest.mark.parametrize("layout", [lambda tensor: tensor, channels_last], ids=["as given", "channels-last"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "shard"),
+    [
+        (name, dtype, shard)
+        for name in NAMES
+        for dtype in ([torch.float32, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float32])
+        for shard in range(SHARDS if "max_pool" in name else 1)
+    ],
+    ids=str,
+)
+def test_samples(name, dtype, shard, layout, launches):
+    for given, args, kwargs in samples(name, dtype, shard):
+        given, where = map_tensors(layout, given), f"{args}, {kwargs}"
+        wide = map_tensors(lambda tensor: tensor.cpu().double().contiguous(), given)
+        launches.clear()
+        ours, stock, exact = (
+            list(tensors(function(input, *args, **kwargs)).values())
+            for function, input in ((getattr(H, name), given), (info(name).op, given), (info(name).op, wide))
+        )
+        assert bool(launches) == bool(stock[0].numel()), where
+        assert [(each.dtype, each.stride()) for each in ours] == [(each.dtype, each.stride()) for each in stock], where
+
+        grad = torch.randn_like(ours[0])
+        ours += torch.autograd.grad(ours[0], list(differentiable(given).values()), grad)
+        exact += torch.autograd.grad(exact[0], list(differentiable(wide).values()), grad.cpu().double())
+        for found, truth in zip(ours, exact, strict=True):
+            torch.testing.assert_close(found.cpu(), truth.to(found.dtype), msg=lambda text, at=where: f"{at}: {text}")
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "stack"])
+def test_error_inputs(name):
+    errors = list(info(name).error_inputs(str(DEVICE)))
+    assert errors
+    for error in errors:
+        call = error.sample_input
+        with pytest.raises(error.error_type, match=error.error_regex or None) as raised:
+            getattr(H, name)(call.input, *call.args, **call.kwargs)
+        assert "has no kernel" not in str(raised.value)
