@@ -21,6 +21,9 @@ from hotops.tuner import reference
 from hotops.tuner.arguments import tensors
 from hotops.tuner.task import is_kernel
 
+WORKLOAD_TARGETS = "gfx942", "sm_90"
+"""The workloads' default kernels take minutes for all targets, so they are built for one of each make."""
+
 
 def resources(compiled):
     if "amdgcn" in compiled.asm:
@@ -64,14 +67,15 @@ def main(name):
 
     Launch.__call__ = compile_only
     for suite in suites():
-        for case in [*suite.workloads, *(case for case in suite.cases if case.cross_compile)]:
+        workloads = suite.workloads if name in WORKLOAD_TARGETS and suite.cases else []
+        for case in [*workloads, *(case for case in suite.cases if case.cross_compile)]:
             make = Maker("cpu", case.dtypes[0], max_batch=2)
             args = case.build(make)
             outputs = tensors(suite.operator.stock(*args)).values()
             grads = [make.like(output) for output in outputs if output.requires_grad]
-            for candidate, run in suite.operator.candidates(suite.operator.problem(*args)).items():
-                if is_kernel(candidate):
-                    reference.evaluate(run, args, grads)
+            candidates = suite.operator.candidates(suite.operator.problem(*args))
+            for candidate in list(filter(is_kernel, candidates))[: 1 if case in workloads else None]:
+                reference.evaluate(candidates[candidate], args, grads)
     if flush := pacing.instruction_cache_flush(torch.device("cpu")):
         flush()
     print(json.dumps(list(built.values())))

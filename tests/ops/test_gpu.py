@@ -6,8 +6,12 @@ import torch.nn.functional as F
 
 import hotops.functional as H
 from hotops.ops.norm.function import BATCH_NORM
+from hotops.ops.pool import operators
 from hotops.ops.suites import Maker
 from hotops.tuner import reference
+from hotops.tuner.limits import Deadline, Limits
+from hotops.tuner.task import Task, is_kernel
+from hotops.tuner.trial import Trial
 from tests.support import DEVICE, assert_close, images, needs_gpu, python
 
 pytestmark = [needs_gpu, pytest.mark.usefixtures("triton_backend")]
@@ -15,6 +19,7 @@ pytestmark = [needs_gpu, pytest.mark.usefixtures("triton_backend")]
 
 def step(x, shortcut):
     y = H.max_pool2d(H.batch_norm_act(x, None, None, training=True, residual=shortcut), 3, 2, 1)
+    y = H.adaptive_avg_pool2d(H.cat([y, y], 1), 5)
     return y, *torch.autograd.grad(y, (x, shortcut), y.detach())
 
 
@@ -66,12 +71,75 @@ def test_more_than_2_to_the_31_elements():
     assert grad[-1].abs().max() < 0.01
 
 
+@pytest.mark.parametrize("planar", [False, True])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda f, x: f.max_pool2d(x, 2, 2),
+        lambda f, x: f.avg_pool2d(x, 2, 2),
+        lambda f, x: f.adaptive_max_pool2d(x, (5, 100)),
+    ],
+    ids=["max", "average", "adaptive"],
+)
+def test_pooling_more_than_2_to_the_31_elements(pool, planar):
+    needs_gib(24)
+    x = Maker(DEVICE, torch.bfloat16).images(190, 64, 64, 2933, planar=planar).requires_grad_()
+    last = x[-1:].detach().cpu().double().contiguous().requires_grad_()
+    ours, exact = pool(H, x), pool(F, last)
+    torch.testing.assert_close(ours[-1:].cpu(), exact.bfloat16())
+    found = torch.autograd.grad(ours, x, ours.detach())[0][-1:].cpu()
+    torch.testing.assert_close(found, torch.autograd.grad(exact, last, ours[-1:].cpu().double())[0].bfloat16())
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((2**30 + 1,), 0), ((2**20 + 1, 1025), 1), ((1025, 2**20 + 1), -1)])
+def test_joining_more_than_2_to_the_31_elements(shape, dim):
+    needs_gib(24)
+    first, second = (torch.randint(256, shape, dtype=torch.uint8, device=DEVICE) for _ in range(2))
+    if dim < 0:
+        second = second.T.contiguous().T
+    parts = H.cat([first, second, first], dim).chunk(3, dim)
+    assert all(map(torch.equal, parts, [first, second, first]))
+
+
+@pytest.mark.parametrize("planar", [False, True])
+@pytest.mark.parametrize(
+    ("operator", "shape", "rest"),
+    [
+        (operators.MAX_POOL2D, (16, 200, 61, 47), (3, 2, 1, 1, True, True)),
+        (operators.MAX_POOL2D, (8, 96, 19, 19), (13, 1, 6, 1, False, False)),
+        (operators.MAX_POOL3D, (2, 24, 9, 28, 40), (3, 2, 1, 1, False, False)),
+        (operators.AVG_POOL2D, (16, 72, 35, 35), (3, 1, 1, False, False, None)),
+        (operators.AVG_POOL2D, (16, 768, 17, 17), (5, 3, 0, False, True, None)),
+        (operators.LP_POOL2D, (16, 64, 56, 56), (3, 3, 2, True)),
+        (operators.ADAPTIVE_AVG_POOL2D, (4, 40, 250, 251), (1,)),
+        (operators.ADAPTIVE_AVG_POOL2D, (8, 520, 64, 64), (3,)),
+        (operators.ADAPTIVE_MAX_POOL2D, (2, 3, 512, 512), (1, False)),
+        (operators.AMAX, (64, 144, 56, 56), ((2, 3), True, None)),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pooling_on_grids_that_fill_the_gpu(operator, shape, rest, dtype, planar):
+    trial = Trial(
+        Task(operator, (Maker(DEVICE, dtype).images(*shape, planar=planar).requires_grad_(), *rest)), Limits()
+    )
+    kernels = list(filter(is_kernel, trial.candidates))
+    assert {name: trial.fault(name, Deadline()) for name in kernels} == {"triton": None} | dict.fromkeys(kernels)
+
+
+@pytest.mark.parametrize("planar", [False, True])
 @pytest.mark.parametrize("shape", [(1, 8, 2, 600_000), (1, 8, 600_000, 2), (70_000, 8, 2, 2), (2, 70_000, 2, 2)])
-def test_extreme_proportions(shape):
+def test_pooling_extreme_proportions(shape, planar):
+    x = Maker(DEVICE, torch.float32).images(*shape, planar=planar).requires_grad_()
+    for pool in (lambda f, x: f.max_pool2d(x, 2), lambda f, x: f.adaptive_avg_pool2d(x, (1, 3))):
+        ours, stock = pool(H, x), pool(F, x.cpu().double()).to(x)
+        torch.testing.assert_close(ours, stock)
+        torch.testing.assert_close(*(torch.autograd.grad(y, x, stock.detach())[0] for y in (ours, stock)))
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 2, 600_000), (1, 8, 600_000, 2), (70_000, 8, 2, 2), (2, 70_000, 2, 2)])
+def test_batch_norm_of_extreme_proportions(shape):
     x = images(*shape, grad=True)
-    ours, stock = H.max_pool2d(x, 2), F.max_pool2d(x.cpu(), 2).to(DEVICE)
-    assert torch.equal(ours, stock)
-    assert torch.equal(*(torch.autograd.grad(y, x, stock.detach())[0] for y in (ours, stock)))
     assert_close(
         H.batch_norm(x, None, None, training=True).cpu(),
         F.batch_norm(x.cpu().double(), None, None, training=True).float(),

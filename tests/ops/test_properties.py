@@ -127,7 +127,7 @@ def test_pooling(kind, data, launches):
         assert bool(launches) == name.startswith("triton")
         for ours, truth in zip(found, exact, strict=True):
             torch.testing.assert_close(
-                ours.cpu(), truth.to(ours.dtype), equal_nan=True, msg=lambda text: f"{name}: {text}"
+                ours.cpu(), truth.to(ours.dtype), equal_nan=True, msg=lambda text, at=name: f"{at}: {text}"
             )
 
 

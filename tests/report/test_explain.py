@@ -25,7 +25,7 @@ def test_each_layer_is_named_with_what_ran_it(launches, triton_backend):
 
 def test_a_fall_back_has_its_reason_and_advice():
     report = hotops.explain(Net().to(images().device), images().contiguous())
-    assert set(rows(report, "runs", "reason")) == {("torch", "the input is not channels-last")}
+    assert rows(report, "runs", "reason")[1:] == [("torch", "the input is not channels-last")] * 2
     assert "memory_format=torch.channels_last" in str(report)
 
 

@@ -6,8 +6,12 @@ import torch
 
 from hotops.runtime import launch as launching
 from hotops.runtime.jit import probe
-from hotops.runtime.launch import Launch
+from hotops.runtime.launch import Launch, hidden
 from tests.support import DEVICE, needs_gpu, python
+
+
+def revealed(value):
+    return (value - hidden([0])[0]) // 2
 
 
 class FakeKernel:
@@ -19,18 +23,18 @@ class FakeKernel:
         self.routes, self.tensors, self.direct_gain = [], {}, direct_gain
 
     def __getitem__(self, grid):
-        def ordinary(source, absent, out, gain, size, **_):
+        def ordinary(source, absent, out, gain, pair, size, **_):
             self.routes.append("ordinary")
             self.tensors |= {source.data_ptr(): source, out.data_ptr(): out}
-            out.copy_(source * gain + size)
+            out.copy_(source * gain + size + revealed(pair[1]))
             return SimpleNamespace(run=self.direct, function=None, packed_metadata=None)
 
         return ordinary
 
     def direct(self, *args):
         self.routes.append("direct")
-        source, _, out, gain, size, _ = args[9:]
-        self.tensors[out].copy_(self.tensors[source] * gain * self.direct_gain + size)
+        source, _, out, gain, pair, size, _ = args[9:]
+        self.tensors[out].copy_(self.tensors[source] * gain * self.direct_gain + size + revealed(pair[1]))
 
 
 @pytest.fixture
@@ -49,8 +53,8 @@ def run(kernel, device, offsets):
     launch = Launch(kernel, device, (2,), warps=1, size=5, BLOCK=16)
     source, out = torch.arange(33.0, device=device), torch.empty(32, device=device)
     for gain, offset in enumerate(offsets):
-        launch((source[offset : offset + 32], None, out), float(gain))
-        assert torch.equal(out, source[offset : offset + 32] * gain + 5)
+        launch((source[offset : offset + 32], None, out), float(gain), hidden((1, gain)))
+        assert torch.equal(out, source[offset : offset + 32] * gain + 5 + gain)
     return launch
 
 
@@ -100,3 +104,24 @@ with hotops.backend("triton"):
 """
     run = python("-c", script)
     assert run.stdout.split() == ["14", "14"], run.stderr
+
+
+def test_cat_compiles_a_bounded_number_of_kernels():
+    script = """
+import random, torch, hotops, hotops.functional as H
+from hotops.runtime.launch import Launch
+from tests.ops.cross_compile import pretend
+
+pretend("sm_90")
+kernels, draw = set(), random.Random(0).randint
+Launch.__call__ = lambda self, tensors, *scalars: kernels.add(
+    self.kernel.warmup(*tensors, *scalars, grid=self.grid, **self.fixed, **self.options).hash)
+
+with hotops.backend("triton"):
+    for _ in range(200):
+        rows, dtype = draw(200, 300), [torch.float32, torch.bfloat16][draw(0, 1)]
+        H.cat([torch.empty(rows, 8 * draw(70, 140), dtype=dtype) for _ in range(draw(1, 40))], 1)
+print(len(kernels))
+"""
+    run = python("-c", script)
+    assert 5 <= int(run.stdout) <= 15, run.stderr  # five counts of slots, by three widths of tile

@@ -47,7 +47,11 @@ def test_tuning_a_model_changes_its_choices_and_nothing_else(results_path, launc
     assert all(parameter.grad is None for parameter in model.parameters())
     assert [each["status"] for each in report["problems"]] == ["tuned"] * 3
     assert [each["skipped"] for each in report["problems"]] == [{}] * 3
-    assert sorted(map(len, (each["microseconds"] for each in entries(results_path)))) == [2, 4, 4]
+    assert sorted(map(len, (each["microseconds"] for each in entries(results_path)))) == [
+        4 if DEVICE.type == "cpu" else 3,
+        4,
+        4,
+    ]
     assert {"partial_moments", "combine_gradient_sums", "patch_backward"} <= set(launches)
     assert sorted(reasons(model, x)) == sorted((each["choice"], "tuned") for each in entries(results_path))
     assert_same_step(stock, model, x)
@@ -111,9 +115,9 @@ def test_a_stored_choice_runs_at_near_sizes(results_path, launches):
         assert run(2, 8, 3, 3) == run(2, 16, 8, 8) == ["forward_by_columns"]
 
 
-@pytest.mark.parametrize("suite", suites(), ids=lambda suite: suite.operator.name)
+@pytest.mark.parametrize("suite", [suite for suite in suites() if suite.cases], ids=lambda suite: suite.operator.name)
 def test_every_candidate_passes_the_tuners_check(suite, launches):
-    for case in [case for case in suite.cases if case.cross_compile]:
+    for case in [case for case in suite.cases if case.cross_compile] or suite.cases[-1:]:
         trial = Trial(Task(suite.operator, case.build(Maker(DEVICE, case.dtypes[0]))), Limits())
         assert {name: trial.fault(name, Deadline()) for name in trial.candidates} == dict.fromkeys(trial.candidates)
     assert launches
@@ -160,7 +164,8 @@ def test_shipped_results_are_current():
     for path in paths:
         file = ResultsFile(path)
         file.refresh()
-        assert {entry.operator: entry.revision for entry in file.index} == revisions, "run scripts/ship_results.py"
+        assert all(entry.revision == revisions[entry.operator] for entry in file.index), "run scripts/ship_results.py"
+        assert {entry.revision for entry in file.index} == set(revisions.values())  # something for every family
         assert all(f"({path.stem} x " in entry.device and entry.search == "full" for entry in file.index)
         assert not file.index.faults
 
@@ -243,7 +248,8 @@ def test_kernels_compile_in_parallel_and_once_each(tmp_path):
 import threading, torch, triton
 from tests.ops.cross_compile import pretend
 pretend("sm_90")
-from hotops.ops.norm.cases import SUITE
+from hotops.ops.norm.cases import SUITES
+(SUITE,) = SUITES
 from hotops.ops.suites import Maker
 from hotops.runtime import compiling, machine
 from hotops.tuner.task import Task

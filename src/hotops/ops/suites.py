@@ -48,7 +48,7 @@ class Case:
     """The operator's arguments. Those that require gradients get them checked."""
     dtypes: Sequence[torch.dtype] = FLOATS
     cross_compile: bool = False
-    """Set on enough cases to reach every kernel and feature. Workloads always are."""
+    """Set on enough cases to reach every kernel and feature."""
 
 
 @dataclass(frozen=True)
