@@ -3,7 +3,6 @@
 Usage: .venv/bin/python scripts/ship_results.py
 """
 
-import itertools
 import math
 import os
 import tempfile
@@ -19,8 +18,13 @@ from hotops.tuner.results import SHIPPED
 from hotops.tuner.results_file import ResultsFile
 from hotops.tuner.upkeep import Judge
 
-MODELS = ("resnet18", "resnet50", "resnext50_32x4d")
-BATCHES = (256, 128, 64, 32)
+MODELS = {
+    "resnet18": (256, 128, 64, 32),
+    "resnet50": (256, 128, 64, 32),
+    "resnext50_32x4d": (256, 128, 64, 32),
+    "squeezenet1_1": (256, 64),
+}
+"""With their batch sizes."""
 
 
 def lines_of(path: Path) -> list[str]:
@@ -34,7 +38,7 @@ def main() -> None:
     gpu = torch.device("cuda", torch.cuda.current_device())
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HOTOPS_RESULTS"] = fresh = f"{folder}/results.jsonl"
-        for name, batch in itertools.product(MODELS, BATCHES):
+        for name, batch in ((name, batch) for name, batches in MODELS.items() for batch in batches):
             model = torchvision.models.get_model(name).to(gpu, memory_format=torch.channels_last)
             images = torch.randn(batch, 3, 224, 224, device=gpu).contiguous(memory_format=torch.channels_last)
             with torch.autocast("cuda", torch.bfloat16):

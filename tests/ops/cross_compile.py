@@ -29,15 +29,17 @@ def resources(compiled):
     if "amdgcn" in compiled.asm:
         code = compiled.asm["amdgcn"]
         spilled = int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", code)[1])
-        wide = re.search(r"(global|buffer)_load_(lds_)?(dwordx4|b128)", code)
+        loads = {16: r"(global|buffer)_load_(lds_)?(dwordx4|b128)", 8: r"(global|buffer)_load_(dwordx2|b64)"}
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(compiled.asm["cubin"])
             file.flush()
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         spilled = int(re.search(r"STACK:(\d+)", usage)[1])
-        wide = re.search(r"ld\.global\.v4\.b32|cp\.async\.cg", compiled.asm["ptx"])
-    found = {"kernel": compiled.name, "spilled": spilled, "shared": compiled.metadata.shared, "wide_loads": bool(wide)}
+        code = compiled.asm["ptx"]
+        loads = {16: r"ld\.global\.(v4\.b32|v2\.b64)|cp\.async\.cg", 8: r"ld\.global\.(v2\.b32|b64)"}
+    widest = next((size for size, pattern in loads.items() if re.search(pattern, code)), 0)
+    found = {"kernel": compiled.name, "spilled": spilled, "shared": compiled.metadata.shared, "widest_load": widest}
     return found | {"flushes": "s_icache_inv" in compiled.asm.get("amdgcn", "")}
 
 

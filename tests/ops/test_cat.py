@@ -103,7 +103,7 @@ def test_a_hand_over_is_remembered_until_tuning_or_the_backend_says_otherwise(mo
     with hotops.tuning():
         H.cat(inputs)
     (entry,) = entries(results_path)
-    assert (sorted(entry["microseconds"]), entry["skipped"]) == (["torch", "triton"], {})
+    assert (sorted(entry["microseconds"]), entry.get("skipped", {})) == (["torch", "triton"], {})
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def test_kernels_compile_and_fit(target):
     assert {each["kernel"] for each in built} == KERNELS
     assert [each for each in built if each["spilled"]] == []
     assert [each for each in built if each["shared"] > SHARED_MEMORY_KIB[target] * 1024] == []
-    # Planes and rows of odd sizes have no aligned runs, and pooling's backward reads far less than it writes.
+    # Planes and rows of odd sizes have no aligned runs. Patches that overlap trade width for registers.
     aligned = [each for each in built if each["workload"] and not re.search(r"contiguous|3 \+ 61|127", each["case"])]
-    streaming = [each for each in aligned if not each["kernel"].startswith(("combine", "patch_backward"))]
-    assert [each for each in streaming if not each["wide_loads"]] == []
+    streaming = [each for each in aligned if not each["kernel"].startswith("combine")]
+    assert [each for each in streaming if each["widest_load"] < (8 if "patch" in each["kernel"] else 16)] == []

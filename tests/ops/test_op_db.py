@@ -38,11 +38,12 @@ def samples(name, dtype, shard):
     return found[len(found) * shard // SHARDS : len(found) * (shard + 1) // SHARDS] if "max_pool" in name else found
 
 
-def channels_last(tensor):
-    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.dim() > 2 else tensor
+def channels_last(name, tensor):
+    axis = tensor.dim() - 1 - int(name[-2]) if "pool" in name else 1
+    return tensor.movedim(axis, -1).contiguous().movedim(-1, axis) if tensor.dim() > 2 else tensor
 
 
-@pytest.mark.parametrize("layout", [lambda tensor: tensor, channels_last], ids=["as given", "channels-last"])
+@pytest.mark.parametrize("layout", [lambda _, tensor: tensor, channels_last], ids=["as given", "channels-last"])
 @pytest.mark.parametrize(
     ("name", "dtype", "shard"),
     [
@@ -55,7 +56,7 @@ def channels_last(tensor):
 )
 def test_samples(name, dtype, shard, layout, launches):
     for given, args, kwargs in samples(name, dtype, shard):
-        given, where = map_tensors(layout, given), f"{args}, {kwargs}"
+        given, where = map_tensors(functools.partial(layout, name), given), f"{args}, {kwargs}"
         wide = map_tensors(lambda tensor: tensor.cpu().double().contiguous(), given)
         launches.clear()
         ours, stock, exact = (

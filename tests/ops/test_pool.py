@@ -108,7 +108,7 @@ def test_batched_gradients(pool, launches):
 
 def test_autocast_decides_the_dtype_as_in_pytorch(triton_backend):
     x = images(2, 4, 4, 4, dtype=torch.bfloat16)
-    calls = lambda f: [f.lp_pool2d(x, 2, 2), f.max_pool3d(x, 2), f.avg_pool2d(x, 2)]  # noqa: E731
+    calls = lambda f: [f.lp_pool2d(x, 2, 2), f.max_pool3d(x[None].contiguous(), 2), f.avg_pool2d(x, 2)]  # noqa: E731
     for enabled in (False, True, False):
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=enabled):
             torch.testing.assert_close(calls(H), calls(F), rtol=0.02, atol=0.02)
@@ -151,7 +151,7 @@ def test_on_a_cpu_the_tuner_races_layouts(results_path, monkeypatch, launches):
     with hotops.tuning():
         y = H.max_pool2d(*args)
     (entry,) = entries(results_path)
-    assert (sorted(entry["microseconds"]), entry["skipped"]) == (["torch", "torch-channels-last"], {})
+    assert (sorted(entry["microseconds"]), entry.get("skipped", {})) == (["torch", "torch-channels-last"], {})
     torch.testing.assert_close(y, F.max_pool2d(*args), check_stride=True)
     with hotops.backend("triton"), pytest.raises(NotImplementedError, match="this is no GPU"):
         H.max_pool2d(*args)

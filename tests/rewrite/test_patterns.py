@@ -139,7 +139,7 @@ POOLS = {
     "indices": lambda m, x, r: F.max_pool2d(x, 2, return_indices=True),
     "with_indices": lambda m, x, r: F.max_pool2d_with_indices(x, 2),
     "one dimension": lambda m, x, r: F.avg_pool1d(x.flatten(2), 3, count_include_pad=False),
-    "three dimensions": lambda m, x, r: F.max_pool3d(x, 2),
+    "three dimensions": lambda m, x, r: F.max_pool3d(x.unsqueeze(2), (1, 2, 2)),
     "lp": lambda m, x, r: F.lp_pool2d(x, 2, 2),
     "adaptive": lambda m, x, r: F.adaptive_avg_pool2d(x, (None, 3)),
     "adaptive max": lambda m, x, r: F.adaptive_max_pool2d(x, 3),

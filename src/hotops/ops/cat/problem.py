@@ -81,13 +81,11 @@ def problem_of(tensors: Any, dim: Any, out: Any, stacks: bool) -> Problem:
     if out is not None:
         require(not differentiable, "out= takes no gradient")
         require(torch.can_cast(dtype, out.dtype), "the inputs cannot be cast to out's dtype")
-        require(out.shape == shape or not out.numel(), "out has another shape")
         require(not out.is_inference() or torch.is_inference_mode_enabled(), "out is an inference tensor")
-        if out.shape == shape:
+        if out.numel():
+            if out.shape != shape or not layouts.is_free_of_overlap(out):
+                raise NoWork("out has another shape, or its elements may overlap")
             strides = out.stride()
-            if any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True)):
-                raise NoWork("out is expanded")  # an error that a refusal's copy of `out` would hide
-            require(layouts.is_free_of_overlap(out), "out's elements may overlap")
         elif stacks and dim < rank - 1:
             strides = layouts.contiguous_strides(shape)
         dtype = out.dtype
