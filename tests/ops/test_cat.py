@@ -50,6 +50,22 @@ def test_lazy_conjugates_and_negatives_are_not_read_as_they_lie(monkeypatch):
         assert torch.equal(H.cat(inputs), torch.cat(inputs))
 
 
+def test_a_glance_takes_a_kernel_only_where_every_input_matches(monkeypatch, launches):
+    monkeypatch.setattr(rule, "MIN_BYTES", 0)
+    monkeypatch.setattr(rule, "reason_to_hand_over", lambda plan: None)
+    first, middle, last = (normal(4, 4, dtype=torch.complex64) for _ in range(3))
+    for other in (middle.conj(), middle.T, middle[:2], middle.real, middle.clone().requires_grad_(), first):
+        H.cat([first, middle, last])
+        with monkeypatch.context() as patch:
+            patch.setattr(CAT, "key", pytest.fail)
+            launches.clear()
+            H.cat([first, middle.clone(), last])
+            assert launches
+        ours, stock = H.cat([first, other, last]), torch.cat([first, other, last])
+        assert torch.equal(ours, stock)
+        assert ours.requires_grad == stock.requires_grad
+
+
 def test_a_tensor_of_zeros_with_no_memory(triton_backend):
     x = normal(4, 4)
     H.cat([x, x])

@@ -1,7 +1,7 @@
 """Memory layouts. Channels-last, a tensor is a matrix: a row for each pixel, a column for each channel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -100,3 +100,16 @@ def fingerprints(*tensors: Any) -> tuple[Any, ...]:
     return tuple(
         [None if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
     )
+
+
+def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that its arguments have these tensors' fingerprints and dispatch keys, at a tenth of the cost.
+
+    It is Dynamo's guard. It may say no when in doubt, as it does for a tensor that is given twice.
+    """
+    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    try:
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    except (AttributeError, TypeError):
+        return lambda *_: False

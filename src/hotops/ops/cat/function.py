@@ -1,6 +1,6 @@
 """`cat` and `stack`: the public functions, their autograd, and when they hand over to PyTorch."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,8 @@ from torch import Tensor
 from hotops.ops.cat import rule
 from hotops.ops.cat.plans import Plan
 from hotops.ops.cat.problem import Problem, problem_of
-from hotops.runtime.layouts import fingerprints
-from hotops.runtime.modes import direct_apply, is_lazy
+from hotops.runtime.layouts import fingerprints, matcher
+from hotops.runtime.modes import direct_apply, interception, is_lazy
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice, Operator
@@ -20,6 +20,7 @@ from hotops.tuner.settings import current_backend
 from hotops.tuner.signature import Signature, dtype_name, near
 
 _ORDINARY = Tensor, torch.nn.Parameter
+_UNSEEN = None, None
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
@@ -37,8 +38,8 @@ def _run(plan: Plan, tensors: Sequence[Tensor], dim: int, out: Tensor | None) ->
         return _apply(plan, *tensors) if plan.problem.differentiable else _fill(plan, tensors, plan.new_output())
 
     problem = plan.problem
-    memory = out.untyped_storage().data_ptr()
-    if memory and any(each.untyped_storage().data_ptr() == memory for each in tensors):
+    memory = out.untyped_storage()
+    if any(each.untyped_storage() is memory for each in tensors):
         # PyTorch judges which overlaps are errors.
         return (torch.stack if problem.stacks else torch.cat)(list(tensors), dim, out=out)
     if out.shape != problem.shape:
@@ -94,33 +95,36 @@ class _JoinOperator(Operator[Problem]):
         self.name, self._stock = stock.__name__, stock
         super().__init__()
         self._at_once = Choice(PYTORCH, "the inputs are too small or too many to repay Python", self.stock, "auto")
-        self._handed_over: dict[Hashable, Choice] = {}
+        self._by_glance: dict[Hashable, tuple[Choice, Callable[..., bool] | None]] = {}
 
     def stock(self, *args: Any) -> Any:
         return self._stock(args[0], args[1]) if args[2] is None else self._stock(args[0], args[1], out=args[2])
 
     def choose(self, args: tuple[Any, ...]) -> Choice:
-        """A key costs a microsecond an input, twice PyTorch's whole call. So a glance at the ends comes first.
+        """A key costs a microsecond an input, more than PyTorch's whole call. So a glance at the ends comes first.
 
-        A glance can mislead, but only ever towards PyTorch, which is right for any call.
+        A glance can mislead. PyTorch is right for any call, but a kernel is taken only once every input has matched.
         """
-        tensors, glance = args[0], None
+        (tensors, dim, out), glance = args, None
         try:
             first, last = tensors[0], tensors[-1]
             if type(first) in _ORDINARY and type(last) in _ORDINARY and current_backend() == "auto":
                 sizes = first.nbytes, last.nbytes
                 if sizes[0] + sizes[1] < rule.MIN_BYTES or len(tensors) > rule.MAX_INPUTS:
                     return self._at_once
-                glance = sizes, first.stride(), last.stride(), first.requires_grad, len(tensors), args[1]
-                if (choice := self._handed_over.get(glance)) and choice.epoch == state.epoch:
-                    return choice
+                modes = first.requires_grad, torch.is_grad_enabled(), type(tensors), type(dim), out is None
+                glance = sizes, first.stride(), last.stride(), len(tensors), dim, modes
+                seen, matches = self._by_glance.get(glance, _UNSEEN)
+                if seen and seen.epoch == state.epoch and (not matches or (not interception() and matches(*tensors))):
+                    return seen
         except (LookupError, RuntimeError, TypeError):
             glance = None
+
         choice = super().choose(args)
-        if glance and choice.run == self.stock:
-            if len(self._handed_over) >= MAX_CHOICES:
-                self._handed_over.clear()
-            self._handed_over[glance] = choice
+        if glance and choice is not seen and choice.epoch == state.epoch and out is None:
+            if len(self._by_glance) >= MAX_CHOICES:
+                self._by_glance.clear()
+            self._by_glance[glance] = choice, None if choice.run == self.stock else matcher(tensors)
         return choice
 
     def key(self, *args: Any) -> tuple[Any, ...]:

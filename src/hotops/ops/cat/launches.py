@@ -64,7 +64,9 @@ class Join:
         out_vector = math.gcd(words(bounds), max(1, alignment // out_word))
         vector = min(access // word, out_vector)
         threads = WARPS * device.facts(problem.device).lanes
-        tile = threads * min(BYTES_A_THREAD // out_word, 32)
+        # A thread that searches few inputs, and moves whole vectors, has little arithmetic to repay.
+        is_light = len(self._blocks) <= 8 and vector * word == WIDEST
+        tile = threads * min(BYTES_A_THREAD // (1 + is_light) // out_word, 32)
         width = words(self._width)
         columns = _tile_width(rows, width, out_vector, tile)
         across = ceil_div(width, columns)
