@@ -7,6 +7,7 @@ import hotops
 import hotops.functional as H
 from hotops.ops.cat import rule
 from hotops.ops.cat.function import CAT
+from hotops.tuner import state
 from tests.support import DEVICE, images
 from tests.tuner.support import entries
 
@@ -55,6 +56,7 @@ def test_a_glance_takes_a_kernel_only_where_every_input_matches(monkeypatch, lau
     monkeypatch.setattr(rule, "reason_to_hand_over", lambda plan: None)
     first, middle, last = (normal(4, 4, dtype=torch.complex64) for _ in range(3))
     for other in (middle.conj(), middle.T, middle[:2], middle.real, middle.clone().requires_grad_(), first):
+        state.reconsider_choices()
         H.cat([first, middle, last])
         with monkeypatch.context() as patch:
             patch.setattr(CAT, "key", pytest.fail)

@@ -1,6 +1,6 @@
 """`cat` and `stack`: the public functions, their autograd, and when they hand over to PyTorch."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,6 @@ from hotops.tuner.settings import current_backend
 from hotops.tuner.signature import Signature, dtype_name, near
 
 _ORDINARY = Tensor, torch.nn.Parameter
-_UNSEEN = None, None
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
@@ -95,7 +94,7 @@ class _JoinOperator(Operator[Problem]):
         self.name, self._stock = stock.__name__, stock
         super().__init__()
         self._at_once = Choice(PYTORCH, "the inputs are too small or too many to repay Python", self.stock, "auto")
-        self._by_glance: dict[Hashable, tuple[Choice, Callable[..., bool] | None]] = {}
+        self._by_glance: dict[Any, tuple[Choice | None, Callable[..., bool] | None]] = {}
 
     def stock(self, *args: Any) -> Any:
         return self._stock(args[0], args[1]) if args[2] is None else self._stock(args[0], args[1], out=args[2])
@@ -114,7 +113,7 @@ class _JoinOperator(Operator[Problem]):
                     return self._at_once
                 modes = first.requires_grad, torch.is_grad_enabled(), type(tensors), type(dim), out is None
                 glance = sizes, first.stride(), last.stride(), len(tensors), dim, modes
-                seen, matches = self._by_glance.get(glance, _UNSEEN)
+                seen, matches = self._by_glance.get(glance) or (None, None)
                 if seen and seen.epoch == state.epoch and (not matches or (not interception() and matches(*tensors))):
                     return seen
         except (LookupError, RuntimeError, TypeError):
