@@ -98,6 +98,29 @@ def test_backward_takes_views_and_saves_nothing(triton_backend):
     assert torch.autograd.grad(y, inputs[0], grad)[0].data_ptr() == grad.data_ptr()
 
 
+@pytest.mark.parametrize("name", ["cat", "stack"])
+def test_gradients_with_a_graph_may_be_changed_in_place(name, triton_backend):
+    x = normal(2, 3, requires_grad=True)
+    (grad,) = torch.autograd.grad(getattr(H, name)([x, normal(2, 3)]).square().sum(), x, create_graph=True)
+    assert torch.equal(torch.autograd.grad(grad.mul_(2).sum(), x)[0], torch.full_like(x, 4))
+
+
+def test_a_sparse_tensor_does_not_pass_for_an_expanded_one(monkeypatch):
+    monkeypatch.setattr(rule, "reason_to_hand_over", lambda plan: None)
+    expanded, sparse = normal(1).expand(2, 2), normal(2, 2).to_sparse()
+    H.cat([expanded, expanded])
+    assert torch.equal(H.cat([sparse, sparse]).to_dense(), torch.cat([sparse.to_dense()] * 2))
+
+
+def test_a_hand_over_does_not_hide_a_kernel(monkeypatch, launches):
+    monkeypatch.setattr(rule, "MIN_BYTES", 0)
+    monkeypatch.setattr(rule, "reason_to_hand_over", lambda plan: "it converts" if plan.conversions else None)
+    x = normal(4, 4)
+    for middle, expected in [(x, 1), (x > 0, 1), (x, 2)]:
+        H.cat([x, middle, x])
+        assert len(launches) == expected
+
+
 def test_small_calls_hand_over_before_any_key_is_built(monkeypatch, launches):
     monkeypatch.setattr(CAT, "key", pytest.fail)
     for inputs in ([normal(4, 4)] * 2, [normal(1 << 18), *[normal(1)] * rule.MAX_INPUTS]):

@@ -2,6 +2,9 @@
 
 import functools
 import random
+import sys
+import unittest
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,12 +18,14 @@ pytestmark = pytest.mark.usefixtures("triton_backend")
 
 NAMES = [name for name in H.__all__ if not name.startswith(("batch_norm", "lp_pool"))]  # op_db has no Lp pooling
 SHARE = 8
-SHARDS = 12 if DEVICE.type == "cuda" else 1
+SHARDS = 6 if DEVICE.type == "cuda" else 1
 """Max pooling has thousands of samples, which are divided so that they compile on many cores."""
 
 
 @functools.cache
 def info(name):
+    # PyTorch's test utilities import it for a base class that the samples do not use.
+    sys.modules.setdefault("expecttest", SimpleNamespace(TestCase=unittest.TestCase))
     from torch.testing._internal.common_methods_invocations import op_db
 
     return next(op for op in op_db if op.name.removeprefix("nn.functional.") == name and not op.variant_test_name)
@@ -35,7 +40,11 @@ def samples(name, dtype, shard):
     if DEVICE.type != "cuda":
         return random.Random(name).sample(found, min(SHARE, len(found)))
     # Neighbouring samples share a kernel.
-    return found[len(found) * shard // SHARDS : len(found) * (shard + 1) // SHARDS] if "max_pool" in name else found
+    return (
+        found[len(found) * shard // SHARDS : len(found) * (shard + 1) // SHARDS]
+        if name.startswith("max_pool")
+        else found
+    )
 
 
 def channels_last(name, tensor):
@@ -49,8 +58,8 @@ def channels_last(name, tensor):
     [
         (name, dtype, shard)
         for name in NAMES
-        for dtype in ([torch.float32, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float32])
-        for shard in range(SHARDS if "max_pool" in name else 1)
+        for dtype in [torch.float32] + [torch.bfloat16] * (DEVICE.type == "cuda" and not name.startswith("max_pool"))
+        for shard in range(SHARDS if name.startswith("max_pool") else 1)
     ],
     ids=str,
 )

@@ -106,6 +106,40 @@ def test_batched_gradients(pool, launches):
     assert_close(*found)
 
 
+@pytest.mark.parametrize("pool", [lambda x: H.amax(x, (2, 3)), lambda x: H.lp_pool2d(x, 1, 4)])
+def test_hooks_run_once_under_create_graph(pool, triton_backend):
+    x, calls = leaf(torch.randn(1, 2, 4, 4), torch.contiguous_format), []
+    x.register_hook(lambda grad: calls.append(1))
+    torch.autograd.grad(pool(x).sum(), x, create_graph=True)
+    assert calls == [1]
+
+
+@LAYOUTS
+def test_a_maximums_graph_keeps_the_layout_whatever_the_default_dtype(layout, triton_backend):
+    x = leaf(torch.randn(1, 2, 4, 4), layout)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        grads = [torch.autograd.grad(f.max_pool2d(x, 2).sum(), x, create_graph=True) for f in (H, F)]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(*grads, check_stride=True)
+
+
+@needs_gpu
+def test_a_long_axis_beside_an_adaptive_one(triton_backend):
+    x = torch.randn(1, 1, 66_000, 2, device=DEVICE)
+    assert_close(H.adaptive_avg_pool2d(x, (None, 3))[..., -9:, :], F.adaptive_avg_pool2d(x[..., -9:, :], (None, 3)))
+
+
+def test_out_is_no_part_of_a_key():
+    x, out = images(2, 4, 4, 4), torch.empty(2, 4, device=DEVICE)
+    keys = set()
+    for shift in range(3):
+        assert torch.equal(H.mean(x + shift, (2, 3), out=out), (x + shift).mean((2, 3)))
+        keys.add(operators.MEAN.key(x, (2, 3), False, None, out))
+    assert len(keys) == 1
+
+
 def test_autocast_decides_the_dtype_as_in_pytorch(triton_backend):
     x = images(2, 4, 4, 4, dtype=torch.bfloat16)
     calls = lambda f: [f.lp_pool2d(x, 2, 2), f.max_pool3d(x[None].contiguous(), 2), f.avg_pool2d(x, 2)]  # noqa: E731

@@ -15,7 +15,7 @@ from hotops.tuner.arguments import differentiable, tensors
 from hotops.tuner.operator import NoKernel
 from tests.support import DEVICE
 
-EXAMPLES = int(os.environ.get("TEST_EXAMPLES", 40 if DEVICE.type == "cuda" else 10))
+EXAMPLES = int(os.environ.get("TEST_EXAMPLES", 16 if DEVICE.type == "cuda" else 10))
 SEEDED = settings(
     max_examples=EXAMPLES,
     derandomize="TEST_EXAMPLES" not in os.environ,

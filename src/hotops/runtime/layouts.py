@@ -72,6 +72,11 @@ def with_strides(tensor: Tensor, strides: Shape) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def contiguous_view(tensor: Tensor) -> Tensor:
+    """A new tensor with a contiguous one's very strides. `contiguous` keeps those of axes of size 1."""
+    return tensor.contiguous().view(-1).view(tensor.shape)
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """`tensor`, or a copy with the same strides if it is channels-last and starts off a 16-byte boundary."""
     return tensor.clone() if tensor.data_ptr() % 16 and is_channels_last(tensor) else tensor

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from hotops.ops.cat import rule
 from hotops.ops.cat.plans import Plan
 from hotops.ops.cat.problem import Problem, problem_of
 from hotops.runtime.layouts import fingerprints, matcher
-from hotops.runtime.modes import direct_apply, interception, is_lazy
+from hotops.runtime.modes import direct_apply, interception, is_plain
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice, Operator
 from hotops.tuner.reference import Reference
-from hotops.tuner.settings import current_backend
+from hotops.tuner.session import current_watch
+from hotops.tuner.settings import current_backend, mode
 from hotops.tuner.signature import Signature, dtype_name, near
 
 _ORDINARY = Tensor, torch.nn.Parameter
@@ -72,10 +74,12 @@ class _Join(torch.autograd.Function):
         problem = ctx.problem
         if grad is None:
             return (None,) * (1 + len(problem.lengths))
-        if problem.stacks:
-            parts = grad.unbind(problem.dim)
+        lengths = [length or 0 for length in problem.lengths]
+        if torch.is_grad_enabled():  # one call is quicker, but its views could not then be changed in place
+            parts = tuple(map(partial(grad.narrow, problem.dim), accumulate(lengths, initial=0), lengths))
+            parts = tuple(part.squeeze(problem.dim) for part in parts) if problem.stacks else parts
         else:
-            parts = grad.split_with_sizes([length or 0 for length in problem.lengths], problem.dim)
+            parts = grad.unbind(problem.dim) if problem.stacks else grad.split_with_sizes(lengths, problem.dim)
         if None in problem.lengths or grad.is_complex():
             parts = tuple(map(_as_its_input, parts, problem.lengths, problem.dtypes))
         return None, *parts
@@ -106,31 +110,41 @@ class _JoinOperator(Operator[Problem]):
         """
         (tensors, dim, out), glance = args, None
         try:
-            first, last = tensors[0], tensors[-1]
-            if type(first) in _ORDINARY and type(last) in _ORDINARY and current_backend() == "auto":
-                sizes = first.nbytes, last.nbytes
-                if sizes[0] + sizes[1] < rule.MIN_BYTES or len(tensors) > rule.MAX_INPUTS:
-                    return self._at_once
-                modes = first.requires_grad, torch.is_grad_enabled(), type(tensors), type(dim), out is None
-                glance = sizes, first.stride(), last.stride(), len(tensors), dim, modes
-                seen, matches = self._by_glance.get(glance) or (None, None)
-                if seen and seen.epoch == state.epoch and (not matches or (not interception() and matches(*tensors))):
-                    return seen
-        except (LookupError, RuntimeError, TypeError):
-            glance = None
+            if type(tensors) in (list, tuple) and current_backend() == "auto":
+                first, last = tensors[0], tensors[-1]
+                if type(first) in _ORDINARY and type(last) in _ORDINARY:
+                    sizes = first.nbytes, last.nbytes
+                    if sizes[0] + sizes[1] < rule.MIN_BYTES or len(tensors) > rule.MAX_INPUTS:
+                        return self._at_once
+                    if out is None and type(dim) is int:
+                        kind = first.dtype, first.is_cuda, first.requires_grad, torch.is_grad_enabled()
+                        glance = sizes, first.stride(), last.stride(), len(tensors), dim, kind
+        except (IndexError, RuntimeError):
+            pass
 
+        seen, matches = self._by_glance.get(glance) or (None, None)
+        is_current = seen is not None and seen.epoch == state.epoch
+        if seen and is_current and (not matches or (not interception() and matches(*tensors))):
+            return seen
         choice = super().choose(args)
-        if glance and choice is not seen and choice.epoch == state.epoch and out is None:
-            if len(self._by_glance) >= MAX_CHOICES:
-                self._by_glance.clear()
-            self._by_glance[glance] = choice, None if choice.run == self.stock else matcher(tensors)
+        if glance and choice is not seen and choice.epoch == state.epoch:
+            self._remember(glance, choice, tensors, may_hand_over=not is_current)
         return choice
+
+    def _remember(self, glance: object, choice: Choice, tensors: Sequence[Tensor], may_hand_over: bool) -> None:
+        if len(self._by_glance) >= MAX_CHOICES:
+            self._by_glance.clear()
+        if choice.run != self.stock:
+            self._by_glance[glance] = choice, matcher(tensors)
+        # A hand-over hides every call that looks alike: from a kernel that one has, and from the tuner.
+        elif may_hand_over and mode() == "use" and current_watch() is None:
+            self._by_glance[glance] = choice, None
 
     def key(self, *args: Any) -> tuple[Any, ...]:
         tensors, dim, out = args
         # The kernels read and write memory as it lies, so a lazy conjugate must not pass for its twin.
-        modes = any(map(is_lazy, tensors)), torch.is_grad_enabled()
-        target = None if out is None else (is_lazy(out), out.is_inference(), torch.is_inference_mode_enabled())
+        modes = all(map(is_plain, tensors)), torch.is_grad_enabled()
+        target = None if out is None else (is_plain(out), out.is_inference(), torch.is_inference_mode_enabled())
         return fingerprints(*tensors, out), type(tensors), type(dim), dim, modes, target
 
     def problem(self, *args: Any) -> Problem:

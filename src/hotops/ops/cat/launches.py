@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hotops.ops.cat import kernels
-from hotops.ops.cat.plans import Block, Matrix
+from hotops.ops.cat.plans import STRIDED_TILE, Block, Matrix, strided_axes
 from hotops.ops.cat.problem import Piece, Problem
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden
@@ -99,25 +99,12 @@ class Strided:
 
     def __init__(self, problem: Problem, piece: Piece) -> None:
         source, target = _word_types(piece.dtype, problem.dtype, piece.dtype.itemsize)
-        words = ceil_div(piece.dtype.itemsize, 8)
-        steps = [(words, 1, 1)] + [
-            (size, stride * words, out_stride * words)
-            for size, stride, out_stride in zip(piece.shape, piece.strides, problem.strides, strict=True)
-        ]
-        axes = _merged(sorted((axis for axis in steps if axis[0] > 1), key=lambda axis: axis[2]))
-        axes += [(1, 0, 0)] * (2 - len(axes))
-        # The second axis is the input's densest, unless the first already is.
-        densest = min(range(len(axes)), key=lambda i: axes[i][1] or math.inf)
-        axes.insert(1, axes.pop(densest or 1))
-        sizes, own, outs = zip(*axes, strict=True)
-
+        sizes, own, outs = zip(*strided_axes(problem, piece), strict=True)
         columns = next((each for each in (4, 32) if sizes[0] <= each), 32 if sizes[1] > 4 else 256)
-        rows = 1024 // columns
+        rows = STRIDED_TILE // columns
         programs = ceil_div(sizes[0], columns) * ceil_div(sizes[1], rows) * math.prod(sizes[2:])
-        self._position, self._first = (
-            piece.position,
-            piece.start * problem.strides[problem.dim] * problem.dtype.itemsize,
-        )
+        self._position = piece.position
+        self._first = piece.start * problem.strides[problem.dim] * problem.dtype.itemsize
         self._launch = Launch(
             kernels.copy_strided, problem.device, (programs,), warps=WARPS,
             sizes=hidden(sizes), steps=hidden(own), out_steps=hidden(outs),
@@ -127,18 +114,6 @@ class Strided:
 
     def __call__(self, tensors: Sequence[Tensor], out: Tensor) -> None:
         self._launch((), hidden((tensors[self._position].data_ptr(), out.data_ptr() + self._first)))
-
-
-def _merged(axes: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """Joins neighbours, innermost first, along which both tensors step evenly."""
-    found = axes[:1]
-    for size, stride, out_stride in axes[1:]:
-        inner, *steps = found[-1]
-        if [stride, out_stride] == [inner * step for step in steps]:
-            found[-1] = inner * size, steps[0], steps[1]
-        else:
-            found.append((size, stride, out_stride))
-    return found
 
 
 def _word_types(source: torch.dtype, target: torch.dtype, alignment: int) -> tuple[tl.dtype, ...]:

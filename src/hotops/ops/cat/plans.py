@@ -10,13 +10,14 @@ import torch
 
 from hotops.ops.cat.problem import Piece, Problem
 from hotops.runtime.buffers import Buffer
-from hotops.runtime.layouts import Shape
+from hotops.runtime.layouts import Shape, ceil_div
 
 if TYPE_CHECKING:
     from hotops.ops.cat.launches import Join, Strided
 
 MAX_INPUTS = 32
 """In one launch. Every thread compares its columns with each."""
+STRIDED_TILE = 1024
 
 _INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _WIDENINGS = {
@@ -100,6 +101,23 @@ class Plan:
         rows, width = (math.prod(size for size, _ in part) for part in (outer, inner))
         pitch = _even_step(outer, default=0)
         return Matrix(rows, width, pitch) if pitch is not None and _even_step(inner, default=1) == 1 else None
+
+
+def strided_axes(problem: Problem, piece: Piece) -> list[tuple[int, int, int]]:
+    """Sizes, with the input's and the output's steps in words: the output's densest axis, then the input's."""
+    words = ceil_div(piece.dtype.itemsize, 8)
+    steps = zip(piece.shape, piece.strides, problem.strides, strict=True)
+    given = [(words, 1, 1), *((size, stride * words, out_stride * words) for size, stride, out_stride in steps)]
+    axes: list[tuple[int, int, int]] = []
+    for size, stride, out_stride in sorted((axis for axis in given if axis[0] > 1), key=lambda axis: axis[2]):
+        if axes and (stride, out_stride) == (axes[-1][0] * axes[-1][1], axes[-1][0] * axes[-1][2]):
+            axes[-1] = axes[-1][0] * size, *axes[-1][1:]
+        else:
+            axes.append((size, stride, out_stride))
+    axes += [(1, 0, 0)] * (2 - len(axes))
+    densest = min(range(len(axes)), key=lambda i: axes[i][1] or math.inf)
+    axes.insert(1, axes.pop(densest or 1))
+    return axes
 
 
 def _even_step(axes: Sequence[tuple[int, int]], default: int) -> int | None:

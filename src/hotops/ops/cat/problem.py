@@ -86,6 +86,8 @@ def problem_of(tensors: Any, dim: Any, out: Any, stacks: bool) -> Problem:
             if out.shape != shape or not layouts.is_free_of_overlap(out):
                 raise NoWork("out has another shape, or its elements may overlap")
             strides = out.stride()
+        elif out.requires_grad:
+            raise NoWork("only PyTorch can resize an out that requires gradients")
         elif stacks and dim < rank - 1:
             strides = layouts.contiguous_strides(shape)
         dtype = out.dtype

@@ -2,7 +2,7 @@
 
 import math
 
-from hotops.ops.cat.plans import Plan
+from hotops.ops.cat.plans import STRIDED_TILE, Plan, strided_axes
 from hotops.runtime import device
 from hotops.runtime.layouts import contiguous_strides
 
@@ -22,6 +22,9 @@ def reason_to_hand_over(plan: Plan) -> str | None:
         return None
     if plan.conversions:
         return "PyTorch converts as it copies"
+    tiled = (strided_axes(problem, piece) for piece, block in zip(plan.pieces, plan.blocks, strict=True) if not block)
+    if any(axes[0][0] * axes[1][0] < STRIDED_TILE for axes in tiled):
+        return "a strided input's densest axes are too short to fill a tile"
     launches_each = len(problem.shape) > BATCHED_RANK or len(set(problem.dtypes)) > 1
     narrowest = min(block.width for block in plan.blocks if block) * problem.dtype.itemsize if any(plan.blocks) else 0
     is_easy = layout(plan) == "contiguous" and alignment(plan) >= 4 and (narrowest >= 32 or problem.dim == 0)

@@ -95,6 +95,8 @@ case("all -inf", (1, 2, 4, 4), _max(2), alter=_ALL_LOW)
 case("-inf beside padding", _SMALL, _max(3, 2, 1), BF16, alter=_with(-math.inf, above=-1))
 case("-inf, dilated", _SMALL, _max(3, 1, 1, 2), layouts=CHANNELS_LAST, alter=_with(-math.inf, above=-1))
 case("NaN", _SMALL, _max(3, 2, 1), FLOATS[1:2], alter=_with(math.nan, above=0.8))
+case("1 channel, all -inf", (2, 1, 4, 4), _max(2), layouts=CHANNELS_LAST, alter=lambda x: x.fill_(-math.inf))
+case("few long windows", (1, 2, 3, 40), _max((2, 38), 1, 1))
 case("gaps", (2, 8, 7, 10), _max(3, 2, 1), alter=lambda x: x[:, 3:6, 1:])
 case("unbatched", _SMALL, _max(2), alter=lambda x: x[0])
 

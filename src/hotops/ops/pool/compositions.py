@@ -8,24 +8,26 @@ import torch
 from torch import Tensor
 
 from hotops.ops.pool.problem import Problem
-from hotops.runtime.layouts import Shape
+from hotops.runtime.layouts import Shape, contiguous_view
 from hotops.tuner.arguments import Candidate
 from hotops.tuner.operator import PYTORCH
 
 
 def compositions(problem: Problem, name: str, stock: Candidate) -> dict[str, Candidate]:
-    def through(layout: torch.memory_format) -> Candidate:
-        return partial(_restrided, lambda x, *rest: stock(x.contiguous(memory_format=layout), *rest), strides)
+    def through(relayout: Callable[[Tensor], Tensor]) -> Candidate:
+        return partial(_restrided, lambda x, *rest: stock(relayout(x), *rest), strides)
 
     whole, windows, strides = problem.whole, problem.windows, problem.output.strides
-    found = {PYTORCH: through(torch.contiguous_format) if stock_is_wrong(problem) else stock}
+    found = {PYTORCH: through(contiguous_view) if stock_is_wrong(problem) else stock}
     if whole.device.type == "cpu" and problem.is_batched and len(windows.axes) > 1:
         if not whole.planar:
-            found[f"{PYTORCH}-contiguous"] = through(torch.contiguous_format)
+            found[f"{PYTORCH}-contiguous"] = through(contiguous_view)
         elif len(windows.axes) == 2:
-            found[f"{PYTORCH}-channels-last"] = through(torch.channels_last)
+            found[f"{PYTORCH}-channels-last"] = through(partial(Tensor.contiguous, memory_format=torch.channels_last))
         elif not _indices_matter(problem):  # in three dimensions, the CPU's indices for -inf are wrong too
-            found[f"{PYTORCH}-channels-last"] = through(torch.channels_last_3d)
+            found[f"{PYTORCH}-channels-last"] = through(
+                partial(Tensor.contiguous, memory_format=torch.channels_last_3d)
+            )
     is_global = all(axis.is_whole for axis in windows.axes)
     if name.startswith("avg_pool") and is_global and windows.divisor is None and whole.dtype == whole.out_dtype:
         axes = tuple(range(-len(windows.axes), 0))

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from hotops.ops.pool.plans import Plan
 from hotops.ops.pool.problem import Pass
+from hotops.runtime.layouts import contiguous_view
 
 
 def gradient(plan: Plan, grad: Tensor, x: Tensor | None, noted: list[Tensor]) -> Tensor:
@@ -13,16 +14,22 @@ def gradient(plan: Plan, grad: Tensor, x: Tensor | None, noted: list[Tensor]) ->
     if problem.whole.fold == "max":
         grad = grad.reshape(noted[-1].shape)
         for stage, taps in zip(plan.stages[::-1], noted[::-1], strict=True):
-            zeros = torch.zeros((*taps.shape[:2], stage.job.pixels), device=taps.device)
+            zeros = torch.zeros((*taps.shape[:2], stage.job.pixels), dtype=torch.float32, device=taps.device)
             grad = zeros.scatter_add(2, _indices(stage.job, taps), grad)
-        return grad.view(problem.input.shape)
+        grad = grad.view(problem.input.shape)
+        return grad if problem.whole.planar else _interleaved(grad, int(problem.is_batched))
 
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         if x is None:  # a mean's gradient does not depend on it
             x = torch.zeros(problem.input.shape, device=problem.whole.device, requires_grad=True)
-        x = x.float().contiguous()
+        x = contiguous_view(x.float())  # never the user's own tensor, whose hooks would run twice
         return torch.autograd.grad(problem.stock(x), x, grad.contiguous(), create_graph=create_graph)[0]
+
+
+def _interleaved(tensor: Tensor, channels: int) -> Tensor:
+    order = [axis for axis in range(tensor.dim()) if axis != channels] + [channels]
+    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(tensor.dim())])
 
 
 def _indices(job: Pass, taps: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def backward(job: Pass, tile: Patch | Sweep) -> Launch:
     if isinstance(tile, Patch):
         cells = [depth.size, ceil_div(height.size, height.stride), ceil_div(width.size, width.stride)]
         return _patches(patches.patch_backward, job, tile, cells)
-    reaches = {"reach_d": depth.reach, "reach_h": height.reach, "reach_w": width.reach}
+    reaches = {f"reach_{name}": min(axis.reach, axis.windows) for name, axis in zip("dhw", _three(job), strict=True)}
     lanes = job.batch * job.pixels // tile.run
     most = max(reaches.values())
     return _loops(loops.loop_backward, job, tile, lanes, **reaches, REACH=most if most <= MAX_UNROLLED_REACH else 0)
@@ -55,7 +55,8 @@ def _loops(kernel: Any, job: Pass, tile: Sweep, lanes: int, **fixed: Any) -> Lau
     depth, height, width = (None, None, *(hidden(axis[:6]) for axis in in_runs))[-3:]
     return _launch(
         kernel, job, tile, lanes, job.channels, **fixed, depth=depth, height=height, width=width,
-        ADAPTIVE=any(axis.adaptive for axis in job.axes), DILATED=any(axis.dilation > 1 for axis in job.axes),
+        ADAPTIVE=sum(axis.adaptive << bit for bit, axis in enumerate(reversed(job.axes))),
+        DILATED=any(axis.dilation > 1 for axis in job.axes),
     )  # fmt: skip
 
 

@@ -39,8 +39,9 @@ class Pool(Operator[Problem]):
 
     def key(self, *args: Any) -> tuple[Any, ...]:
         # `repr` takes lists, and tells 2 from 2.0, which PyTorch refuses.
+        rest = args[1:] if self._rank else (*args[1:-1], args[-1] is None)  # but `out` must not be printed
         autocast = any_autocast() and torch.is_autocast_enabled(args[0].device.type)
-        return fingerprints(args[0]), repr(args[1:]), torch.is_grad_enabled(), autocast, is_deterministic()
+        return fingerprints(args[0]), repr(rest), torch.is_grad_enabled(), autocast, is_deterministic()
 
     def problem(self, *args: Any) -> Problem:
         x = args[0]
@@ -87,6 +88,7 @@ class Pool(Operator[Problem]):
         whole, windows = problem.whole, problem.windows
         kind = [_window_text(windows), dtype_name(whole.dtype), "contiguous" * whole.planar]
         kind += ["to " + dtype_name(whole.out_dtype)] * (whole.out_dtype != whole.dtype)
+        kind += ["unbatched" * (not problem.is_batched), "divisor" * (windows.divisor is not None)]
         kind += ["counted" * whole.counted, "indices" * windows.return_indices, "grad" * problem.differentiable]
         width = f"width ~{near(whole.axes[-1].size)}" if whole.planar else ""
         size = f"{whole.channels} channels", f"~{near(whole.batch * whole.pixels)} pixels", width

@@ -103,9 +103,8 @@ def problem_of(windows: Windows, stock: Callable[..., Any], args: Arguments) -> 
     batch, channels = (1, *planes)[-2:]
     padded = math.prod(max(axis.size + 2 * axis.padding + _overhang(axis), axis.windows) for axis in axes)
     require(max(batch * padded, batch * channels) <= MAX_PIXELS, "the padded input has 2^31 pixels or more")
-    fractions = (axis.size * (axis.windows + 1) + axis.windows for axis in merged(axes))
-    is_adaptive = any(axis.adaptive for axis in axes)
-    require(not is_adaptive or max(fractions) <= MAX_PIXELS, "an adaptive axis is too long for 32-bit arithmetic")
+    fractions = [(axis.size + 1) * (axis.windows + 1) for axis in axes if axis.adaptive]
+    require(max(fractions, default=0) <= MAX_PIXELS, "an adaptive axis is too long for 32-bit arithmetic")
 
     def on(input: Tensor) -> Any:
         return stock(input, *rest)

@@ -1,7 +1,7 @@
 """Any window, in loops whose bounds are run-time values: large, dilated, adaptive or global.
 
 An axis arrives as hidden `(size, windows, kernel, stride, padding, dilation)`, or as None where there is none. An
-adaptive axis has the kernel of its longest window. The width is counted in runs.
+adaptive axis has the kernel of its longest window, and a bit in `ADAPTIVE`. The width is counted in runs.
 
 A tile has a row for each channel, pixel and tap, in the order of memory, and a column for each pixel of a run. Given an
 axis for each, Triton would choose which of them neighbouring threads share, and its releases choose differently.
@@ -141,11 +141,11 @@ def loop_backward(
     total = tl.full(own.shape, 0, tl.float32)
     UNROLL: tl.constexpr = REACH if REACH else 1
     for back_d in tl.range(1 if depth is None else REACH if REACH else reach_d, loop_unroll_factor=UNROLL):
-        out_d, t, deep, hit_d = _covering(z, back_d, D, COUNT_PADDING, ADAPTIVE)
+        out_d, t, deep, hit_d = _covering(z, back_d, D, COUNT_PADDING, ADAPTIVE & 4)
         for back_h in tl.range(1 if height is None else REACH if REACH else reach_h, loop_unroll_factor=UNROLL):
-            out_h, i, tall, hit_h = _covering(h, back_h, H, COUNT_PADDING, ADAPTIVE)
+            out_h, i, tall, hit_h = _covering(h, back_h, H, COUNT_PADDING, ADAPTIVE & 2)
             for back_w in tl.range(REACH if REACH else reach_w, loop_unroll_factor=UNROLL):
-                out_w, j, wide, hit_w = _covering(w, back_w, W, COUNT_PADDING, ADAPTIVE)
+                out_w, j, wide, hit_w = _covering(w, back_w, W, COUNT_PADDING, ADAPTIVE & 1)
                 hit = inside & (hit_d & hit_h & hit_w)
                 at = offset + ((out_d * H[WINDOWS] + out_h) * W[WINDOWS] + out_w) * step
                 share = tl.load(grad + at, hit, 0.0).to(tl.float32)
@@ -207,7 +207,9 @@ def _window(lane: tl.tensor, D: tl.tuple, H: tl.tuple, W: tl.tuple, ADAPTIVE: tl
     """An output's image, its place there, and its window's span along each axis."""
     image, out_d, out_h, out_w = unravel(lane, D[WINDOWS], H[WINDOWS], W[WINDOWS])
     pixel = (out_d * H[WINDOWS] + out_h) * W[WINDOWS] + out_w
-    return (image, pixel) + _span(out_d, D, ADAPTIVE) + _span(out_h, H, ADAPTIVE) + _span(out_w, W, ADAPTIVE)
+    return (
+        (image, pixel) + _span(out_d, D, ADAPTIVE & 4) + _span(out_h, H, ADAPTIVE & 2) + _span(out_w, W, ADAPTIVE & 1)
+    )
 
 
 @triton.jit
@@ -236,10 +238,10 @@ def _covering(
     if ADAPTIVE:
         window = quotient((position + 1) * axis[WINDOWS] - 1, axis[SIZE]) - back
     else:
-        window = quotient(position + axis[PADDING], axis[STRIDE]) - back
+        window = tl.minimum(quotient(position + axis[PADDING], axis[STRIDE]), axis[WINDOWS] - 1) - back
     start, taps = _span(window, axis, ADAPTIVE)
     tap = quotient(position - start, axis[DILATION])
-    hit = within(window, axis[WINDOWS]) & (tap < taps) & (start + tap * axis[DILATION] == position)
+    hit = (window >= 0) & (tap < taps) & (start + tap * axis[DILATION] == position)
     return window, tap, covered(start, taps, axis[SIZE], axis[PADDING] * COUNT_PADDING), hit
 
 
