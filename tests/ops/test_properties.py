@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import hotops
@@ -21,6 +21,7 @@ SEEDED = settings(
     derandomize="TEST_EXAMPLES" not in os.environ,
     database=None,
     deadline=None,
+    phases=[Phase.generate] if DEVICE.type == "cuda" else list(Phase),  # shrinking would compile for minutes
     suppress_health_check=list(HealthCheck),
 )
 

@@ -41,7 +41,7 @@ def stock_is_wrong(problem: Problem) -> bool:
     A window that is all -inf gets the index 0, and a padded mean's gradient lands on the wrong pixels.
     """
     whole, windows = problem.whole, problem.windows
-    if whole.device.type == "cpu" or (whole.planar and whole.channels > 1 and whole.pixels > 1):
+    if whole.device.type == "cpu" or problem.is_contiguous:
         return False
     return _indices_matter(problem) or (problem.differentiable and any(axis.padding for axis in windows.axes))
 

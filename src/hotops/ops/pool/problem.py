@@ -87,6 +87,8 @@ class Problem:
     input: Layout
     """Dense. An input that lies otherwise is copied."""
     output: Layout
+    is_contiguous: bool
+    """Whether the input as given is so beyond doubt, its axes of size 1 included."""
     differentiable: bool
     stock: Callable[[Tensor], Any] = field(compare=False)
     """The call in PyTorch's operators, on another input."""
@@ -142,7 +144,11 @@ def problem_of(windows: Windows, stock: Callable[..., Any], args: Arguments) -> 
         power=windows.power,
     )
     given = Layout(tuple(x.shape), x.stride() if lies_as(x, dense) else dense)
-    return Problem(windows, whole, given, Layout(shape, strides), torch.is_grad_enabled() and x.requires_grad, on)
+    is_contiguous, differentiable = (
+        x.stride() == contiguous_strides(x.shape),
+        torch.is_grad_enabled() and x.requires_grad,
+    )
+    return Problem(windows, whole, given, Layout(shape, strides), is_contiguous, differentiable, on)
 
 
 def _overhang(axis: Axis) -> int:

@@ -60,7 +60,9 @@ def patch(job: Pass, backward: bool) -> Patch:
         return Patch(*_planar_patch(job, backward), threads, 1)
 
     down, across, share = 1, 1, elements_per_load(job.channels, job.dtype)
-    if job.reach > 1:
+    if job.fold == "lp" or job.taps > 16:  # powers, and so many taps, leave few registers
+        down, share = 2 if job.reach > 1 else 1, min(share, 4)
+    elif job.reach > 1:
         slides = job.axes[-1].stride == 1
         # A maximum's forward holds a tap beside each value, which leaves room for one column only.
         down, across = 4 if slides else 2, 2 if backward or job.fold != "max" else 1
