@@ -64,6 +64,7 @@ _CAT_CASES = [
     _case("channel slices", lambda make: [make.images(2, 16, 5, 7)[:, start : start + 8] for start in (8, 3)], 1),
     _case("odd offset", lambda make: [make.normal(65)[1:].view(8, 8), make.normal(8, 8)], 1, BF16),
     _case("mixed layouts", lambda make: [make.images(2, 40, 5, 7), make.normal(2, 3, 5, 7)], 1, cross_compile=True),
+    _case("cropped", lambda make: [make.images(2, 8, 7, 9)[..., 1:-1, 1:-1], make.images(2, 4, 5, 7)], 1, BF16),
     _case("every other column", lambda make: [make.normal(9, 12)[:, ::2], make.normal(9, 2)], 1),
     _case("expanded", lambda make: [make.normal(1, 1, 8).expand(4, 1, 8), make.normal(4, 9, 8)], 1),
     _case("the shape (0,)", lambda make: [make.normal(0), *_maps(8, 0, 8)(make)], -3),

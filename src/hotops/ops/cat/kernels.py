@@ -14,21 +14,22 @@ from hotops.runtime.jit import Pointer, kernel, quotient, revealed
 @kernel
 def join_columns(
     addresses: tl.tuple, starts: tl.tuple, pitches: tl.tuple,
-    rows: int, across: int, width: int, out_pitch: int,
+    matrix: tl.tuple, across: int,
     SOURCE: tl.constexpr, TARGET: tl.constexpr, INDEX: tl.constexpr,
     VECTOR: tl.constexpr, OUT_VECTOR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Many inputs at once. A program owns a tile of the output, so stores are whole however narrow an input is.
 
     `addresses` has the output's, and then for each input the one that its first row would have at column 0. `starts`
-    are the inputs' first columns. `width` and `out_pitch` are counted in `OUT_VECTOR` words.
+    are the inputs' first columns. The output's `matrix` is its rows, and its width and pitch in `OUT_VECTOR` words.
     """
+    rows, width, out_pitch = revealed(matrix[0]), revealed(matrix[1]).to(INDEX), revealed(matrix[2])
     # One axis, as Triton would not know which of two is adjacent in memory. A thread's words share a few columns.
     word = tl.arange(0, ROWS * COLUMNS)
     down = quotient(tl.program_id(0), across)
     row = down.to(tl.int64) * ROWS + word // COLUMNS
     column = (tl.program_id(0) - down * across).to(INDEX) * COLUMNS + word % COLUMNS
-    inside = (row < rows) & (column < tl.cast(width, INDEX) * OUT_VECTOR)
+    inside = (row < rows) & (column < width * OUT_VECTOR)
 
     origin = tl.full(word.shape, 0, tl.int64) + revealed(addresses[1])
     pitch = tl.full(word.shape, 0, INDEX) + revealed(pitches[0]).to(INDEX)

@@ -74,8 +74,7 @@ class Join:
         return Launch(
             kernels.join_columns, problem.device, (ceil_div(rows, tile // columns) * across,), warps=WARPS,
             starts=hidden(words(block.start - self._first) for block in self._blocks), pitches=hidden(pitches),
-            rows=rows, across=across,
-            width=width // out_vector, out_pitch=words(out_pitch) // out_vector,
+            matrix=hidden((rows, width // out_vector, words(out_pitch) // out_vector)), across=across,
             SOURCE=source, TARGET=target, INDEX=tl.int32 if max(width + tile, *pitches) < 2**31 else tl.int64,
             VECTOR=vector, OUT_VECTOR=out_vector, ROWS=tile // columns, COLUMNS=columns,
         )  # fmt: skip
@@ -98,22 +97,37 @@ class Strided:
     """One input that is no block of columns."""
 
     def __init__(self, problem: Problem, piece: Piece) -> None:
-        source, target = _word_types(piece.dtype, problem.dtype, piece.dtype.itemsize)
-        sizes, own, outs = zip(*strided_axes(problem, piece), strict=True)
-        columns = next((each for each in (4, 32) if sizes[0] <= each), 32 if sizes[1] > 4 else 256)
+        self._problem, self._piece = problem, piece
+        self._first = piece.start * problem.strides[problem.dim] * problem.dtype.itemsize
+        self._launches: dict[int, Launch] = {}
+
+    def __call__(self, tensors: Sequence[Tensor], out: Tensor) -> None:
+        source, target = tensors[self._piece.position].data_ptr(), out.data_ptr() + self._first
+        alignment = math.gcd(source, target, 8)
+        if (launch := self._launches.get(alignment)) is None:
+            launch = self._launches[alignment] = self._launch(alignment)
+        launch((), hidden((source, target)))
+
+    def _launch(self, alignment: int) -> Launch:
+        problem, dtype = self._problem, self._piece.dtype
+        (length, *innermost), *others = axes = strided_axes(problem, self._piece)
+        word = min(dtype.itemsize, 8)
+        if dtype == problem.dtype and innermost == [1, 1]:  # as in a crop of channels-last images
+            packed = math.gcd(length, alignment // word, *(step for _, *steps in others for step in steps))
+            axes = [(length // packed, 1, 1), *((size, a // packed, b // packed) for size, a, b in others)]
+            word *= packed
+        source, target = _word_types(dtype, problem.dtype, word)
+
+        sizes, own, outs = zip(*axes, strict=True)
+        columns = next((each for each in (4, 16, 32) if sizes[0] <= each), 32 if sizes[1] > 4 else 256)
         rows = STRIDED_TILE // columns
         programs = ceil_div(sizes[0], columns) * ceil_div(sizes[1], rows) * math.prod(sizes[2:])
-        self._position = piece.position
-        self._first = piece.start * problem.strides[problem.dim] * problem.dtype.itemsize
-        self._launch = Launch(
+        return Launch(
             kernels.copy_strided, problem.device, (programs,), warps=WARPS,
             sizes=hidden(sizes), steps=hidden(own), out_steps=hidden(outs),
             SOURCE=source, TARGET=target, ADJACENT=own.index(1) if 1 in own[:2] else -1, OUT_ADJACENT=outs[0] == 1,
             ROWS=rows, COLUMNS=columns,
         )  # fmt: skip
-
-    def __call__(self, tensors: Sequence[Tensor], out: Tensor) -> None:
-        self._launch((), hidden((tensors[self._position].data_ptr(), out.data_ptr() + self._first)))
 
 
 def _word_types(source: torch.dtype, target: torch.dtype, alignment: int) -> tuple[tl.dtype, ...]:

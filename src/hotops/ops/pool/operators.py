@@ -22,10 +22,12 @@ from hotops.tuner.operator import Operator
 from hotops.tuner.reference import Reference
 from hotops.tuner.signature import Signature, dtype_name, near
 
-SMALL = 1 << 21
-"""Elements below which a Python autograd function costs the host more than the kernels save the device."""
-SMALL_GLOBAL = 1 << 23
-"""The same for a global mean, where PyTorch is closer to the floor."""
+SMALL = 1 << 19
+"""Elements below which a launch from Python costs the host more than the kernel saves the device."""
+AUTOGRAD_COST = 4
+"""A backward in Python multiplies that."""
+SMALL_MEAN = 1 << 23
+"""The same for a global mean of channels-last images, where PyTorch is much closer to the floor."""
 
 
 class Pool(Operator[Problem]):
@@ -75,14 +77,14 @@ class Pool(Operator[Problem]):
             return None
         if whole.fold == "amax" and leaves_the_gpu_idle(whole):
             return "PyTorch spreads so few windows over more of the GPU"
-        is_mean = whole.fold == "mean" and whole.out_pixels == 1 and not self.name.startswith("avg_pool")
-        if (
-            problem.differentiable
-            and whole.fold != "lp"
-            and whole.elements * whole.reach < (SMALL_GLOBAL if is_mean else SMALL)
-        ):
-            return "so small a call costs the host less in PyTorch"
-        return None
+        if whole.fold == "lp":  # which is six operators in PyTorch
+            return None
+        if whole.fold == "max" and not (whole.planar or problem.differentiable):  # PyTorch finds indices regardless
+            return None
+        least = SMALL * AUTOGRAD_COST if problem.differentiable else SMALL
+        if whole.fold == "mean" and whole.out_pixels == 1 and not self.name.startswith("avg_pool"):
+            least = least * 4 if whole.planar else SMALL_MEAN
+        return "so small a call costs the host less in PyTorch" if whole.elements * whole.reach < least else None
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         whole, windows = problem.whole, problem.windows
