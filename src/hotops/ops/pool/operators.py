@@ -56,10 +56,9 @@ class Pool(Operator[Problem]):
         return problem_of(self._read(tuple(x.shape[-rank:]), *args[1:]), self._stock, args)
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
-        kernels = {} if self.kernel_obstacle(problem) else plans(problem)
-        return {name: partial(autograd.run, plan) for name, plan in kernels.items()} | compositions(
-            problem, self.name, self.stock
-        )
+        offered = {} if self.kernel_obstacle(problem) else plans(problem)
+        kernels = {name: partial(autograd.run, plan) for name, plan in offered.items()}
+        return kernels | compositions(problem, self.name, self.stock)
 
     def kernel_obstacle(self, problem: Problem) -> str | None:
         return device.obstacle(problem.whole.device)

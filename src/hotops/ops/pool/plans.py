@@ -18,6 +18,8 @@ SEPARABLE_REACH = 9
 MIN_PIECE = 256
 """The fewest taps worth a window of their own, when a long one is split."""
 BYTES_A_PROGRAM = 1 << 15
+IDLE_PIECES = 6
+"""A second launch pays where each window would be split into this many."""
 
 
 class Stage:
@@ -75,7 +77,7 @@ def plans(problem: Problem) -> dict[str, Plan]:
 
 def leaves_the_gpu_idle(job: Pass) -> bool:
     """Whether the windows are so few and so long that a program for each would not draw the memory's bandwidth."""
-    return _pieces(job) >= 6
+    return _pieces(job) >= IDLE_PIECES
 
 
 def _pieces(job: Pass) -> int:

@@ -144,17 +144,18 @@ def problem_of(windows: Windows, stock: Callable[..., Any], args: Arguments) -> 
         power=windows.power,
     )
     given = Layout(tuple(x.shape), x.stride() if lies_as(x, dense) else dense)
-    is_contiguous, differentiable = (
-        x.stride() == contiguous_strides(x.shape),
-        torch.is_grad_enabled() and x.requires_grad,
-    )
-    return Problem(windows, whole, given, Layout(shape, strides), is_contiguous, differentiable, on)
+    differentiable = torch.is_grad_enabled() and x.requires_grad
+    return Problem(windows, whole, given, Layout(shape, strides), _is_plainly_contiguous(x), differentiable, on)
 
 
 def _overhang(axis: Axis) -> int:
     """How far the last window passes the padded input."""
     end = (axis.windows - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
     return 0 if axis.adaptive else max(0, end - axis.size - 2 * axis.padding)
+
+
+def _is_plainly_contiguous(x: Tensor) -> bool:
+    return x.stride() == contiguous_strides(x.shape)
 
 
 def _interleaved_strides(shape: Shape, leading: int) -> Shape:
@@ -173,14 +174,13 @@ def _output_form(x: Tensor, shape: Shape, leading: int, stock: Callable[[Tensor]
     Beyond contiguous input, its rule varies by operator, device, release and autocast, so it is run to see: on two
     images of two channels, where that tells.
     """
-    is_contiguous = x.stride() == contiguous_strides(x.shape)
+    is_contiguous = _is_plainly_contiguous(x)
     if is_contiguous and not any_autocast():
         return contiguous_strides(shape), x.dtype
     if is_contiguous or (leading == 2 and layouts.is_plainly_channels_last(x)):
         few = (*(min(size, 2) for size in x.shape[:leading]), *x.shape[leading:])
-        output = _sample(
-            stock, x.new_empty_strided(few, (contiguous_strides if is_contiguous else channels_last_strides)(few)), x
-        )
+        strides = contiguous_strides(few) if is_contiguous else channels_last_strides(few)
+        output = _sample(stock, x.new_empty_strided(few, strides), x)
         for rule in (contiguous_strides, channels_last_strides)[:leading]:
             if output.stride() == rule(output.shape):
                 return rule(shape), output.dtype

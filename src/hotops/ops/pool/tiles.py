@@ -77,9 +77,10 @@ def _planar_patch(job: Pass, backward: bool) -> tuple[int, int, int]:
     """As wide as the longest aligned run, and tall enough to share rows or to repay its index arithmetic."""
     width = job.axes[-1]
     run = math.gcd(width.size, 16 // job.dtype.itemsize)
-    while (
-        across := run // math.gcd(run, width.stride)
-    ) * job.taps > MAX_UNROLLED * 2 // 3 or across * width.stride > 24:
+    while True:
+        across = run // math.gcd(run, width.stride)  # the fewest windows that span whole runs
+        if across * job.taps <= MAX_UNROLLED * 2 // 3 and across * width.stride <= 24:
+            break
         run //= 2
     if len(job.axes) == 1:
         return 1, max(across, 8 // next_power_of_two(width.stride)), run

@@ -119,7 +119,7 @@ def _slide(
 
 @kernel
 def patch_backward(
-    grad: Pointer, notes: Pointer, x: Pointer, unused: Pointer, x_grad: Pointer,
+    grad: Pointer, notes: Pointer, x: Pointer, unused_y: Pointer, x_grad: Pointer,
     lanes: int, vectors: int,
     depth: int, height: int, runs: int,
     out_depth: int, out_height: int, out_runs: int,
