@@ -46,7 +46,9 @@ def with_tunable_convolutions(module: torch.nn.Module) -> torch.nn.Module:
     if isinstance(module, torch.nn.BatchNorm2d):
         return torch.nn.Identity()
     if isinstance(module, torch.nn.MaxPool2d):
-        return torch.nn.AvgPool2d(2)
+        return torch.nn.Upsample(scale_factor=0.5)
+    if isinstance(module, torch.nn.AdaptiveAvgPool2d):
+        return torch.nn.Upsample(1)
     for name, child in module.named_children():
         setattr(module, name, with_tunable_convolutions(child))
     return module

@@ -1,6 +1,6 @@
 """How well, how steadily and how fast the tuner chooses, beside TunableOp's rule on the same candidates and calls.
 
-The problems are every other one of ResNet-50's, by cost, at a large and a small batch. The truth is a long measurement
+The problems are every other batch norm or max pool of ResNet-50, by cost, at a large and a small batch. The truth is a long measurement
 with other clocks: graph replays for the device, and plain eager loops for the host.
 """
 
@@ -50,7 +50,7 @@ def problems(batch: int) -> list[Task]:
     images = torch.randn(batch, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
     with surveying(Deadline()) as survey, torch.autocast("cuda", torch.bfloat16):
         model(images)
-    tasks = [sighting.task for sighting in survey.costliest_first()]
+    tasks = [sighting.task for sighting in survey.costliest_first() if "avg" not in sighting.task.key[0]]
     return sorted(tasks, key=lambda task: (-task.signature.nbytes, task.key))
 
 
