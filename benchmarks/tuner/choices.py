@@ -1,7 +1,7 @@
 """How well, how steadily and how fast the tuner chooses, beside TunableOp's rule on the same candidates and calls.
 
-The problems are every other batch norm or max pool of ResNet-50, by cost, at a large and a small batch. The truth is a long measurement
-with other clocks: graph replays for the device, and plain eager loops for the host.
+The problems are every other batch norm or max pool of ResNet-50, by cost, at a large and a small batch. The truth is a
+long measurement with other clocks: graph replays for the device, and plain eager loops for the host.
 """
 
 import itertools
