@@ -38,11 +38,12 @@ def main() -> None:
     gpu = torch.device("cuda", torch.cuda.current_device())
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HOTOPS_RESULTS"] = fresh = f"{folder}/results.jsonl"
-        for name, batch in ((name, batch) for name, batches in MODELS.items() for batch in batches):
+        for name, batches in MODELS.items():
             model = torchvision.models.get_model(name).to(gpu, memory_format=torch.channels_last)
-            images = torch.randn(batch, 3, 224, 224, device=gpu).contiguous(memory_format=torch.channels_last)
-            with torch.autocast("cuda", torch.bfloat16):
-                print(hotops.tune(model, images, budget=math.inf))
+            for batch in batches:
+                images = torch.randn(batch, 3, 224, 224, device=gpu).contiguous(memory_format=torch.channels_last)
+                with torch.autocast("cuda", torch.bfloat16):
+                    print(hotops.tune(model, images, budget=math.inf))
         lines = lines_of(Path(fresh))
 
     path = SHIPPED / f"{machine.architecture(gpu)}.jsonl"

@@ -24,6 +24,14 @@ def images(*shape, dtype=torch.float32, grad=False):
     return x.contiguous(memory_format=torch.channels_last).requires_grad_(grad)
 
 
+def outcome(function, *args):
+    """What the call returns, or the error that it raises."""
+    try:
+        return function(*args)
+    except Exception as error:
+        return error
+
+
 def python(*args, timeout=900, **environment):
     """Runs a fresh Python without the interpreter."""
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

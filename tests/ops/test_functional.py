@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import hotops
 import hotops.functional as H
 from hotops.ops.norm.function import BATCH_NORM
-from tests.support import DEVICE, assert_close, images
+from tests.support import DEVICE, assert_close, images, outcome
 
 
 def vector(size=8, **options):
@@ -20,13 +20,6 @@ def vector(size=8, **options):
 
 def both(library, x):
     return library.max_pool2d(library.batch_norm(x, None, None, training=True), 2)
-
-
-def outcome(function, *args):
-    try:
-        return function(*args)
-    except Exception as error:
-        return type(error), str(error)
 
 
 BAD_CALLS = {
@@ -61,10 +54,11 @@ BAD_CALLS = {
 def test_bad_arguments_raise_what_pytorch_raises(call, backend):
     x = images(2, 8, 4, 4)
     expected = outcome(call, F, x)
-    assert isinstance(expected, tuple)
+    assert isinstance(expected, Exception)
     with hotops.backend(backend):
         H.max_pool2d(x, 2), H.batch_norm(x, vector(), vector(), training=True)  # near misses must not hit these
-        assert outcome(call, H, x) == expected
+        found = outcome(call, H, x)
+    assert (type(found), str(found)) == (type(expected), str(expected))
 
 
 def test_signatures_are_pytorchs():

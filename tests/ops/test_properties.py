@@ -13,7 +13,7 @@ from hotops.ops.cat.function import CAT, STACK
 from hotops.ops.pool import operators
 from hotops.tuner.arguments import differentiable, tensors
 from hotops.tuner.operator import NoKernel
-from tests.support import DEVICE
+from tests.support import DEVICE, outcome
 
 EXAMPLES = int(os.environ.get("TEST_EXAMPLES", 16 if DEVICE.type == "cuda" else 10))
 SEEDED = settings(
@@ -40,13 +40,6 @@ def laid_out(draw, values):
     offset = draw(st.sampled_from([0, 0, 0, 1, 2]))
     memory = torch.empty(step + offset, dtype=values.dtype, device=DEVICE)
     return memory.as_strided(values.shape, strides, offset).copy_(values).detach()
-
-
-def outcome(function, *args):
-    try:
-        return function(*args)
-    except Exception as error:
-        return error
 
 
 def forms(outputs):

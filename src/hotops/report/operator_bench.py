@@ -20,7 +20,7 @@ from hotops.tuner.operator import PYTORCH, NoKernel, Operator
 from hotops.tuner.reference import Reference
 
 ROTATED_BYTES = 256 << 20
-"""Inputs are rotated through at least this much memory, several times any L2."""
+"""Inputs are rotated through this much memory, several times any L2, or through a copy for each of `CALLS`."""
 CALLS = 8
 ROUNDS = 7
 WALL_SECONDS = 0.01

@@ -108,7 +108,7 @@ def fingerprints(*tensors: Any) -> tuple[Any, ...]:
 
 
 def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test that its arguments have these tensors' fingerprints and dispatch keys, at a tenth of the cost.
+    """A test that its arguments have these tensors' fingerprints and dispatch keys, in one call to C++.
 
     It is Dynamo's guard. It may say no when in doubt, as it does for a tensor that is given twice.
     """
