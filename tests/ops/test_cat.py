@@ -6,7 +6,7 @@ import torch
 import hotops
 import hotops.functional as H
 from hotops.ops.cat import rule
-from hotops.ops.cat.function import CAT
+from hotops.ops.cat.operators import CAT
 from hotops.tuner import state
 from tests.support import DEVICE, images
 from tests.tuner.support import entries

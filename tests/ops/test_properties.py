@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import hotops
-from hotops.ops.cat.function import CAT, STACK
+from hotops.ops.cat.operators import CAT, STACK
 from hotops.ops.pool import operators
 from hotops.tuner.arguments import differentiable, tensors
 from hotops.tuner.operator import NoKernel

@@ -23,8 +23,10 @@ ROTATED_BYTES = 256 << 20
 """Inputs are rotated through this much memory, several times any L2, or through a copy for each of `CALLS`."""
 CALLS = 8
 ROUNDS = 7
-WALL_SECONDS = 0.01
-"""An eager loop runs for about this long, so that its one wait for the device does not count."""
+WALL_SECONDS = 0.005
+"""An eager loop runs for at least this long, so that its one wait for the device does not count."""
+MAX_WALL_ROUNDS = 31
+"""The host is noisier than the device, so loops that are no longer than that get more rounds."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ def _times(
         torch.autograd.grad(*forward(run, args), grads)
 
     repeats = ceil_div(CALLS, len(rotation)) if device.type == "cuda" else 1
-    timers, loops = {}, {}
+    timers, loops, longest = {}, {}, WALL_SECONDS
     for side, run in sides.items():
         steps = [
             partial(both, run, args, grads) if grads else partial(run, *args) for args, grads in rotation
@@ -151,9 +153,11 @@ def _times(
             backwards = [partial(torch.autograd.grad, *each, retain_graph=True) for each in kept]
             timers[f"{side} backward"] = timing.device_timer(backwards * repeats, device)
         timers[f"{side} device"] = timing.device_timer(steps, device)
-        loops[f"{side} wall"] = steps * math.ceil(WALL_SECONDS / len(steps) / timing.wall_timer(steps, device)())
+        seconds = len(steps) * timing.wall_timer(steps, device)()
+        loops[f"{side} wall"], longest = steps * math.ceil(WALL_SECONDS / seconds), max(longest, seconds)
     found = timing.medians(timers, ROUNDS)
-    found |= timing.medians({name: timing.wall_timer(loop, device) for name, loop in loops.items()}, ROUNDS)
+    rounds = max(ROUNDS, round(MAX_WALL_ROUNDS * WALL_SECONDS / longest))
+    found |= timing.medians({name: timing.wall_timer(loop, device) for name, loop in loops.items()}, rounds)
     return {
         side: Times(*(1e6 * found.get(f"{side} {clock}", 0) for clock in ("device", "backward", "wall")))
         for side in sides

@@ -6,8 +6,6 @@ it is tried once on a tiny kernel, and every launch takes the ordinary route if 
 
 import logging
 from collections.abc import Iterable, Sequence
-from functools import reduce
-from operator import or_
 from typing import Any
 
 import torch
@@ -58,9 +56,12 @@ class Launch:
         self._direct: tuple[Any, ...] | None = None
 
     def __call__(self, tensors: Sequence[Tensor | None], *scalars: object) -> None:
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        pointers, bits = [], 0
+        for tensor in tensors:
+            pointers.append(pointer := 0 if tensor is None else tensor.data_ptr())
+            bits |= pointer
         # Triton compiles for each pointer's alignment; the short cut keeps the all-aligned kernel.
-        aligned = not reduce(or_, pointers, 0) & 15
+        aligned = not bits & 15
 
         if aligned and self._direct:
             run, function, metadata, index = self._direct

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from hotops.ops.cat.function import CAT, STACK
+from hotops.ops.cat.operators import CAT, STACK
 from hotops.ops.suites import Case, Maker, Suite
 from hotops.tuner.arguments import Arguments
 

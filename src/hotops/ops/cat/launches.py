@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
-from operator import or_
 
 import torch
 import triton.language as tl
@@ -36,19 +34,22 @@ class Join:
         slots = max(2, next_power_of_two(len(blocks)))
         self._blocks = [*blocks, *[blocks[-1]] * (slots - len(blocks))]
         self._spare = slots - len(blocks)
-        self._positions = [block.position for block in blocks]
-        self._biases = hidden((self._first - block.start) * dtype.itemsize for block in blocks)
+        biases = hidden((self._first - block.start) * dtype.itemsize for block in blocks)
+        self._slots = [(block.position, bias) for block, bias in zip(blocks, biases, strict=True)]
         (self._out_bias,) = hidden([self._first * problem.dtype.itemsize])
         self._launches: dict[int, Launch] = {}
 
     def __call__(self, tensors: Sequence[Tensor], out: Tensor) -> None:
-        addresses = [tensors[position].data_ptr() for position in self._positions]
-        target = out.data_ptr()
-        misalignment = reduce(or_, addresses, target) % WIDEST
+        misalignment = address = out.data_ptr()
+        origins = [2 * address + self._out_bias]  # still hidden
+        for position, bias in self._slots:
+            address = tensors[position].data_ptr()
+            misalignment |= address
+            origins.append(2 * address + bias)
+        misalignment %= WIDEST
         if (launch := self._launches.get(misalignment)) is None:
             launch = self._launches[misalignment] = self._launch(math.gcd(misalignment, WIDEST))
-        origins = [2 * address + bias for address, bias in zip(addresses, self._biases, strict=True)]  # still hidden
-        launch((), (2 * target + self._out_bias, *origins, *origins[-1:] * self._spare))
+        launch((), tuple(origins + origins[-1:] * self._spare))
 
     def _launch(self, alignment: int) -> Launch:
         problem, (rows, _, out_pitch), size = self._problem, self._matrix, self._dtype.itemsize

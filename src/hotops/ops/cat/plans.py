@@ -15,8 +15,8 @@ from hotops.runtime.layouts import Shape, ceil_div
 if TYPE_CHECKING:
     from hotops.ops.cat.launches import Join, Strided
 
-MAX_INPUTS = 32
-"""In one launch. Every thread compares its columns with each."""
+INPUTS_A_LAUNCH = 32
+"""Every thread compares its columns with each."""
 STRIDED_TILE = 1024
 
 _INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
@@ -76,8 +76,8 @@ class Plan:
             if dtype is None or self.matrix is None:
                 yield from (Strided(self.problem, piece) for piece in pieces)
             else:
-                for first in range(0, len(blocks), MAX_INPUTS):
-                    yield Join(self.problem, self.matrix, blocks[first : first + MAX_INPUTS], dtype)
+                for first in range(0, len(blocks), INPUTS_A_LAUNCH):
+                    yield Join(self.problem, self.matrix, blocks[first : first + INPUTS_A_LAUNCH], dtype)
 
     def _as_read(self, piece: Piece) -> Piece:
         if piece.dtype == self.problem.dtype or (piece.dtype, self.problem.dtype) in _WIDENINGS:

@@ -10,14 +10,19 @@ MIN_BYTES = 1 << 20
 """Of the first and last inputs together."""
 MAX_INPUTS = 128
 
-BYTES_A_MICROSECOND = 2.1e6
-"""Of output, at the floor."""
+SAVING_A_BYTE = 0.67e-6
+"""Microseconds, as are the costs: what the kernels gain on the device where PyTorch is far from the floor."""
+CALL_COST, INPUT_COST, LAUNCH_COST, AUTOGRAD_COST = 6, 1.5, 10, 25
+"""What Python adds on the host."""
+PYTORCH_LAUNCH_COST = 8
 BATCHED_RANK = 4
 """Above it, or with mixed dtypes, PyTorch launches a copy for each input."""
 
 
 def reason_to_hand_over(plan: Plan) -> str | None:
     problem, inputs = plan.problem, len(plan.pieces)
+    if problem.end_bytes < MIN_BYTES or len(problem.lengths) > MAX_INPUTS:
+        return "the inputs are too small or too many to repay Python"
     if device.interpreting():
         return None
     if plan.conversions:
@@ -31,8 +36,9 @@ def reason_to_hand_over(plan: Plan) -> str | None:
     if is_easy and not launches_each:
         return "PyTorch is near the floor here"
 
-    saved = 1.4 * problem.nbytes / BYTES_A_MICROSECOND + (8 * (inputs - 1) if launches_each else 0)
-    spent = 6 + 1.5 * inputs + 10 * plan.blocks.count(None) + (25 if problem.differentiable else 0)
+    saved = SAVING_A_BYTE * problem.nbytes + PYTORCH_LAUNCH_COST * (inputs - 1) * launches_each
+    spent = CALL_COST + INPUT_COST * inputs + LAUNCH_COST * plan.blocks.count(None)
+    spent += AUTOGRAD_COST * problem.differentiable
     return None if saved > spent else "so small a call costs the host less in PyTorch"
 
 

@@ -50,7 +50,7 @@ def adaptive_avg_pool(sizes: tuple[int, ...], output_size: Any) -> Windows:
         require(len(output_size) == len(sizes), _UNUSUAL)
         if len(sizes) > 1:
             output_size = [size if each is None else each for size, each in zip(sizes, output_size, strict=True)]
-    return Windows("mean", tuple(map(Axis.adapted, sizes, _each(output_size, len(sizes), 1))))
+    return Windows("mean", tuple(map(Axis.adapted, sizes, _each(output_size, len(sizes), 1))), form="adaptive")
 
 
 def mean(sizes: tuple[int, ...], dim: Any, keepdim: Any, dtype: Any, out: Any) -> Windows:
@@ -61,7 +61,7 @@ def mean(sizes: tuple[int, ...], dim: Any, keepdim: Any, dtype: Any, out: Any) -
 def amax(sizes: tuple[int, ...], dim: Any, keepdim: Any, out: Any) -> Windows:
     require(isinstance(keepdim, bool), "keepdim is not a bool")
     require(out is None, "there is no kernel for out=")
-    return Windows("amax", tuple(Axis.adapted(size, 1) for size in sizes), keeps_axes=keepdim)
+    return Windows("amax", tuple(Axis.adapted(size, 1) for size in sizes), keeps_axes=keepdim, form="reduction")
 
 
 def spatial_rank(rank: int, dim: Any) -> int:

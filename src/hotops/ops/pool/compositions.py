@@ -13,7 +13,7 @@ from hotops.tuner.arguments import Candidate
 from hotops.tuner.operator import PYTORCH
 
 
-def compositions(problem: Problem, name: str, stock: Candidate) -> dict[str, Candidate]:
+def compositions(problem: Problem, stock: Candidate) -> dict[str, Candidate]:
     def through(relayout: Callable[[Tensor], Tensor]) -> Candidate:
         return partial(_restrided, lambda x, *rest: stock(relayout(x), *rest), strides)
 
@@ -28,8 +28,10 @@ def compositions(problem: Problem, name: str, stock: Candidate) -> dict[str, Can
             found[f"{PYTORCH}-channels-last"] = through(
                 partial(Tensor.contiguous, memory_format=torch.channels_last_3d)
             )
-    is_global = all(axis.is_whole for axis in windows.axes)
-    if name.startswith("avg_pool") and is_global and windows.divisor is None and whole.dtype == whole.out_dtype:
+    is_global_average = (windows.fold, windows.form) == ("mean", "sliding") and all(
+        axis.is_whole for axis in windows.axes
+    )
+    if is_global_average and windows.divisor is None and whole.dtype == whole.out_dtype:
         axes = tuple(range(-len(windows.axes), 0))
         found[f"{PYTORCH}-mean"] = partial(_restrided, lambda x, *_: x.mean(axes, keepdim=True), strides)
     return found

@@ -58,14 +58,14 @@ class Pool(Operator[Problem]):
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
         offered = {} if self.kernel_obstacle(problem) else plans(problem)
         kernels = {name: partial(autograd.run, plan) for name, plan in offered.items()}
-        return kernels | compositions(problem, self.name, self.stock)
+        return kernels | compositions(problem, self.stock)
 
     def kernel_obstacle(self, problem: Problem) -> str | None:
         return device.obstacle(problem.whole.device)
 
     def needs_kernel(self, problem: Problem) -> str | None:
         whole = problem.whole
-        scatters = self.name.startswith("adaptive") or self._rank == 3
+        scatters = problem.windows.form == "adaptive" or self._rank == 3
         if scatters and problem.differentiable and whole.device.type == "cuda" and is_deterministic():
             return None if self.kernel_obstacle(problem) else "PyTorch's backward is not deterministic"
         return None
@@ -81,7 +81,7 @@ class Pool(Operator[Problem]):
         if whole.fold == "max" and not (whole.planar or problem.differentiable):  # PyTorch finds indices regardless
             return None
         least = SMALL * AUTOGRAD_COST if problem.differentiable else SMALL
-        if whole.fold == "mean" and whole.out_pixels == 1 and not self.name.startswith("avg_pool"):
+        if whole.fold == "mean" and whole.out_pixels == 1 and problem.windows.form != "sliding":
             least = least * 4 if whole.planar else SMALL_MEAN
         return "so small a call costs the host less in PyTorch" if whole.elements * whole.reach < least else None
 
@@ -96,7 +96,7 @@ class Pool(Operator[Problem]):
         return ", ".join(filter(None, kind)), ", ".join(filter(None, size))
 
     def made_realistic(self, args: Arguments) -> Arguments:
-        if self.name.startswith("lp_pool"):  # most powers of a negative number are NaN, and odd ones cancel
+        if self._read is arguments.lp_pool:  # most powers of a negative number are NaN, and odd ones cancel
             args[0].detach().abs_().add_(0.125)
         return args
 

@@ -33,6 +33,8 @@ class Windows(NamedTuple):
     keeps_axes: bool = True
     dtype: torch.dtype | None = None
     """The output's, where the call names one."""
+    form: Literal["sliding", "adaptive", "reduction"] = "sliding"
+    """Which of PyTorch's implementations the call would get."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import torch
 from torch import fx
 
-from hotops.ops.cat.function import CAT, STACK, cat
+from hotops.ops.cat.function import cat
+from hotops.ops.cat.operators import CAT, STACK
 from hotops.rewrite import nodes
 
 TARGETS = {*nodes.CAT, torch.stack}
