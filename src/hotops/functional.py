@@ -1,6 +1,7 @@
 """hotops' operators, under PyTorch's names and signatures."""
 
 from hotops.ops.cat.function import cat, stack
+from hotops.ops.conv.function import conv1d, conv2d, conv3d
 from hotops.ops.norm.function import batch_norm, batch_norm_act
 from hotops.ops.pool.function import (
     adaptive_avg_pool1d,
@@ -36,6 +37,9 @@ __all__ = [
     "batch_norm",
     "batch_norm_act",
     "cat",
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "lp_pool1d",
     "lp_pool2d",
     "lp_pool3d",

@@ -30,7 +30,9 @@ class Maker:
 
     def images(self, batch: int, *rest: int, planar: bool = False) -> Tensor:
         """Normally distributed, and channels-last unless `planar`."""
-        shape = min(batch, self.max_batch or batch), *rest
+        return self.filters(min(batch, self.max_batch or batch), *rest, planar=planar)
+
+    def filters(self, *shape: int, planar: bool = False) -> Tensor:
         return self._dense(shape, (contiguous_strides if planar else channels_last_strides)(shape), self.dtype)
 
     def like(self, output: Tensor) -> Tensor:
@@ -66,6 +68,8 @@ class Suite:
     """The benchmark's table for the workloads, where suites share one. Otherwise it has the operator's name."""
     compiles: bool = True
     """Whether `torch.compile` is timed too."""
+    flops: Callable[[Arguments, Tensor], tuple[int, int]] = lambda args, output: (0, 0)
+    """As `traffic`, for an operator whose floor may be its arithmetic."""
 
 
 def suites() -> list[Suite]:

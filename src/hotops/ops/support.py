@@ -1,6 +1,7 @@
 """The checks that every operator makes before it offers a kernel. Each raises `NoKernel`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,18 @@ MAX_CHANNELS = 2**20
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise NoKernel(reason)
+
+
+def each_axis(value: Any, rank: int, least: int) -> tuple[int, ...]:
+    """A window's argument, as one number for each axis."""
+    values = tuple(value) if is_list(value) else (value,)
+    is_usual = len(values) in (1, rank) and all(type(each) is int and least <= each < 2**30 for each in values)
+    require(is_usual, "the window's arguments are unusual")
+    return values * (rank // len(values))
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, tuple | list)
 
 
 def require_plain(input: object) -> None:

@@ -63,6 +63,11 @@ def _report(model: str, calls: list[_Call], notes: list[str]) -> Report:
     )
 
 
+def _has_kernel(module: nn.Module) -> bool:
+    is_grouped = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups > 1
+    return is_grouped or isinstance(module, _LAYERS_WITH_KERNELS)
+
+
 def _described(input: Any) -> str:
     first, *others = tensors(input).values()
     return f"{'x'.join(map(str, first.shape))} {dtype_name(first.dtype)}" + f" and {len(others)} more" * bool(others)
@@ -97,11 +102,7 @@ class _Observer:
     def notes(self) -> list[str]:
         notes = []
         seen = {call.layer for call in self.calls}
-        missed = [
-            name
-            for name, module in self._modules.items()
-            if name and name not in seen and isinstance(module, _LAYERS_WITH_KERNELS)
-        ]
+        missed = [name for name, module in self._modules.items() if name and name not in seen and _has_kernel(module)]
         if missed:
             notes.append(
                 "In no captured graph, because they were not called or Dynamo could not trace them "

@@ -54,6 +54,7 @@ class Row:
 class OperatorBench:
     machine: str
     copy_terabytes_per_second: float
+    teraflops: float
     rows: list[Row]
 
     @property
@@ -61,7 +62,8 @@ class OperatorBench:
         return all(row.correct for row in self.rows)
 
     def __str__(self) -> str:
-        lines = [self.machine, f"Microseconds (share of the floor at {self.copy_terabytes_per_second:.2f} TB/s)."]
+        rates = f"{self.copy_terabytes_per_second:.2f} TB/s and {self.teraflops:.0f} TFLOP/s"
+        lines = [self.machine, f"Microseconds (share of the floor at {rates})."]
         for name in dict.fromkeys(row.table for row in self.rows):
             rows = [row for row in self.rows if row.table == name]
             for title, clock, floor in _CLOCKS if rows[0].backward_floor else _FORWARD_CLOCKS:
@@ -92,13 +94,14 @@ def _cells(rows: list[Row], clock: str, floor_name: str) -> Iterator[list[str]]:
 
 def bench_operators(suites: Sequence[Suite], device: torch.device, with_compile: bool) -> OperatorBench:
     # Graphs cannot be captured on the default stream, and backward runs on its forward's.
-    with torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else nullcontext():
-        rate = timing.copy_rate(device)
-        rows = [_row(suite, case, device, rate, with_compile) for suite in suites for case in suite.workloads]
-    return OperatorBench(timing.describe(device), rate / 1e12, rows)
+    side_stream = torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else nullcontext()
+    with side_stream, torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        rates = timing.copy_rate(device), timing.flop_rate(device)
+        rows = [_row(suite, case, device, rates, with_compile) for suite in suites for case in suite.workloads]
+    return OperatorBench(timing.describe(device), rates[0] / 1e12, rates[1] / 1e12, rows)
 
 
-def _row(suite: Suite, case: Case, device: torch.device, rate: float, with_compile: bool) -> Row:
+def _row(suite: Suite, case: Case, device: torch.device, rates: tuple[float, float], with_compile: bool) -> Row:
     operator, on_gpu = suite.operator, device.type == "cuda"
     sides: dict[str, Candidate] = {"PyTorch": operator.stock, "hotops": operator}
     if with_compile and suite.compiles:
@@ -116,7 +119,8 @@ def _row(suite: Suite, case: Case, device: torch.device, rate: float, with_compi
     copies = min(CALLS, ceil_div(ROTATED_BYTES, size)) if on_gpu else 1
     times = _times(sides, [(args, grads), *map(operands, range(1, copies))], device)
     output = grads[0] if grads else operator.stock(*args)
-    forward, backward = (1e6 * size / rate for size in suite.traffic(args, output))
+    demands = zip(suite.traffic(args, output), suite.flops(args, output), strict=True)
+    forward, backward = (1e6 * max(size / rates[0], flops / rates[1]) for size, flops in demands)
     workload = f"{case.name} {tuple(args[0].shape)}" if isinstance(args[0], Tensor) else case.name
     runs = operator.choose(args).name
     return Row(

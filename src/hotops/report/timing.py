@@ -66,6 +66,13 @@ def device_timer(calls: Sequence[Call], device: torch.device) -> Timer:
     return measure
 
 
+def flop_rate(device: torch.device) -> float:
+    """Of a large product in bfloat16."""
+    side = 8192 if device.type == "cuda" else 256
+    a, b = torch.randn(2, side, side, device=device, dtype=torch.bfloat16)
+    return 2 * side**3 / medians({"product": device_timer([lambda: a @ b.T] * 2, device)}, rounds=3)["product"]
+
+
 def copy_rate(device: torch.device) -> float:
     """Bytes read and written a second by an elementwise kernel. A captured `copy_` takes a slower engine."""
     source = torch.randn(1 << (28 if device.type == "cuda" else 24), device=device)

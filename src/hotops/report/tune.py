@@ -11,7 +11,7 @@ from torch import nn
 from hotops.report.rehearsal import rehearse
 from hotops.report.report import Report
 from hotops.report.table import table
-from hotops.rewrite.backend import TARGETS, backend
+from hotops.rewrite.backend import backend, may_rewrite
 from hotops.rewrite.model import capture_obstacle, is_accelerated, require_module
 from hotops.runtime.dynamo import interruptible, seconds_to_load
 from hotops.runtime.modes import capturing, scratch_buffers
@@ -77,12 +77,12 @@ class _Rewritable(BaseException):
 class _StopAtRewritable(torch.overrides.TorchFunctionMode):
     def __init__(self, survey: Survey, enabled: bool) -> None:
         super().__init__()
-        self._survey, self._targets = survey, TARGETS if enabled else set()
+        self._survey, self._enabled = survey, enabled
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._survey.depth:
             self._survey.stop_if_late()
-            if func in self._targets:
+            if self._enabled and may_rewrite(func, args, kwargs or {}):
                 raise _Rewritable
         return func(*args, **(kwargs or {}))
 

@@ -6,11 +6,15 @@ from typing import Any
 from torch import fx
 
 from hotops.rewrite import checkpoints
-from hotops.rewrite.patterns import batch_norm, cat, pool
+from hotops.rewrite.patterns import batch_norm, cat, conv, pool
 
-PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (batch_norm.apply, pool.apply, cat.apply)
-TARGETS = {*batch_norm.TARGETS, *pool.TARGETS, *cat.TARGETS}
-"""A model that calls none of these has nothing to rewrite."""
+PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (batch_norm.apply, pool.apply, cat.apply, conv.apply)
+_TARGETS = {*batch_norm.TARGETS, *pool.TARGETS, *cat.TARGETS}
+
+
+def may_rewrite(function: object, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """A model that makes no such call has nothing to rewrite."""
+    return function in _TARGETS or (function in conv.TARGETS and conv.is_grouped(args, keywords))
 
 
 def backend(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

@@ -27,6 +27,10 @@ def dry_run(jobs: Jobs) -> Iterator[None]:
         _jobs.reset(token)
 
 
+def is_dry_run() -> bool:
+    return _jobs.get() is not None
+
+
 def defer(launch: Any, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> bool:
     """Whether a dry run has taken this launch."""
     jobs = _jobs.get()

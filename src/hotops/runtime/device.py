@@ -17,6 +17,10 @@ class Facts:
     nvidia: bool = False
     overlaps_launches: bool = False
     """Whether a kernel may start while the one before it drains (programmatic dependent launch)."""
+    shared: int = 64 << 10
+    """The most shared memory that a program may have, which is about a processor's."""
+    threads: int = 2048
+    """The most that a processor holds at once."""
 
 
 @functools.cache
@@ -30,6 +34,8 @@ def facts(device: torch.device) -> Facts:
         lanes=properties.warp_size,
         nvidia=nvidia,
         overlaps_launches=nvidia and properties.major >= 9,
+        shared=getattr(properties, "shared_memory_per_block_optin", 0) or Facts.shared,
+        threads=properties.max_threads_per_multi_processor,
     )
 
 

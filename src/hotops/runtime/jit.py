@@ -2,16 +2,40 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
 from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from hotops.runtime import device
+
 Pointer: TypeAlias = tl.tensor
 
 constant = tl.constexpr
 """Wraps a launch argument to make it a compile-time constant."""
+
+
+def constants(value: Any) -> Any:
+    """Wraps a frozen dataclass, so that a kernel can use its attributes and call its methods as it is traced."""
+    return value if device.interpreting() else _Constants(value)
+
+
+@dataclass(frozen=True)
+class _Constants:
+    _whole: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _traced(getattr(self._whole, name))
+
+
+def _traced(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tl.tuple([_traced(each) for each in value])
+    return value if callable(value) else constant(_Constants(value) if is_dataclass(value) else value)
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -33,7 +57,7 @@ def revealed(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def quotient(a: tl.tensor, b: int) -> tl.tensor:
     """`a // b` for 32-bit values that are not negative, which takes fewer instructions."""
-    return (a.to(tl.uint32) // tl.cast(b, tl.uint32)).to(tl.int32)
+    return (tl.cast(a, tl.uint32) // tl.cast(b, tl.uint32)).to(tl.int32)
 
 
 @triton.jit

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from hotops.runtime import compiling
+from hotops.runtime import device as devices
+from hotops.runtime.layouts import ceil_div
 from hotops.runtime.modes import capturing
 
 log = logging.getLogger("hotops")
@@ -73,6 +75,19 @@ class Launch:
         compiled = self._ordinary(tensors, scalars)
         if aligned and compiled is not None and direct_launch_works(self.device):
             self._adopt(compiled)
+
+    def slots(self, dtypes: Sequence[torch.dtype | None]) -> int:
+        """How many programs the device runs at once, given the pointers' dtypes. It compiles the kernel to see."""
+        facts, warps = devices.facts(self.device), self.options["num_warps"]
+        if self.device.type != "cuda" or devices.interpreting() or compiling.is_dry_run():
+            return 2 * facts.processors
+        with torch.cuda.device(self.device):
+            compiled = self.kernel.warmup(*dtypes, grid=self.grid, **self.fixed, **self.options)
+            compiled._init_handles()
+        # On both makes a processor has four files of 512 registers a lane, handed out in eights.
+        by_registers = 4 * (512 // (8 * ceil_div(max(compiled.n_regs, 1), 8)))
+        by_shared = (facts.shared + 1024) // (compiled.metadata.shared + 1024)
+        return facts.processors * max(1, min(min(by_registers, facts.threads // facts.lanes) // warps, by_shared, 32))
 
     def _ordinary(self, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> Any:
         """Returns the compiled kernel, or None under the interpreter and in a dry run."""

@@ -65,6 +65,34 @@ def is_free_of_overlap(tensor: Tensor) -> bool:
     return True
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill their memory, in whatever order of axes."""
+    reach = sum(stride * (size - 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return is_free_of_overlap(tensor) and reach + 1 == tensor.numel()
+
+
+def convolves_channels_last(
+    x: Tensor, weight: Tensor, stride: Shape, padding: Shape, dilation: Shape, groups: int
+) -> bool:
+    """Whether PyTorch's convolution of batched input gives a channels-last output, which depends on its backend."""
+    if x.dim() == 3:  # it makes the input contiguous, and adds an axis
+        x, weight = x.new_empty(1).expand(x.shape).unsqueeze(2), weight.unsqueeze(2)
+        stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
+    if not (suggests_channels_last(x) or suggests_channels_last(weight)):
+        return False
+    weight = weight.detach().to(x.dtype)
+    backend = torch._C._select_conv_backend(
+        x, weight, None, stride, padding, dilation, False, (0,) * len(stride), groups
+    )
+    return torch._C._conv_determine_backend_memory_format(x, weight, backend) != torch.contiguous_format
+
+
+def exactly_strided(tensor: Tensor, strides: Shape) -> Tensor:
+    """As `with_strides`, with those of axes of size 1 too."""
+    tensor = with_strides(tensor, strides)
+    return tensor if tensor.stride() == strides else tensor.as_strided(tensor.shape, strides)
+
+
 def with_strides(tensor: Tensor, strides: Shape) -> Tensor:
     """`tensor` if its elements lie where the dense `strides` put them, else a copy whose do."""
     if tensor.stride() == strides or lies_as(tensor, strides):

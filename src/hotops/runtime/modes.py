@@ -1,8 +1,8 @@
 """States of PyTorch that decide whether a kernel may stand in for an operator, and whether the tuner may run."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -37,6 +37,31 @@ def has_global_module_hooks() -> bool:
 
 any_autocast = torch._C._is_any_autocast_enabled
 is_deterministic = torch._C._get_deterministic_algorithms
+
+
+def convolution_switches() -> tuple[bool, str]:
+    """The settings that decide a convolution's layout and precision."""
+    return torch._C._get_cudnn_enabled(), torch._C._get_fp32_precision_getter("cuda", "conv")
+
+
+def convolutions_may_use_tf32() -> bool:
+    return convolution_switches() == (True, "tf32")
+
+
+def gradients_in_use(ctx: Any, ask_about_leaves: bool) -> Sequence[bool]:
+    """`ctx.needs_input_grad`, less those that this call of `autograd.grad` or `backward(inputs=...)` would discard.
+
+    The function's tensors must be its first arguments, with any None after them.
+    """
+    needed = ctx.needs_input_grad
+    if torch.autograd._is_checkpoint_valid():  # which it is when every gradient is wanted
+        return needed
+    in_use = list(needed)
+    for i, (node, _) in enumerate(ctx.next_functions):
+        if needed[i] and (ask_about_leaves or not hasattr(node, "variable")):
+            with suppress(RuntimeError):  # the answer for a leaf that is wanted, and it takes 15 us
+                in_use[i] = torch._C._will_engine_execute_node(node)
+    return in_use
 
 
 def in_backward() -> bool:

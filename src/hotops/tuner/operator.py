@@ -159,9 +159,7 @@ class Operator(ABC, Generic[P]):
         try:
             if backend == "torch":
                 raise NoWork('the backend is "torch"')
-            task = Task(self, args)
-            if backend == "triton" and (reason := self.kernel_obstacle(task.problem)):
-                raise NoKernel(reason)
+            return self._settle(args, backend, epoch)
         except NoKernel as obstacle:
             log.say(3, f"{self.name}: runs {self.baseline}: {obstacle}")
             if not (self.ours or survey or isinstance(obstacle, NoWork)) and current_watch():
@@ -169,7 +167,12 @@ class Operator(ABC, Generic[P]):
             if survey:
                 survey.obstacles[f"{self.name}: {obstacle}"] += 1
             return self._fall_back(backend, str(obstacle), excused=isinstance(obstacle, NoWork))._replace(epoch=epoch)
-        if survey:
+
+    def _settle(self, args: Arguments, backend: str, epoch: int) -> Choice:
+        task = Task(self, args)
+        if backend == "triton" and (reason := self.kernel_obstacle(task.problem)):
+            raise NoKernel(reason)
+        if survey := current_survey():
             return Choice(self.baseline, "a survey", partial(survey.run, task), backend)
 
         name, reason, replay, final = verdict(task, kernels_only=self._insistence(task.problem, backend))

@@ -6,7 +6,7 @@ import torch
 
 from hotops.ops.pool.problem import Windows
 from hotops.ops.pool.windows import Axis
-from hotops.ops.support import require
+from hotops.ops.support import each_axis, is_list, require
 
 _UNUSUAL = "the window's arguments are unusual"
 
@@ -37,7 +37,7 @@ def avg_pool(
 
 def lp_pool(sizes: tuple[int, ...], power: Any, kernel: Any, stride: Any, ceil_mode: Any) -> Windows:
     require(type(power) in (int, float) and 2**-10 <= abs(power) <= 2**10, f"there is no kernel for the power {power}")
-    require(type(kernel) is int or (_is_list(kernel) and len(kernel) == len(sizes) > 1), _UNUSUAL)
+    require(type(kernel) is int or (is_list(kernel) and len(kernel) == len(sizes) > 1), _UNUSUAL)
     return avg_pool(sizes, kernel, stride, 0, ceil_mode, True)._replace(fold="lp", power=float(power))
 
 
@@ -46,11 +46,11 @@ def adaptive_max_pool(sizes: tuple[int, ...], output_size: Any, return_indices: 
 
 
 def adaptive_avg_pool(sizes: tuple[int, ...], output_size: Any) -> Windows:
-    if _is_list(output_size):
+    if is_list(output_size):
         require(len(output_size) == len(sizes), _UNUSUAL)
         if len(sizes) > 1:
             output_size = [size if each is None else each for size, each in zip(sizes, output_size, strict=True)]
-    return Windows("mean", tuple(map(Axis.adapted, sizes, _each(output_size, len(sizes), 1))), form="adaptive")
+    return Windows("mean", tuple(map(Axis.adapted, sizes, each_axis(output_size, len(sizes), 1))), form="adaptive")
 
 
 def mean(sizes: tuple[int, ...], dim: Any, keepdim: Any, dtype: Any, out: Any) -> Windows:
@@ -66,7 +66,7 @@ def amax(sizes: tuple[int, ...], dim: Any, keepdim: Any, out: Any) -> Windows:
 
 def spatial_rank(rank: int, dim: Any) -> int:
     """How many axes `dim` names if they are those after the channels, batched or not; otherwise 0."""
-    dims = dim if _is_list(dim) else (dim,)
+    dims = dim if is_list(dim) else (dim,)
     if not (1 <= len(dims) <= 3 and all(type(each) is int and -rank <= each < rank for each in dims)):
         return 0
     leading = rank - len(dims)
@@ -77,21 +77,16 @@ def _sliding(
     sizes: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
 ) -> tuple[Axis, ...]:
     require(isinstance(ceil_mode, bool), "ceil_mode is not a bool")
-    if stride is None or (_is_list(stride) and not stride):
+    if stride is None or (is_list(stride) and not stride):
         stride = kernel
     rank = len(sizes)
-    columns = sizes, _each(kernel, rank, 1), _each(stride, rank, 1), _each(padding, rank, 0), _each(dilation, rank, 1)
+    columns = (
+        sizes,
+        each_axis(kernel, rank, 1),
+        each_axis(stride, rank, 1),
+        each_axis(padding, rank, 0),
+        each_axis(dilation, rank, 1),
+    )
     axes = tuple(Axis.sliding(*values, ceil_mode=ceil_mode) for values in zip(*columns, strict=True))
     require(all(2 * axis.padding <= axis.kernel and axis.windows > 0 for axis in axes), "the window does not fit")
     return axes
-
-
-def _each(value: Any, rank: int, least: int) -> tuple[int, ...]:
-    """One number for each axis."""
-    values = tuple(value) if _is_list(value) else (value,)
-    require(len(values) in (1, rank) and all(type(each) is int and least <= each < 2**30 for each in values), _UNUSUAL)
-    return values * (rank // len(values))
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, tuple | list)

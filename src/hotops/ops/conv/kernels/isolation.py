@@ -1,0 +1,72 @@
+"""Keeps a NaN or an infinity within its group.
+
+Narrow groups share a block-diagonal matrix, whose zeros turn either into NaN for the whole block. So a program
+that has produced a NaN computes its pixels again, slowly, one group's channel at a time.
+"""
+
+import triton
+import triton.language as tl
+
+from hotops.ops.conv.kernels.strips import factor, plane, target_channels, within
+from hotops.runtime.jit import Pointer
+
+
+@triton.jit
+def watched(witness: tl.tensor, totals: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """A running sum of results, which is NaN once any has been."""
+    if S.groups > 1:
+        for i in tl.static_range(len(totals)):
+            witness += totals[i]
+    return witness
+
+
+@triton.jit
+def saw_nan(witness: tl.tensor) -> tl.tensor:
+    """Also orders the program's earlier stores before its later ones."""
+    tl.debug_barrier()
+    return tl.max((witness != witness).to(tl.int32)) > 0
+
+
+@triton.jit
+def redo_strip(
+    source: Pointer, packed: Pointer, bias: Pointer, target: Pointer, source_shape: tl.tuple, target_shape: tl.tuple,
+    unit: tl.tensor, image: tl.tensor, outer: tl.tuple, strip: tl.tensor, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """`outer` has the strip's coordinates along the outer axes."""
+    GROUP_IN: tl.constexpr = S.source.width // S.groups
+    channel, exists = target_channels(unit, target_shape, S)
+    block, n = channel // S.target.width, channel % S.target.width
+    for offset in range(S.columns.targets):
+        position = outer + (strip * S.columns.targets + offset,)
+        inside, pixel = exists & (image < target_shape[0]), 0
+        for axis in tl.static_range(len(position)):
+            inside &= position[axis] < target_shape[2 + axis]
+            pixel = pixel * target_shape[2 + axis] + position[axis]
+
+        total = tl.zeros(inside.shape, tl.float32)
+        if bias is not None:
+            total += tl.load(bias + channel, exists).to(tl.float32)
+        for turn in tl.range(S.taps * GROUP_IN, num_stages=1):
+            tap, k = turn // GROUP_IN, n // (S.target.width // S.groups) * GROUP_IN + turn % GROUP_IN
+            place, reached = _source_pixel(position, tap, source_shape, S)
+            first = plane(source, source_shape, image, block * S.source.width + k, S)
+            value = tl.load(first + place * source_shape[1], inside & reached, other=0)
+            entry = k * S.target.padded + n if S.columns.transposed else n * S.source.padded + k
+            weight = tl.load(packed + (block * S.taps + tap) * (S.source.padded * S.target.padded) + entry, exists)
+            total += tl.where(reached, factor(value, S).to(tl.float32) * factor(weight, S).to(tl.float32), 0)
+        tl.store(plane(target, target_shape, image, channel, S) + pixel * target_shape[1], total, inside)
+
+
+@triton.jit
+def _source_pixel(position: tl.tuple, tap: tl.tensor, shape: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    pixel, step, reached = 0, 1, True
+    for axis in tl.static_range(len(position) - 1, -1, -1):
+        shift, tap = tap % S.axes[axis].taps * S.axes[axis].dilation - S.axes[axis].padding, tap // S.axes[axis].taps
+        if S.columns.transposed:
+            index = (position[axis] - shift) // S.axes[axis].stride
+            reached &= index * S.axes[axis].stride == position[axis] - shift
+        else:
+            index = position[axis] * S.axes[axis].stride + shift
+        reached &= within(index, shape[2 + axis])
+        pixel, step = pixel + index * step, step * shape[2 + axis]
+    return pixel, reached

@@ -1,0 +1,152 @@
+"""The arithmetic, which is all that differs between a depthwise kernel and one on the matrix units."""
+
+import triton
+import triton.language as tl
+
+from hotops.ops.conv.kernels.strips import factor, source_channels, target_channels
+from hotops.runtime.jit import Pointer
+
+
+@triton.jit
+def initial(bias: Pointer, unit: tl.tensor, shape: tl.tuple, inside: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """A strip's totals before any tap."""
+    if S.blocks > 1:
+        total = tl.zeros((S.blocks, S.lanes, S.target.tile), tl.float32)
+    else:
+        total = tl.zeros(inside.shape, tl.float32)
+    if bias is not None:
+        channel, exists = target_channels(unit, shape, S)
+        value = tl.load(bias + channel, exists if S.matrix else inside, other=0).to(tl.float32)
+        total += value.reshape(S.blocks, 1, S.target.tile) if S.blocks > 1 else value
+    return (total,) * S.columns.targets
+
+
+@triton.jit
+def weights(
+    packed: Pointer, unit: tl.tensor, chunk: tl.tensor, first: tl.tensor, source: tl.tuple, target: tl.tuple,
+    inside: tl.tensor, S: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The weights of a row of taps, from the `first`."""
+    if S.matrix:
+        k = chunk * S.source.tile + tl.arange(0, S.source.tile)[:, None]
+        n = unit % S.splits * S.target.tile + tl.arange(0, S.target.tile)[None, :]
+        packed += k * S.target.padded + n if S.columns.transposed else n * S.source.padded + k
+        packed, step = _of_blocks(packed, unit, S), S.source.padded * S.target.padded
+    else:
+        if S.columns.transposed:
+            channel, count = source_channels(unit, chunk, source, S)[0], source[1]
+        else:
+            channel, count = target_channels(unit, target, S)[0], target[1]
+        packed, step = packed + channel * (S.taps if S.planar else 1), 1 if S.planar else count
+    packed += first * step
+    found = ()
+    for tap in tl.static_range(S.columns.taps):
+        if S.matrix:
+            found += (factor(tl.load(packed + tap * step), S),)
+        else:
+            found += (tl.load(packed + tap * step, inside),)
+    return found
+
+
+@triton.jit
+def convolved(totals: tl.tuple, values: tl.tuple, row: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    """Adds a source strip, through one `row` of weights, to a target strip."""
+    sums = ()
+    for column in tl.static_range(S.columns.targets):
+        total = totals[column]
+        for tap in tl.static_range(S.columns.taps):
+            if S.feeder(column, tap) >= 0:
+                if S.matrix:
+                    total = tl.dot(values[S.feeder(column, tap)], row[tap], total, input_precision=S.precision)
+                else:
+                    total = tl.fma(values[S.feeder(column, tap)], row[tap], total)
+        sums += (total,)
+    return sums
+
+
+@triton.jit
+def no_gradients(S: tl.constexpr) -> tl.tuple:
+    """A row of taps' totals, before any pixel."""
+    if S.blocks > 1:
+        total = tl.zeros((S.blocks, S.target.tile, S.source.tile), tl.float32)
+    elif S.matrix:
+        total = tl.zeros((S.target.tile, S.source.tile), tl.float32)
+    else:
+        total = no_bias_gradient(S)
+    return (total,) * S.columns.taps
+
+
+@triton.jit
+def no_bias_gradient(S: tl.constexpr) -> tl.tensor:
+    if S.planar:
+        total = tl.zeros((S.target.tile * S.lanes,), tl.float32)
+    else:
+        total = tl.zeros((S.lanes, S.blocks * S.target.tile), tl.float32)
+    return total
+
+
+@triton.jit
+def correlated(totals: tl.tuple, values: tl.tuple, grads: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    """Adds what a strip of the input and one of the output's gradient give to a row of taps' gradients."""
+    sums = ()
+    for tap in tl.static_range(S.columns.taps):
+        total = totals[tap]
+        for column in tl.static_range(S.columns.targets):
+            if S.matrix:
+                grad = grads[column].permute(0, 2, 1) if S.blocks > 1 else grads[column].permute(1, 0)
+                total = tl.dot(grad, values[S.feeder(column, tap)], total, input_precision=S.precision)
+            else:
+                total = tl.fma(grads[column], values[S.feeder(column, tap)], total)
+        sums += (total,)
+    return sums
+
+
+@triton.jit
+def summed(total: tl.tensor, loaded: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """Adds a strip of the output's gradient, as `read` gave it, to the bias's."""
+    for i in tl.static_range(len(loaded)):
+        total += tl.sum(loaded[i].to(tl.float32), 1) if S.target.run > 1 else loaded[i].to(tl.float32)
+    return total
+
+
+@triton.jit
+def deposit(
+    partial: Pointer, totals: tl.tuple, unit: tl.tensor, chunk: tl.tensor, first: tl.tensor, count: tl.tensor,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores a row of taps' gradients where the packed weights have them. `count` is the output's channels."""
+    if S.matrix:
+        n = unit % S.splits * S.target.tile + tl.arange(0, S.target.tile)[:, None]
+        k = chunk * S.source.tile + tl.arange(0, S.source.tile)[None, :]
+        partial = _of_blocks(partial + n * S.source.padded + k, unit, S)
+        for tap in tl.static_range(S.columns.taps):
+            tl.store(partial + (first + tap) * (S.source.padded * S.target.padded), totals[tap])
+    else:
+        channel = unit * S.target.tile + tl.arange(0, S.target.tile)
+        for tap in tl.static_range(S.columns.taps):
+            place = channel * S.taps + first + tap if S.planar else (first + tap) * count + channel
+            tl.store(partial + place, _over_lanes(totals[tap], S), channel < count)
+
+
+@triton.jit
+def deposit_bias(partial: Pointer, total: tl.tensor, unit: tl.tensor, shape: tl.tuple, S: tl.constexpr) -> None:
+    if S.planar:
+        channel = unit * S.target.tile + tl.arange(0, S.target.tile)
+        tl.store(partial + channel, _over_lanes(total, S), channel < shape[1])
+    else:
+        channel, exists = target_channels(unit, shape, S)
+        tl.store(partial + channel, _over_lanes(total, S)[None, :], exists)
+
+
+@triton.jit
+def _over_lanes(total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return tl.sum(total.reshape(S.target.tile, S.lanes), 1) if S.planar else tl.sum(total, 0)
+
+
+@triton.jit
+def _of_blocks(first: Pointer, unit: tl.tensor, S: tl.constexpr) -> Pointer:
+    """From a matrix of the first block's first tap to that of each of the unit's blocks."""
+    block = unit // S.splits * S.blocks
+    if S.blocks > 1:
+        first, block = first[None, :, :], block + tl.arange(0, S.blocks)[:, None, None]
+    return first + block * (S.taps * S.source.padded * S.target.padded)

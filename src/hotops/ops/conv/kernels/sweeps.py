@@ -1,0 +1,151 @@
+"""Kernels for any rank and any filter. They take a row of taps at a time, and leave reuse between rows to the cache.
+
+On the matrix units the columns' axis is a dummy, which makes these an implicit GEMM.
+"""
+
+import triton
+import triton.language as tl
+
+from hotops.ops.conv.kernels import isolation, products, strips
+from hotops.ops.conv.kernels.strips import digits, operands, within
+from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, kernel
+
+
+@kernel
+def sweep(
+    source: Pointer, packed: Pointer, bias: Pointer, target: Pointer,
+    source_shape: tl.tuple, target_shape: tl.tuple, units: int, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A lane finishes one strip. Under a transposed stride a program's lanes share a *phase*, and so their taps."""
+    source_shape, target_shape = strips.shapes(source_shape, target_shape, S)
+    if S.mixed:
+        tile, phases = digits(tl.program_id(0), (S.phases,))
+        lane, unit = digits(strips.lanes(tile, S), (units,))
+    else:
+        tile, phases, unit = digits(tl.program_id(0), (S.phases, units))
+        lane = strips.lanes(tile, S)
+    place = digits(lane, _stretches(target_shape, S))
+    image, strip = place[0], place[1 + S.outer]
+    out_channel, writable = strips.target_channels(unit, target_shape, S)
+
+    position, reaches, turns, inside = (), (), S.chunks, image < source_shape[0]
+    for axis in tl.static_range(S.outer - 1, -1, -1):
+        phase, phases = phases % S.axes[axis].targets, phases // S.axes[axis].targets
+        position = (place[1 + axis] * S.axes[axis].targets + phase,) + position
+        reaches = (_reach(place[1 + axis], phase, S.axes[axis]),) + reaches
+        turns *= reaches[0][0]
+        inside &= position[0] < target_shape[2 + axis]
+    writable &= inside
+
+    await_previous_kernel(S.overlap)
+    totals = products.initial(bias, unit, target_shape, writable, S)
+    for turn in tl.range(turns, num_stages=max(S.stages, 1)):
+        chunk = turn % S.chunks
+        channel, readable = strips.source_channels(unit, chunk, source_shape, S)
+        row, tap, reached = _turn(turn // S.chunks, reaches, source_shape, S)
+        origin = strips.plane(source, source_shape, image, channel, S)
+        loaded = strips.read_source(origin, source_shape, row, strip, readable & inside & reached, S)
+        weights = products.weights(packed, unit, chunk, tap, source_shape, target_shape, writable, S)
+        totals = products.convolved(totals, operands(loaded, S.source, S), weights, S)
+
+    out_origin = strips.plane(target, target_shape, image, out_channel, S)
+    strips.write(out_origin, target_shape, _row(position, target_shape), strip, writable, totals, S)
+    if S.groups > 1:
+        if isolation.saw_nan(isolation.watched(totals[0], totals, S)):
+            isolation.redo_strip(
+                source, packed, bias, target, source_shape, target_shape, unit, image, position, strip, S
+            )
+
+
+@kernel
+def sweep_weights(
+    x: Pointer, grad: Pointer, partial: Pointer, bias_partial: Pointer,
+    source_shape: tl.tuple, target_shape: tl.tuple, units: int, tiles: int, shares: int, size: int, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program sums one row of taps' gradients over every `shares`-th tile."""
+    CHUNKS: tl.constexpr = S.chunks if S.matrix else 1
+    source_shape, target_shape = strips.shapes(source_shape, target_shape, S)
+    share, unit, taps, chunk = digits(tl.program_id(0), (units, S.taps // S.columns.taps, CHUNKS))
+    channel, exists = strips.source_channels(unit, chunk, source_shape, S)
+    out_channel, out_exists = strips.target_channels(unit, target_shape, S)
+    stretches = _stretches(target_shape, S)
+    place, leap = digits(strips.lanes(share, S), stretches), digits(shares * S.lanes, stretches)
+    totals, bias_total = products.no_gradients(S), products.no_bias_gradient(S)
+    admit_next_kernel(S.overlap)
+
+    for _ in tl.range(share, tiles, shares, num_stages=max(S.stages, 1)):
+        image, strip, position, reaches = place[0], place[1 + S.outer], (), ()
+        for axis in tl.static_range(S.outer):
+            position += (place[1 + axis],)
+            reaches += (_reach(place[1 + axis], 0, S.axes[axis]),)
+        row, _tap, reached = _turn(taps, reaches, source_shape, S)
+        inside = image < source_shape[0]
+        origin = strips.plane(x, source_shape, image, channel, S)
+        loaded = strips.read_source(origin, source_shape, row, strip, exists & inside & reached, S)
+        origin, row = strips.plane(grad, target_shape, image, out_channel, S), _row(position, target_shape)
+        grads = strips.read_target(origin, target_shape, row, strip, out_exists & inside, S)
+        totals = products.correlated(totals, operands(loaded, S.source, S), operands(grads, S.target, S), S)
+        if bias_partial is not None:
+            bias_total = products.summed(bias_total, grads, S)
+        place = _added(place, leap, stretches)
+
+    partial += share.to(tl.int64) * (size // 16 * 16)
+    products.deposit(partial, totals, unit, chunk, taps * S.columns.taps, target_shape[1], S)
+    if bias_partial is not None:
+        if taps + chunk == 0:
+            products.deposit_bias(bias_partial + share * target_shape[1], bias_total, unit, target_shape, S)
+
+
+@triton.jit
+def _stretches(shape: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    """How many lanes an image has along each axis."""
+    counts = ()
+    for axis in tl.static_range(S.outer + 1):
+        counts += (tl.cdiv(shape[2 + axis], S.axes[axis].targets),)
+    return counts
+
+
+@triton.jit
+def _reach(stretch: tl.tensor, phase: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+    """How many taps feed a target along one axis, the first of them, and that one's source."""
+    if AXIS.targets == 1:
+        count, tap, source = AXIS.taps, 0, stretch * AXIS.sources + AXIS.source(0, 0)
+    else:
+        # Solves tap * dilation = ahead, modulo the stride.
+        ahead, common = phase + AXIS.padding, AXIS.stride // AXIS.period
+        tap = ahead // common * AXIS.inverse % AXIS.period
+        count = tl.where(ahead % common == 0, (AXIS.taps - tap + AXIS.period - 1) // AXIS.period, 0)
+        source = stretch + (ahead - tap * AXIS.dilation) // AXIS.stride
+    return count, tap, source
+
+
+@triton.jit
+def _turn(turn: tl.tensor, reaches: tl.tuple, shape: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    """The source row of one turn, the first tap of its row of taps, and whether that row is in the image."""
+    row, rows, tap, taps, reached = 0, 1, 0, S.columns.taps, True
+    for axis in tl.static_range(S.outer - 1, -1, -1):
+        own, turn = (turn % reaches[axis][0], turn // reaches[axis][0]) if axis else (turn, turn)
+        index = reaches[axis][2] + own * S.axes[axis].hop
+        reached &= within(index, shape[2 + axis])
+        row, rows = row + index * rows, rows * shape[2 + axis]
+        tap, taps = tap + (reaches[axis][1] + own * S.axes[axis].period) * taps, taps * S.axes[axis].taps
+    return row, tap, reached
+
+
+@triton.jit
+def _row(position: tl.tuple, shape: tl.tuple) -> tl.tensor:
+    row = 0
+    for axis in tl.static_range(len(position)):
+        row = row * shape[2 + axis] + position[axis]
+    return row
+
+
+@triton.jit
+def _added(a: tl.tuple, b: tl.tuple, bases: tl.tuple) -> tl.tuple:
+    """The sum of two numbers in `digits`, which saves a division for each axis."""
+    total, carry = (), 0
+    for i in tl.static_range(len(bases), 0, -1):
+        digit = a[i] + b[i] + carry
+        carry = (digit >= bases[i - 1]).to(tl.int32)
+        total = (digit - carry * bases[i - 1],) + total
+    return (a[0] + b[0] + carry,) + total

@@ -1,0 +1,114 @@
+"""A pass's launches and scratch buffers, for a geometry and a tile. Importing this imports Triton."""
+
+import math
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from hotops.ops.conv import kernels
+from hotops.ops.conv.geometry import Packing
+from hotops.ops.conv.problem import Problem
+from hotops.ops.conv.work import Banding, Tile, Work
+from hotops.runtime.buffers import Buffer
+from hotops.runtime.jit import constants
+from hotops.runtime.launch import Launch, hidden
+from hotops.runtime.layouts import Shape, ceil_div, vector_width
+from hotops.tuner.signature import dtype_name
+
+PACK_BLOCK = 256
+COMBINE_TILE = 2048
+TRANSPOSE_TILE = 64
+
+_WHOLE = Banding(1, 1)
+
+
+class Convolve:
+    """The forward pass or, transposed, the input gradient."""
+
+    def __init__(self, problem: Problem, tile: Tile, transposed: bool) -> None:
+        geometry, place = problem.geometry, problem.geometry.device
+        work, packing = Work(geometry, "input_grad" if transposed else "forward", tile), Packing.of(geometry)
+        scheme, size = work.scheme, packing.size(tile.blocks)
+        packed = geometry.dtype if scheme.matrix else torch.float32
+        self._new_packed = Buffer.flat(size, packed, place)
+        self._pack = Launch(
+            kernels.pack_weights, place, (ceil_div(size, PACK_BLOCK),), warps=4,
+            packing=hidden(packing), strides=_weight_strides(problem), size=size,
+            ROUNDED=getattr(tl, dtype_name(geometry.dtype)), BLOCK=PACK_BLOCK, OVERLAP=scheme.overlap,
+        )  # fmt: skip
+
+        def launch(programs: int, banding: Banding) -> Launch:
+            kernel, walking = (kernels.walk, banding._asdict()) if tile.walks else (kernels.sweep, {})
+            return Launch(
+                kernel, place, (programs,), warps=tile.warps, overlap=scheme.overlap, **walking, **_common(work)
+            )
+
+        self._convolve = launch(work.programs * scheme.phases, _WHOLE)
+        if tile.walks:
+            banding = work.banding(self._convolve.slots((geometry.dtype, packed, problem.bias_dtype, geometry.dtype)))
+            self._convolve = launch(work.programs * banding.bands, banding)
+
+    def __call__(self, source: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> None:
+        packed = self._new_packed()
+        self._pack((weight, packed))
+        self._convolve((source, packed, bias, target))
+
+
+class Correlate:
+    """The gradients of the weight and the bias."""
+
+    def __init__(self, problem: Problem, tile: Tile) -> None:
+        geometry, place, has_bias = problem.geometry, problem.geometry.device, problem.bias_dtype is not None
+        work, packing = Work(geometry, "weight_grad", tile), Packing.of(geometry)
+        size, overlap = packing.size(tile.blocks), work.scheme.overlap
+
+        def launch(shares: int, banding: Banding) -> Launch:
+            kernel, walking = (kernels.walk_weights, banding._asdict()) if tile.walks else (kernels.sweep_weights, {})
+            return Launch(
+                kernel, place, (shares * work.programs_a_share,), warps=tile.warps,
+                tiles=work.tiles, shares=shares, size=size, **walking, **_common(work),
+            )  # fmt: skip
+
+        slots = launch(1, _WHOLE).slots(
+            (geometry.dtype, geometry.dtype, torch.float32, problem.bias_dtype and torch.float32)
+        )
+        banding = work.weight_banding(slots) if tile.walks else _WHOLE
+        shares = work.shares(banding.bands, slots)
+        self._correlate = launch(shares, banding)
+        self._new_partial = Buffer.flat(shares * size, torch.float32, place)
+        self._new_bias_partial = Buffer.flat(shares * packing.channels, torch.float32, place) if has_bias else None
+
+        at_once = 4 if shares <= 16 else 64
+        block = COMBINE_TILE // at_once
+        self._combine = Launch(
+            kernels.combine_weights, place, (ceil_div(size, block) + has_bias * ceil_div(packing.channels, block),),
+            warps=4, overlap=overlap,
+            packing=hidden(packing), strides=_weight_strides(problem), size=size, shares=shares,
+            SHARES=at_once, BLOCK=block, OVERLAP=overlap,
+        )  # fmt: skip
+
+    def __call__(self, x: Tensor, grad: Tensor, weight_grad: Tensor, bias_grad: Tensor | None) -> None:
+        sums, bias_sums = self._new_partial(), self._new_bias_partial() if self._new_bias_partial else None
+        self._correlate((x, grad, sums, bias_sums))
+        self._combine((sums, bias_sums, weight_grad, bias_grad))
+
+
+def _common(work: Work) -> dict[str, Any]:
+    shapes = {"source_shape": hidden(work.source_shape), "target_shape": hidden(work.target_shape)}
+    return shapes | {"units": work.units, "S": constants(work.scheme)}
+
+
+def _weight_strides(problem: Problem) -> tuple[int, ...]:
+    return hidden((*problem.weight_strides[:2], problem.weight_strides[-1]))
+
+
+def transposition(shape: Shape, to_planar: bool, place: torch.device) -> Launch:
+    batch, channels, pixels = *shape[:2], math.prod(shape[2:])
+    rows, columns = (pixels, channels) if to_planar else (channels, pixels)
+    programs = batch * ceil_div(rows, TRANSPOSE_TILE) * ceil_div(columns, TRANSPOSE_TILE)
+    return Launch(
+        kernels.transpose, place, (programs,), warps=4, rows=rows, columns=columns,
+        ROW_VECTOR=vector_width(rows), COLUMN_VECTOR=vector_width(columns), TILE=TRANSPOSE_TILE,
+    )  # fmt: skip
