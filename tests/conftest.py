@@ -19,6 +19,28 @@ torch.set_num_threads(1)  # pytest-xdist has the cores
 torch.backends.cudnn.allow_tf32 = False
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    """It patches `triton.language` anew for each call to a helper, which is most of a kernel's time there."""
+    if not device.interpreting():
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patched, launch, call = set(), InterpretedFunction.run, InterpretedFunction.__call__
+
+    def run(self, *args, **keywords):
+        patched.clear()
+        return launch(self, *args, **keywords)
+
+    def helper(self, *args, **keywords):
+        if self.fn.__module__.startswith("hotops") or self.fn.__module__ in patched:
+            return self.rewrite()(*args, **keywords)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **keywords)
+
+    InterpretedFunction.run, InterpretedFunction.__call__ = run, helper
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

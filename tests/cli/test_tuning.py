@@ -79,7 +79,18 @@ def test_calls_as_format_1_first_stored_them_can_be_tuned(hotops, recorded):
         },
         pool | {"call": f"{x}, (3, 3), 2, 1, 1, False, False"},
     ]
-    assert "2 of 2 problems are tuned" in hotops("tune", write(recorded, *calls))[1]
+    plain, weight = x.removesuffix(".grad"), f"float32[8, 1, 1, 1]{place}"
+    others = {
+        "avg_pool2d": f"{plain}, 2, None, 0, False, True, None",
+        "mean": f"{plain}, (2, 3), True, None, None",
+        "amax": f"{plain}, (2, 3), True, None",
+        "cat": f"[{plain}, {plain}], 1, None",
+        "conv_forward": f"{plain}, {weight}, {vector}, (1, 1), (0, 0), (1, 1), 8",
+        "conv_input_grad": f"{plain}, {plain}, {weight}, (1, 1), (0, 0), (1, 1), 8",
+        "conv_weight_grad": f"{plain}, {plain}, {weight}, {vector}, (1, 1), (0, 0), (1, 1), 8",
+    }
+    calls += [pool | {"operator": operator, "call": call} for operator, call in others.items()]
+    assert "9 of 9 problems are tuned" in hotops("tune", write(recorded, *calls))[1]
 
 
 def test_tuning_that_could_come_to_nothing_does_not_start(hotops, recorded, monkeypatch):

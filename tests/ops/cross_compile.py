@@ -21,8 +21,10 @@ from hotops.tuner import reference
 from hotops.tuner.arguments import tensors
 from hotops.tuner.task import is_kernel
 
+SHARED_MEMORY_KIB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "sm_80": 163, "sm_90": 227}
 WORKLOAD_TARGETS = "gfx942", "sm_90"
 """The workloads' default kernels take minutes for all targets, so they are built for one of each make."""
+SURVEYS = "cat-configurations", "timm-layers"
 
 
 def resources(compiled):
@@ -40,7 +42,8 @@ def resources(compiled):
         loads = {16: r"ld\.global\.(v4\.b32|v2\.b64)|cp\.async\.cg", 8: r"ld\.global\.(v2\.b32|b64)"}
     widest = next((size for size, pattern in loads.items() if re.search(pattern, code)), 0)
     found = {"kernel": compiled.name, "spilled": spilled, "shared": compiled.metadata.shared, "widest_load": widest}
-    return found | {"flushes": "s_icache_inv" in compiled.asm.get("amdgcn", "")}
+    multiplies = bool(re.search(r"v_mfma|v_wmma|mma\.sync|wgmma", code))
+    return found | {"multiplies": multiplies, "flushes": "s_icache_inv" in compiled.asm.get("amdgcn", "")}
 
 
 def pretend(name):
@@ -55,7 +58,7 @@ def pretend(name):
     triton.runtime.driver.set_active(driver)
     device.obstacle = lambda _: None
     device.facts = lambda _: device.Facts(
-        100, target.warp_size, nvidia=target.backend == "cuda", overlaps_launches=name == "sm_90"
+        100, target.warp_size, target.backend == "cuda", name == "sm_90", SHARED_MEMORY_KIB[name] << 10
     )
 
 
@@ -65,11 +68,14 @@ def main(name):
 
     def compile_only(launch, tensors, *scalars):
         compiled = launch.kernel.warmup(*tensors, *scalars, grid=launch.grid, **launch.fixed, **launch.options)
-        built.setdefault(compiled.hash, {"case": case.name, "workload": case in suite.workloads} | resources(compiled))
+        if compiled.hash not in built:
+            is_half_matrix = "S" in launch.fixed and bool(launch.fixed["S"].matrix) and tensors[0].itemsize == 2
+            about = {"case": case.name, "workload": case in suite.workloads, "half_matrix": is_half_matrix}
+            built[compiled.hash] = about | resources(compiled)
 
     Launch.__call__ = compile_only
     for suite in suites():
-        workloads = suite.workloads if name in WORKLOAD_TARGETS and suite.cases else []
+        workloads = suite.workloads if name in WORKLOAD_TARGETS and suite.table not in SURVEYS else []
         for case in [*workloads, *(case for case in suite.cases if case.cross_compile)]:
             make = Maker("cpu", case.dtypes[0], max_batch=2)
             args = case.build(make)

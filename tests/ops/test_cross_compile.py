@@ -3,9 +3,9 @@ import re
 
 import pytest
 
+from tests.ops.cross_compile import SHARED_MEMORY_KIB
 from tests.support import ROOT, python
 
-SHARED_MEMORY_KIB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "sm_80": 163, "sm_90": 227}
 KERNELS = {
     name
     for path in (ROOT / "src/hotops/ops").rglob("*.py")
@@ -26,6 +26,7 @@ def test_kernels_compile_and_fit(target):
     assert {each["kernel"] for each in built} == KERNELS
     assert [each for each in built if each["spilled"]] == []
     assert [each for each in built if each["shared"] > SHARED_MEMORY_KIB[target] * 1024] == []
+    assert {each["multiplies"] for each in built if each["half_matrix"]} == {True}
     # Planes and rows of odd sizes have no aligned runs. Patches that overlap trade width for registers.
     aligned = [each for each in built if each["workload"] and not re.search(r"contiguous|3 \+ 61|127", each["case"])]
     streaming = [each for each in aligned if not each["kernel"].startswith("combine")]

@@ -19,6 +19,9 @@ pytestmark = [needs_gpu, pytest.mark.usefixtures("triton_backend")]
 
 def step(x, shortcut):
     y = H.max_pool2d(H.batch_norm_act(x, None, None, training=True, residual=shortcut), 3, 2, 1)
+    filters = [shortcut[0, :, :3, :3].unsqueeze(1).repeat(1, width, 1, 1) for width in (1, 8)]
+    for weight in filters:
+        y = H.conv2d(y, weight, groups=y.shape[1] // weight.shape[1])
     y = H.adaptive_avg_pool2d(H.cat([y, y], 1), 5)
     return y, *torch.autograd.grad(y, (x, shortcut), y.detach())
 

@@ -1,6 +1,7 @@
 """PyTorch's own samples and error inputs. A GPU runs them all, and the interpreter a seeded share."""
 
 import functools
+import inspect
 import random
 import sys
 import unittest
@@ -12,11 +13,13 @@ import torch
 import hotops.functional as H
 from hotops.ops.pool.arguments import spatial_rank
 from hotops.tuner.arguments import differentiable, map_tensors, tensors
+from tests.ops.convolving import LAYOUTS, assert_convolves
 from tests.support import DEVICE
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
 
-NAMES = [name for name in H.__all__ if not name.startswith(("batch_norm", "lp_pool"))]  # op_db has no Lp pooling
+NAMES = [name for name in H.__all__ if not name.startswith(("batch_norm", "conv", "lp_pool"))]  # op_db has no Lp
+CONVOLUTIONS = ["conv1d", "conv2d", "conv3d"]
 SHARE = 8
 SHARDS = 6 if DEVICE.type == "cuda" else 1
 """Max pooling has thousands of samples, which are divided so that they compile on many cores."""
@@ -82,7 +85,23 @@ def test_samples(name, dtype, shard, layout, launches):
             torch.testing.assert_close(found.cpu(), truth.to(found.dtype), msg=lambda text, at=where: f"{at}: {text}")
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "stack"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.float32] + [torch.bfloat16] * (DEVICE.type == "cuda"), ids=str)
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_grouped_samples(name, dtype, layout, launches):
+    function, calls = getattr(H, name), []
+    for sample in info(name).reference_inputs(DEVICE, dtype, requires_grad=True):
+        bound = inspect.signature(function).bind(sample.input, *sample.args, **sample.kwargs)
+        bound.apply_defaults()
+        calls += [bound.args] * (bound.arguments["groups"] > 1)
+    assert calls
+    for x, *rest in calls if DEVICE.type == "cuda" else random.Random(name).sample(calls, min(3, len(calls))):
+        launches.clear()
+        assert_convolves(function, (LAYOUTS[layout](x), *rest))
+        assert launches
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES + CONVOLUTIONS if name != "stack"])
 def test_error_inputs(name):
     errors = list(info(name).error_inputs(str(DEVICE)))
     assert errors

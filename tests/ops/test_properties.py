@@ -1,4 +1,4 @@
-"""Pooling and cat on drawn shapes, strides and arguments: every candidate gives PyTorch's values, strides or error."""
+"""Operators on drawn shapes, strides and arguments: every candidate gives PyTorch's values, strides or error."""
 
 import math
 import os
@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 
 import hotops
 from hotops.ops.cat.operators import CAT, STACK
+from hotops.ops.conv.operators import CONV1D, CONV2D, CONV3D
 from hotops.ops.pool import operators
 from hotops.tuner.arguments import differentiable, tensors
 from hotops.tuner.operator import NoKernel
+from hotops.tuner.task import is_kernel
+from tests.ops.convolving import assert_convolves
 from tests.support import DEVICE, outcome
 
 EXAMPLES = int(os.environ.get("TEST_EXAMPLES", 16 if DEVICE.type == "cuda" else 10))
@@ -123,6 +126,45 @@ def test_pooling(kind, data, launches):
             torch.testing.assert_close(
                 ours.cpu(), truth.to(ours.dtype), equal_nan=True, msg=lambda text, at=name: f"{at}: {text}"
             )
+
+
+@st.composite
+def conv_calls(draw, rank, depthwise):
+    def each(*values):
+        return tuple(draw(st.sampled_from(values)) for _ in range(rank))
+
+    def tensor(*shape):
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(len(shape))).to(dtype)
+        return draw(laid_out(values)).requires_grad_(draw(st.sampled_from([True, True, True, False])))
+
+    dtype, groups = draw(st.sampled_from([torch.float32, torch.float16])), draw(st.sampled_from([2, 3, 8]))
+    inputs = 1 if depthwise else draw(st.sampled_from([2, 3, 4, 12, 20]))
+    outputs = groups * draw(st.sampled_from([inputs, inputs, 1, 2, 5]))
+    stride, taps = each(1, 1, 2, 3), each(*(1, 2, 3, 3, 4, 5)[: 8 - 2 * rank])
+    padding = draw(st.sampled_from([None, None, None, "same", "valid"])) or each(0, 1, 1, 2, 4)
+    x = tensor(
+        *draw(st.sampled_from([(1,), (2,), (2,), ()])), groups * inputs, *each(*(4, 1, 5, 8, 9, 16)[: 9 - 2 * rank])
+    )
+    bias = tensor(outputs) if draw(st.booleans()) else None
+    return x, tensor(outputs, inputs, *taps), bias, 1 if padding == "same" else stride, padding, each(1, 1, 2), groups
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("depthwise", [True, False], ids=["depthwise", "grouped"])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@settings(SEEDED, max_examples=EXAMPLES // 2)
+@given(data=st.data())
+def test_convolving(rank, depthwise, data, launches, triton_backend):
+    operator, args = (CONV1D, CONV2D, CONV3D)[rank - 1], data.draw(conv_calls(rank, depthwise))
+    stock = outcome(operator.stock, *args)
+    if isinstance(stock, Exception):
+        assert repr(outcome(operator, *args)) == repr(stock)
+        return
+    grad = data.draw(laid_out(torch.randn_like(stock)))
+    candidates = operator.candidates(operator.problem(*args))
+    launches.clear()
+    assert_convolves(candidates[data.draw(st.sampled_from(list(filter(is_kernel, candidates))))], args, grad)
+    assert launches
 
 
 DTYPES = [

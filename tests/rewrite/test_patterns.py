@@ -176,3 +176,20 @@ JOINS = {
 def test_joining(body, launches):
     assert_same_step(*twins(Layers(body)), images(2, 3, 4, 4))
     assert launches == ["join_columns"]
+
+
+class Convolves(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = torch.nn.Conv2d(3, 4, 1)
+        self.depthwise = torch.nn.Conv2d(4, 4, 3, padding=1, groups=4, padding_mode="reflect")
+        self.along = torch.nn.Conv1d(4, 4, 3, padding="same", groups=4, bias=False)
+
+    def forward(self, x):
+        x = self.depthwise(self.dense(x))
+        return F.conv2d(x, self.depthwise.weight, groups=x.shape[1], stride=2), self.along(x[..., 0])
+
+
+def test_grouped_convolutions(launches):
+    assert_same_step(*twins(Convolves()), images(2, 3, 4, 4))
+    assert launches.count("combine_weights") == 3

@@ -44,10 +44,12 @@ def verdict(task: Task, kernels_only: str | None) -> Verdict:
         found = Verdict(known[0].choice if known and is_kernel(known[0].choice) else task.first, kernels_only)
     elif known:
         found = _follow(task, *known)
-    elif _is_unproven(task):
+    elif _is_unproven(task, task.default):
         found = _first_use(task)
     else:
-        found = Verdict(task.default, task.reason + f" (its result is stale: {stale})" * bool(stale))
+        replays_otherwise = task.replay_default != task.default and not _is_unproven(task, task.replay_default)
+        reason = task.reason + f" (its result is stale: {stale})" * bool(stale)
+        found = Verdict(task.default, reason, task.replay_default if replays_otherwise else None)
     return found._replace(final=found.final and settled)
 
 
@@ -72,9 +74,9 @@ def _follow(task: Task, entry: Entry, source: str) -> Verdict:
     return Verdict(name, source, replay)
 
 
-def _is_unproven(task: Task) -> bool:
-    """Whether the rule would run a kernel on a family of GPUs that hotops has never been measured on."""
-    runs_kernel = task.operator.ours and is_kernel(task.default)
+def _is_unproven(task: Task, name: str) -> bool:
+    """Whether that is a kernel, on a family of GPUs that hotops has never been measured on."""
+    runs_kernel = task.operator.ours and is_kernel(name)
     return runs_kernel and machine.architecture(task.device) is not None and shipped_results(task.device) is None
 
 

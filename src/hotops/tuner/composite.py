@@ -52,7 +52,12 @@ class Composite(Operator[P]):
             reason = next(iter(choices.values())).reason
         else:
             reason = "; ".join(f"{role}: {choice.name}, {choice.reason}" for role, choice in choices.items())
-        is_stock = all(choice.run == parts[role][0].stock for role, choice in choices.items())
-        run = self.stock if is_stock else self.assembled(problem, {role: each.run for role, each in choices.items()})
-        is_final = all(choice.epoch == epoch for choice in choices.values())
-        return Choice("+".join(names), reason, run, backend, epoch if is_final else state.PROVISIONAL)
+        epoch = epoch if all(choice.epoch == epoch for choice in choices.values()) else state.PROVISIONAL
+
+        def whole(mode: int) -> Candidate:
+            runs = {role: each.by_mode[mode] if each.by_mode else each.run for role, each in choices.items()}
+            is_stock = all(run == parts[role][0].stock for role, run in runs.items())
+            return self.stock if is_stock else self.assembled(problem, runs)
+
+        choice = Choice("+".join(names), reason, whole(0), backend, epoch)
+        return choice.captured_as(whole(1)) if any(each.by_mode for each in choices.values()) else choice

@@ -51,6 +51,11 @@ class Choice(NamedTuple):
     run: Candidate
     backend: str
     epoch: int = state.PROVISIONAL
+    by_mode: tuple[Candidate, Candidate] | None = None
+    """What `run` calls eagerly and under graph capture, where they differ."""
+
+    def captured_as(self, captured: Candidate) -> "Choice":
+        return self._replace(run=partial(_eager_or_captured, self.run, captured), by_mode=(self.run, captured))
 
 
 class Operator(ABC, Generic[P]):
@@ -91,6 +96,10 @@ class Operator(ABC, Generic[P]):
 
     def prefers_pytorch(self, problem: P) -> str | None:
         """The default rule: why PyTorch is faster than the default kernel here, or None."""
+        return None
+
+    def prefers_pytorch_eagerly(self, problem: P) -> str | None:
+        """The same, for a reason that ends under graph capture, where the host's time does not count."""
         return None
 
     def kernel_obstacle(self, problem: P) -> str | None:
@@ -176,12 +185,11 @@ class Operator(ABC, Generic[P]):
             return Choice(self.baseline, "a survey", partial(survey.run, task), backend)
 
         name, reason, replay, final = verdict(task, kernels_only=self._insistence(task.problem, backend))
-        run = task.candidates[name]
-        if replay:
-            run = partial(_eager_or_captured, run, task.candidates[replay])
+        runs = [task.candidates[each] for each in (name, replay or name)]
         if verbosity() >= 3:
-            run = partial(_logged, f"{task}: runs {name}: {reason}", run)
-        return Choice(name, reason, run, backend, epoch if final else state.PROVISIONAL)
+            runs = [partial(_logged, f"{task}: runs {name}: {reason}", run) for run in runs]
+        choice = Choice(name, reason, runs[0], backend, epoch if final else state.PROVISIONAL)
+        return choice.captured_as(runs[1]) if replay else choice
 
     def _insistence(self, problem: P, backend: str) -> str | None:
         """Why nothing but a kernel may be chosen, if so."""

@@ -66,7 +66,7 @@ def _flops(args: Arguments, output: Tensor) -> tuple[int, int]:
 
 _CASES_1D = [
     _case("depthwise", (2, 4, 24), 31, bias=True, planar=True, dtypes=FP32, cross_compile=True),
-    _case("long filter", (1, 2, 90), 66, 3, planar=True),
+    _case("long filter", (1, 2, 70), 65, 3, 1, planar=True),
     _case("grouped", (2, 24, 13), 3, 2, 1, 2, group=(12, 8), bias=True, planar=True, dtypes=FP16),
 ]
 _CASES_2D = [

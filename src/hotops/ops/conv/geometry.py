@@ -1,4 +1,4 @@
-"""A convolution's sizes, and how its weights are packed."""
+"""A convolution's sizes, and how its weight's gradient is laid out while it is summed."""
 
 import math
 from dataclasses import dataclass
@@ -52,6 +52,10 @@ class Geometry:
         return self.planar and self.is_depthwise
 
     @property
+    def is_strided(self) -> bool:
+        return any(axis.stride > 1 for axis in self.axes)
+
+    @property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
 
@@ -94,7 +98,7 @@ class Packing(NamedTuple):
     @classmethod
     def of(cls, geometry: Geometry) -> "Packing":
         channels, groups = geometry.output_shape[1], geometry.block_groups
-        if geometry.is_depthwise:  # whichever of channels and taps the lanes read together is innermost
+        if geometry.is_depthwise:  # whichever of channels and taps a program has more of is innermost
             rows = 1 if geometry.planar else channels
             return cls(channels, geometry.taps, rows, 1, rows, rows, 1)
         block_out, block_in = groups * geometry.group_out, groups * geometry.group_in

@@ -1,6 +1,7 @@
-"""A pass's launches and scratch buffers, for a geometry and a tile. Importing this imports Triton."""
+"""A pass's launches, for a problem and a tile. Importing this imports Triton."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from hotops.ops.conv import kernels
-from hotops.ops.conv.geometry import Packing
+from hotops.ops.conv.geometry import Geometry, Packing
 from hotops.ops.conv.problem import Problem
+from hotops.ops.conv.scheme import Filters
 from hotops.ops.conv.work import Banding, Tile, Work
 from hotops.runtime.buffers import Buffer
 from hotops.runtime.jit import constants
@@ -17,43 +19,28 @@ from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import Shape, ceil_div, vector_width
 from hotops.tuner.signature import dtype_name
 
-PACK_BLOCK = 256
 COMBINE_TILE = 2048
 TRANSPOSE_TILE = 64
 
 _WHOLE = Banding(1, 1)
 
 
-class Convolve:
-    """The forward pass or, transposed, the input gradient."""
+def convolution(problem: Problem, tile: Tile, transposed: bool, weights: Buffer) -> Launch:
+    """The forward pass or, transposed, the input's gradient. It takes a source, weights, a bias and a target."""
+    geometry = problem.geometry
+    work, (*steps, tap_step) = Work(geometry, "input_grad" if transposed else "forward", tile), _steps(weights.strides)
+    is_by_tap = steps[0] == 1 and geometry.group_in * geometry.taps > 1
+    common = _common(
+        work, geometry, Filters(geometry.group_out, geometry.group_in, steps[0], steps[1], 0 if is_by_tap else tap_step)
+    )
+    if not tile.walks:
+        return Launch(kernels.sweep, geometry.device, (work.programs * work.scheme.phases,), warps=tile.warps, **common)
 
-    def __init__(self, problem: Problem, tile: Tile, transposed: bool) -> None:
-        geometry, place = problem.geometry, problem.geometry.device
-        work, packing = Work(geometry, "input_grad" if transposed else "forward", tile), Packing.of(geometry)
-        scheme, size = work.scheme, packing.size(tile.blocks)
-        packed = geometry.dtype if scheme.matrix else torch.float32
-        self._new_packed = Buffer.flat(size, packed, place)
-        self._pack = Launch(
-            kernels.pack_weights, place, (ceil_div(size, PACK_BLOCK),), warps=4,
-            packing=hidden(packing), strides=_weight_strides(problem), size=size,
-            ROUNDED=getattr(tl, dtype_name(geometry.dtype)), BLOCK=PACK_BLOCK, OVERLAP=scheme.overlap,
-        )  # fmt: skip
+    def walk(banding: Banding) -> Launch:
+        grid = (work.programs * banding.bands,)
+        return Launch(kernels.walk, geometry.device, grid, warps=tile.warps, **banding._asdict(), **common)
 
-        def launch(programs: int, banding: Banding) -> Launch:
-            kernel, walking = (kernels.walk, banding._asdict()) if tile.walks else (kernels.sweep, {})
-            return Launch(
-                kernel, place, (programs,), warps=tile.warps, overlap=scheme.overlap, **walking, **_common(work)
-            )
-
-        self._convolve = launch(work.programs * scheme.phases, _WHOLE)
-        if tile.walks:
-            banding = work.banding(self._convolve.slots((geometry.dtype, packed, problem.bias_dtype, geometry.dtype)))
-            self._convolve = launch(work.programs * banding.bands, banding)
-
-    def __call__(self, source: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> None:
-        packed = self._new_packed()
-        self._pack((weight, packed))
-        self._convolve((source, packed, bias, target))
+    return walk(work.banding(walk(_WHOLE).slots((geometry.dtype, weights.dtype, problem.bias_dtype, geometry.dtype))))
 
 
 class Correlate:
@@ -68,7 +55,7 @@ class Correlate:
             kernel, walking = (kernels.walk_weights, banding._asdict()) if tile.walks else (kernels.sweep_weights, {})
             return Launch(
                 kernel, place, (shares * work.programs_a_share,), warps=tile.warps,
-                tiles=work.tiles, shares=shares, size=size, **walking, **_common(work),
+                tiles=work.tiles, shares=shares, size=size, **walking, **_common(work, geometry),
             )  # fmt: skip
 
         slots = launch(1, _WHOLE).slots(
@@ -85,7 +72,7 @@ class Correlate:
         self._combine = Launch(
             kernels.combine_weights, place, (ceil_div(size, block) + has_bias * ceil_div(packing.channels, block),),
             warps=4, overlap=overlap,
-            packing=hidden(packing), strides=_weight_strides(problem), size=size, shares=shares,
+            packing=hidden(packing), strides=hidden(_steps(problem.weight_strides)), size=size, shares=shares,
             SHARES=at_once, BLOCK=block, OVERLAP=overlap,
         )  # fmt: skip
 
@@ -95,13 +82,15 @@ class Correlate:
         self._combine((sums, bias_sums, weight_grad, bias_grad))
 
 
-def _common(work: Work) -> dict[str, Any]:
+def _common(work: Work, geometry: Geometry, filters: Filters | None = None) -> dict[str, Any]:
+    scheme = replace(work.scheme, filters=filters, dtype=getattr(tl, dtype_name(geometry.dtype)))
     shapes = {"source_shape": hidden(work.source_shape), "target_shape": hidden(work.target_shape)}
-    return shapes | {"units": work.units, "S": constants(work.scheme)}
+    return shapes | {"units": work.units, "S": constants(scheme)}
 
 
-def _weight_strides(problem: Problem) -> tuple[int, ...]:
-    return hidden((*problem.weight_strides[:2], problem.weight_strides[-1]))
+def _steps(strides: Shape) -> Shape:
+    """A weight's, for an output, an input and a tap."""
+    return *strides[:2], strides[-1]
 
 
 def transposition(shape: Shape, to_planar: bool, place: torch.device) -> Launch:

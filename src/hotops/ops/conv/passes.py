@@ -35,7 +35,7 @@ class PassOperator(Operator[Problem]):
         return self._stock(*args)
 
     def key(self, *args: Any) -> tuple[Any, ...]:
-        return fingerprints(*args[:-SETTINGS]), args[-SETTINGS:], convolution_switches()
+        return fingerprints(*args[:-SETTINGS]), args[-SETTINGS:], torch.is_grad_enabled(), convolution_switches()
 
     def problem(self, *args: Any) -> Problem:
         if self._which == "forward":
@@ -60,6 +60,11 @@ class PassOperator(Operator[Problem]):
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
         return rule.reason_to_hand_over(problem.geometry, self._which)
+
+    def prefers_pytorch_eagerly(self, problem: Problem) -> str | None:
+        return (
+            "so short a call costs the host less in PyTorch" if rule.is_short(problem.geometry, self._which) else None
+        )
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         geometry = problem.geometry

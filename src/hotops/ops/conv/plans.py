@@ -13,7 +13,7 @@ from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import Shape, channels_last_strides, contiguous_strides, lies_as, with_strides
 
 if TYPE_CHECKING:
-    from hotops.ops.conv.launches import Convolve, Correlate
+    from hotops.ops.conv.launches import Correlate
 
 
 class _Layout:
@@ -52,21 +52,36 @@ class Convolution:
         # Where the layouts only differ in the strides of axes of size 1, the kernel writes what is returned.
         self._is_relaid = geometry.planar != geometry.runs_planar and max(target[2:]) > 1
         self._new_target = (_Layout(problem, target, False) if self._is_relaid else self._as_returned).new
+        self._weights = _weights_as_read(problem, tile)
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_settled: object) -> Tensor:
-        target = self._new_target()
-        weight, bias = with_strides(weight, self._problem.weight_strides), bias if bias is None else bias.contiguous()
-        self._launches(self._as_read(x), weight, bias, target)
+        target, wanted = self._new_target(), self._weights
+        if weight.dtype is not wanted.dtype or not (
+            weight.stride() == wanted.strides or lies_as(weight, wanted.strides)
+        ):
+            weight = wanted().copy_(weight)
+        self._launch((self._as_read(x), weight, bias if bias is None else bias.contiguous(), target))
         return self._as_returned(target) if self._is_relaid else target
 
     def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor, *_settled: object) -> Tensor:
         return self.forward(grad, weight, None)
 
     @cached_property
-    def _launches(self) -> "Convolve":
-        from hotops.ops.conv.launches import Convolve
+    def _launch(self) -> Launch:
+        from hotops.ops.conv.launches import convolution
 
-        return Convolve(self._problem, self._tile, self._transposed)
+        return convolution(self._problem, self._tile, self._transposed, self._weights)
+
+
+def _weights_as_read(problem: Problem, tile: Tile) -> Buffer:
+    """A walk reads its weights once, however they lie. A sweep reads them again and again, so it has them repacked."""
+    geometry, shape = problem.geometry, problem.weight_shape
+    if (tile.walks and not tile.repacks) or geometry.runs_planar:
+        return Buffer(shape, problem.weight_strides, problem.weight_dtype, geometry.device)
+    by_tap = (1, 1, *(shape[0] * step for step in contiguous_strides(shape[2:])))
+    return Buffer(
+        shape, by_tap if geometry.is_depthwise else channels_last_strides(shape), geometry.dtype, geometry.device
+    )
 
 
 class WeightGradient:

@@ -16,7 +16,7 @@ from hotops.runtime.modes import convolutions_may_use_tf32
 MAX_STRIDE = 16
 """A transposed strip is unrolled that many times."""
 MAX_WEIGHTS = 2**26
-"""Packed, and padded to 16 by 16, they are counted in 32 bits."""
+"""Padded to 16 by 16, they are counted in 32 bits."""
 
 
 class Settings(NamedTuple):

@@ -1,11 +1,69 @@
-"""When the vendor's call is the default. The figures are an H200's."""
+"""When the vendor's call is the default. Times are in microseconds, and come from an H200 with cuDNN."""
+
+import math
+from typing import get_args
+
+import torch
 
 from hotops.ops.conv.geometry import Geometry, Pass
+from hotops.ops.conv.tiles import tiles
+from hotops.runtime import device
+from hotops.runtime.layouts import next_power_of_two
+
+BYTES_A_MICROSECOND = 4.2e6
+TRAINING_COST, INFERENCE_COST = 100, 5
+"""What a call must save the device to repay Python on the host, with a backward and without."""
+LONG = 1000
+"""A saving beside which the host's time does not matter."""
 
 
 def reason_to_hand_over(geometry: Geometry, which: Pass) -> str | None:
-    return None
+    return None if device.interpreting() or _saving(geometry, which) > 0 else "the vendor's kernel is as fast here"
+
+
+def is_short(geometry: Geometry, which: Pass) -> bool:
+    """Whether the kernel gains too little for eager use. In training all three passes share the cost of autograd."""
+    if device.interpreting():
+        return False
+    transposes = 2 if geometry.planar != geometry.runs_planar else 1
+    if which == "forward" and not torch.is_grad_enabled():
+        return _saving(geometry, which) < INFERENCE_COST * transposes**2
+    return _total_saving(geometry) < TRAINING_COST * transposes
 
 
 def is_long(geometry: Geometry) -> bool:
-    return geometry.products > 2**31
+    return _total_saving(geometry) > LONG
+
+
+def _total_saving(geometry: Geometry) -> float:
+    return sum(_saving(geometry, which) for which in get_args(Pass))
+
+
+def _saving(geometry: Geometry, which: Pass) -> float:
+    """A low estimate of the device time that the default kernel saves."""
+    is_scattered = which == "input_grad" and geometry.is_strided
+    if geometry.is_depthwise:
+        return geometry.products / 1e6 * (0.07 if _has_vendor_kernel(geometry) and not is_scattered else 0.6)
+
+    elements = math.prod(geometry.input_shape) + math.prod(geometry.output_shape)
+    floor, width = elements * geometry.dtype.itemsize / BYTES_A_MICROSECOND, geometry.group_in
+    walks = tiles(geometry, which)["triton"].walks
+    if geometry.dtype is torch.float32 and not geometry.tf32:
+        return 3 * floor if width <= 8 else 0
+    if geometry.tf32 and which == "weight_grad":
+        return 6 * floor * walks
+    if not _has_vendor_kernel(geometry):  # it then launches each group apart
+        return 5 * floor + 5 * geometry.groups if max(width, geometry.group_out) <= 128 else 0
+    if not walks or width > 32:
+        return 0
+    return floor * (3 if is_scattered else 1.3 if width <= 16 else 0.3)
+
+
+def _has_vendor_kernel(geometry: Geometry) -> bool:
+    """Whether cuDNN has one made for this. Other makes are unmeasured, and race a default kernel on first use."""
+    if not device.facts(geometry.device).nvidia or geometry.group_in != geometry.group_out:
+        return False
+    if not geometry.is_depthwise:
+        return geometry.group_in == next_power_of_two(geometry.group_in)
+    filters = {(axis.taps, axis.dilation) for axis in geometry.axes}
+    return not geometry.planar and len(geometry.axes) == 2 and filters in ({(1, 1)}, {(3, 1)}, {(5, 1)}, {(7, 1)})

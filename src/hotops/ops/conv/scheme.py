@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 from hotops.runtime.layouts import next_power_of_two
 
@@ -31,6 +32,11 @@ class Stencil:
     @property
     def targets(self) -> int:
         return self.cells * (self.stride if self.transposed else 1)
+
+    @property
+    def slots(self) -> int:
+        """The taps, as the length of a tile."""
+        return next_power_of_two(self.taps)
 
     def source(self, target: int, tap: int) -> int | None:
         if not self.transposed:
@@ -88,7 +94,7 @@ class Side:
     width: int
     """Channels in a block: one group's, or on the matrix units those of several narrow groups."""
     padded: int
-    """The same, in the packed weights."""
+    """The same, with the zeros that make whole tiles."""
     tile: int
     """Channels that a program takes at once, of each of its blocks on the matrix units."""
     vector: int
@@ -125,11 +131,27 @@ class Side:
 
 
 @dataclass(frozen=True)
+class Filters:
+    """How the weights lie."""
+
+    outputs: int
+    """Of a group, as are the inputs."""
+    inputs: int
+    output_step: int
+    input_step: int
+    tap_step: int
+    """0 stands for the count of output channels."""
+
+
+@dataclass(frozen=True)
 class Scheme:
     axes: tuple[Stencil, ...]
     """The last is the columns', whose taps are unrolled."""
     source: Side
     target: Side
+    filters: Filters | None
+    dtype: Any
+    """Triton's, of the images."""
     planar: bool
     precision: str
     """Of the matrix products, as `tl.dot` names it. Empty for a depthwise kernel, which has none."""

@@ -15,6 +15,8 @@ MAX_UNROLLED = 64
 """Taps along the columns."""
 MAX_SPAN = 16
 """Of a walk's filter or padding, down the image."""
+MAX_PRODUCTS = 392
+"""For a thread in a step of a depthwise walk. More gain nothing, and take many seconds to compile."""
 LIGHT_TAPS = 9
 """Up to this many, a depthwise pass waits for memory and wants many warps. Above it, it wants long strips."""
 
@@ -27,7 +29,16 @@ def tiles(geometry: Geometry, which: Pass) -> dict[str, Tile]:
         walks, sweep = _matrix_walks(geometry, which), _matrix_sweep(geometry, which)
     if not walks:
         return {"triton": sweep}
+    if _sweeps_faster(geometry, which):
+        return {"triton": sweep, "triton-walk": walks[0]}
     return dict(zip(("triton", "triton-other"), walks, strict=False)) | {"triton-sweep": sweep}
+
+
+def _sweeps_faster(geometry: Geometry, which: Pass) -> bool:
+    """A planar sweep moves through memory in order, where a walk takes a row of each plane."""
+    if geometry.runs_planar:
+        return which != "weight_grad" and geometry.taps <= LIGHT_TAPS and geometry.axes[1].size % 2 == 0
+    return which == "forward" and geometry.group_in > 32 and geometry.is_strided
 
 
 def _can_walk(geometry: Geometry, which: Pass) -> bool:
@@ -41,15 +52,24 @@ def _depthwise_walks(geometry: Geometry, which: Pass) -> list[Tile]:
     if not _can_walk(geometry, which):
         return []
     is_light, is_weight = geometry.taps <= LIGHT_TAPS, which == "weight_grad"
-    if geometry.planar:
-        run = math.gcd(geometry.axes[1].out, 8)
-        widths, rows, stages = {run} if is_light else {run, max(run, 2), 8 if run > 2 else run}, 1 + is_light, 0
+    width = geometry.axes[1].out
+    if geometry.planar:  # strips of more than a run would write each sector in pieces
+        run = math.gcd(width, 8 // geometry.axes[1].stride if which == "input_grad" else 8) or 1
+        widths = {run, max(run, 2), max(run, 4)} if is_weight else {run} if is_light else {run, 2 * run}
+        rows, stages = 1 + is_light, 0
     else:
-        waits = not is_weight and (is_light or geometry.axes[0].stride > 1)
-        widths, rows, stages = {1, 2, 4, 7, 8}, 1, 3 if waits else 0
-    shapes = _depthwise_shapes(geometry, which, True, sorted(widths))
-    works = {tile: Work(geometry, which, tile) for tile in (each._replace(rows=rows, stages=stages) for each in shapes)}
-    limit = 130 if is_light else 235 if is_weight else 200
+        widths, rows = {1, 2, 4, 7, 8 if width % 7 else 7}, 1
+        waits = not is_weight and geometry.axes[0].dilation == 1 and (is_light or geometry.is_strided)
+        stages = 0 if not waits else 3 if is_light or which == "input_grad" else 1
+    shapes = _depthwise_shapes(geometry, which, True, sorted(each for each in widths if each <= 8))
+    works = {}
+    for tile in shapes:
+        vector = _vector(geometry, tile)
+        if vector * tile.columns * geometry.taps <= MAX_PRODUCTS:
+            can_copy_ahead = vector * geometry.dtype.itemsize >= 4
+            tile = tile._replace(rows=rows, stages=stages if can_copy_ahead or stages < 3 else 0)
+            works[tile] = Work(geometry, which, tile)
+    limit = 140 if is_light and is_weight else 130 if is_light else 235 if is_weight else 200
     fitting = [tile for tile, work in works.items() if _walk_registers(geometry, work, tile, is_weight) <= limit]
 
     def cost(tile: Tile) -> float:
@@ -60,12 +80,14 @@ def _depthwise_walks(geometry: Geometry, which: Pass) -> list[Tile]:
 
 
 def _depthwise_sweep(geometry: Geometry, which: Pass) -> Tile:
-    if geometry.axes[-1].taps > MAX_UNROLLED:
+    width, taps = geometry.axes[-1].out, geometry.axes[-1].taps
+    if taps > MAX_UNROLLED:
         return next(_depthwise_shapes(geometry, which, False, [0]))
-    width = geometry.axes[-1].out
     if geometry.planar:  # a strip is whole runs, or a whole row
-        widths = [each for each in (1, 2, 4, 7, 8, 14, 16, 28) if each >= width or each % math.gcd(width, 8) == 0]
-        widths = [each for each in widths if each <= 16 or geometry.axes[-1].taps > 2 * LIGHT_TAPS]
+        widths = [each for each in (1, 2, 4, 7, 8, 14, 16, 28) if each >= width or each % math.gcd(width, 4) == 0]
+        is_scattered = which == "input_grad" and geometry.axes[-1].stride > 1 and geometry.taps <= LIGHT_TAPS
+        widths = [each for each in widths if each <= (4 if is_scattered else 16 if taps <= 2 * LIGHT_TAPS else 28)]
+        widths = [each for each in widths if each % 8 == 0 or width % 8 or taps > 2 * LIGHT_TAPS or is_scattered]
     else:
         widths = [1, 2, 4, 7, 8, 14, 16]
     works = {tile: Work(geometry, which, tile) for tile in _depthwise_shapes(geometry, which, False, widths)}
@@ -110,7 +132,7 @@ def _words(geometry: Geometry, work: Work, tile: Tile) -> int:
 def _walk_registers(geometry: Geometry, work: Work, tile: Tile, is_weight: bool) -> int:
     scheme, vector = work.scheme, _vector(geometry, tile)
     held = vector * (scheme.taps + scheme.rows.held * scheme.columns.targets)
-    entering = scheme.rows.targets * scheme.columns.targets * vector + 10 if is_weight else 0
+    entering = scheme.rows.targets * scheme.columns.targets * vector + 20 if is_weight else 0
     return held + scheme.rows.sources * _words(geometry, work, tile) + entering + 30
 
 
@@ -133,15 +155,17 @@ def _matrix_walks(geometry: Geometry, which: Pass) -> list[Tile]:
     if not _can_walk(geometry, which) or geometry.taps > LIGHT_TAPS or width > 64 or is_exact:
         return []
     blocks = min(4, next_power_of_two(ceil_div(geometry.groups, geometry.block_groups)))
-    if which == "weight_grad":
-        shape = {16: Tile(True, 1, 16, 16), 32: Tile(True, 2, 32, 16), 64: Tile(True, 4, 16, 32)}[width]
-        options = [
-            shape._replace(columns=columns, stages=0)
-            for columns in (4, 2, 1)[width > 16 or geometry.axes[1].stride > 1 :]
-        ]
-    else:
+    rows, is_plain = geometry.axes[0], geometry.axes[0].dilation == 1 and not geometry.tf32
+    if which != "weight_grad":
         shape = Tile(True, blocks, 16, 16, blocks=blocks) if width == MATRIX else Tile(True, width // 16, 16, width)
-        options = [shape._replace(columns=columns, stages=3) for columns in (2, 1)]
+        widths = (4, 2) if width == 32 and is_plain and not geometry.is_strided else (2, 1)
+        options = [shape._replace(columns=columns, stages=3 * (rows.dilation == 1)) for columns in widths]
+    else:
+        # Triton pipelines a loop only if every row that it carries is new in each step.
+        shape = Tile(True, width // 16, 16, min(width, 32))
+        piped = shape._replace(columns=2 if width == MATRIX else 1, rows=max(1, 2 // rows.stride), stages=3)
+        plain = shape._replace(columns=2 if width == MATRIX else 1, stages=0)
+        options = [piped, plain] if is_plain and (width > MATRIX or not geometry.is_strided) else [plain]
     return [tile for tile in options if _fits(geometry, which, tile)][:2]
 
 

@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     """The most source channels in one matrix product."""
     stages: int = 1
     """Of Triton's pipeline, through shared memory. With 0, a walk reads a step ahead into registers."""
-    bands: int = 0
+    repacks: bool = False
 
 
 class Banding(NamedTuple):
@@ -54,6 +54,8 @@ class Work:
             axes=stencils,
             source=self._side(self.source_shape, widths[0], tile.depth, columns.sources, columns.read),
             target=self._side(self.target_shape, widths[1], tile.channels, columns.targets, range(columns.targets)),
+            filters=None,
+            dtype=None,
             planar=geometry.runs_planar,
             precision="" if not matrix else "tf32" if geometry.tf32 else "ieee",
             groups=geometry.block_groups,
@@ -61,7 +63,7 @@ class Work:
             lanes=tile.lanes,
             mixed=not (matrix or geometry.planar or which == "weight_grad"),
             stages=tile.stages,
-            overlap=device.facts(geometry.device).overlaps_launches,
+            overlap=which == "weight_grad" and device.facts(geometry.device).overlaps_launches,
             widens=device.interpreting(),
         )
 
@@ -106,7 +108,7 @@ class Work:
 
         def cost(each: Banding) -> float:
             repeated = (rows.held / rows.targets - 1) * (each.bands - 1) / each.bands
-            return (each.steps + repeated + 2) * (max(self.programs * each.bands / slots, 0.7) + 0.3)
+            return (each.steps + repeated + 3) * (max(self.programs * each.bands / slots, 0.7) + 0.3)
 
         return self._cheapest(ceil_div(self.target_shape[2], rows.targets), cost)
 
@@ -127,7 +129,5 @@ class Work:
         return ceil_div(jobs, max(1, slots // self.programs_a_share))
 
     def _cheapest(self, steps: int, cost: Callable[[Banding], float]) -> Banding:
-        lengths = {
-            ceil_div(steps, bands) for bands in ([self._tile.bands] if self._tile.bands else range(1, MAX_BANDS + 1))
-        }
+        lengths = {ceil_div(steps, bands) for bands in range(1, MAX_BANDS + 1)}
         return min((Banding(ceil_div(steps, length), length) for length in sorted(lengths, reverse=True)), key=cost)

@@ -7,6 +7,7 @@ that has produced a NaN computes its pixels again, slowly, one group's channel a
 import triton
 import triton.language as tl
 
+from hotops.ops.conv.kernels.products import entry
 from hotops.ops.conv.kernels.strips import factor, plane, target_channels, within
 from hotops.runtime.jit import Pointer
 
@@ -29,12 +30,13 @@ def saw_nan(witness: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def redo_strip(
-    source: Pointer, packed: Pointer, bias: Pointer, target: Pointer, source_shape: tl.tuple, target_shape: tl.tuple,
+    source: Pointer, weight: Pointer, bias: Pointer, target: Pointer, source_shape: tl.tuple, target_shape: tl.tuple,
     unit: tl.tensor, image: tl.tensor, outer: tl.tuple, strip: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """`outer` has the strip's coordinates along the outer axes."""
     GROUP_IN: tl.constexpr = S.source.width // S.groups
     channel, exists = target_channels(unit, target_shape, S)
+    outputs = source_shape[1] if S.columns.transposed else target_shape[1]
     block, n = channel // S.target.width, channel % S.target.width
     for offset in range(S.columns.targets):
         position = outer + (strip * S.columns.targets + offset,)
@@ -51,9 +53,8 @@ def redo_strip(
             place, reached = _source_pixel(position, tap, source_shape, S)
             first = plane(source, source_shape, image, block * S.source.width + k, S)
             value = tl.load(first + place * source_shape[1], inside & reached, other=0)
-            entry = k * S.target.padded + n if S.columns.transposed else n * S.source.padded + k
-            weight = tl.load(packed + (block * S.taps + tap) * (S.source.padded * S.target.padded) + entry, exists)
-            total += tl.where(reached, factor(value, S).to(tl.float32) * factor(weight, S).to(tl.float32), 0)
+            factors = tl.load(entry(weight, block, k, n, outputs, S)[0] + tap * S.filters.tap_step, exists)
+            total += tl.where(reached, factor(value, S).to(tl.float32) * factor(factors, S).to(tl.float32), 0)
         tl.store(plane(target, target_shape, image, channel, S) + pixel * target_shape[1], total, inside)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hotops.ops.conv.kernels.strips import factor, source_channels, target_channels
+from hotops.ops.conv.kernels.strips import factor, joined, source_channels, target_channels
 from hotops.runtime.jit import Pointer
 
 
@@ -23,29 +23,46 @@ def initial(bias: Pointer, unit: tl.tensor, shape: tl.tuple, inside: tl.tensor, 
 
 @triton.jit
 def weights(
-    packed: Pointer, unit: tl.tensor, chunk: tl.tensor, first: tl.tensor, source: tl.tuple, target: tl.tuple,
+    weight: Pointer, unit: tl.tensor, chunk: tl.tensor, first: tl.tensor, source: tl.tuple, target: tl.tuple,
     inside: tl.tensor, S: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The weights of a row of taps, from the `first`."""
+    """The weights of a row of taps, from the `first`. Narrow groups come as a block-diagonal matrix."""
+    outputs = source[1] if S.columns.transposed else target[1]
     if S.matrix:
         k = chunk * S.source.tile + tl.arange(0, S.source.tile)[:, None]
         n = unit % S.splits * S.target.tile + tl.arange(0, S.target.tile)[None, :]
-        packed += k * S.target.padded + n if S.columns.transposed else n * S.source.padded + k
-        packed, step = _of_blocks(packed, unit, S), S.source.padded * S.target.padded
+        block = unit // S.splits * S.blocks
+        if S.blocks > 1:
+            k, n, block = k[None, :, :], n[None, :, :], block + tl.arange(0, S.blocks)[:, None, None]
+        weight, inside = entry(weight, block, k, n, outputs, S)
+    elif S.columns.transposed:
+        weight += source_channels(unit, chunk, source, S)[0] * S.filters.output_step
     else:
-        if S.columns.transposed:
-            channel, count = source_channels(unit, chunk, source, S)[0], source[1]
-        else:
-            channel, count = target_channels(unit, target, S)[0], target[1]
-        packed, step = packed + channel * (S.taps if S.planar else 1), 1 if S.planar else count
-    packed += first * step
-    found = ()
+        weight += target_channels(unit, target, S)[0] * S.filters.output_step
+    step, found = S.filters.tap_step if S.filters.tap_step else outputs, ()
+    weight += first * step
     for tap in tl.static_range(S.columns.taps):
         if S.matrix:
-            found += (factor(tl.load(packed + tap * step), S),)
+            found += (factor(tl.load(weight + tap * step, inside, other=0), S),)
         else:
-            found += (tl.load(packed + tap * step, inside),)
+            found += (factor(tl.load(weight + tap * step, inside), S),)
     return found
+
+
+@triton.jit
+def entry(
+    weight: Pointer, block: tl.tensor, k: tl.tensor, n: tl.tensor, outputs: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """The first tap's weight from a block's source channel `k` to its target channel `n`, and whether there is one."""
+    F: tl.constexpr = S.filters
+    row, column = (k, n) if S.columns.transposed else (n, k)
+    output, group = block * (S.groups * F.outputs) + row, row // F.outputs
+    exists = (row < S.groups * F.outputs) & (output < outputs)
+    if S.groups > 1:
+        exists, column = exists & (column // F.inputs == group), column - group * F.inputs
+    else:
+        exists &= column < F.inputs
+    return weight + output * F.output_step + column * F.input_step, exists
 
 
 @triton.jit
@@ -114,39 +131,33 @@ def deposit(
     partial: Pointer, totals: tl.tuple, unit: tl.tensor, chunk: tl.tensor, first: tl.tensor, count: tl.tensor,
     S: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stores a row of taps' gradients where the packed weights have them. `count` is the output's channels."""
+    """Stores a row of taps' gradients as `Packing` lays them out. `count` is the output's channels."""
     if S.matrix:
         n = unit % S.splits * S.target.tile + tl.arange(0, S.target.tile)[:, None]
         k = chunk * S.source.tile + tl.arange(0, S.source.tile)[None, :]
-        partial = _of_blocks(partial + n * S.source.padded + k, unit, S)
+        block, place = unit // S.splits * S.blocks, n * S.source.padded + k
+        if S.blocks > 1:
+            block, place = block + tl.arange(0, S.blocks)[:, None, None], place[None, :, :]
+        partial += block * (S.taps * S.source.padded * S.target.padded) + place
         for tap in tl.static_range(S.columns.taps):
             tl.store(partial + (first + tap) * (S.source.padded * S.target.padded), totals[tap])
     else:
-        channel = unit * S.target.tile + tl.arange(0, S.target.tile)
-        for tap in tl.static_range(S.columns.taps):
-            place = channel * S.taps + first + tap if S.planar else (first + tap) * count + channel
-            tl.store(partial + place, _over_lanes(totals[tap], S), channel < count)
+        # In one store, as Triton's time to compile grows with their number.
+        SLOTS: tl.constexpr = S.columns.slots
+        channel, tap = unit * S.target.tile + tl.arange(0, S.target.tile)[:, None], tl.arange(0, SLOTS)[None, :]
+        row = joined(totals + (totals[0],) * (SLOTS - S.columns.taps), 0, SLOTS, 1)
+        if S.planar:
+            row, place = tl.sum(row.reshape(S.target.tile, S.lanes, SLOTS), 1), channel * S.taps + first + tap
+        else:
+            row, place = tl.sum(row.reshape(S.lanes, S.target.tile, SLOTS), 0), (first + tap) * count + channel
+        tl.store(partial + place, row, (channel < count) & (tap < S.columns.taps))
 
 
 @triton.jit
 def deposit_bias(partial: Pointer, total: tl.tensor, unit: tl.tensor, shape: tl.tuple, S: tl.constexpr) -> None:
     if S.planar:
         channel = unit * S.target.tile + tl.arange(0, S.target.tile)
-        tl.store(partial + channel, _over_lanes(total, S), channel < shape[1])
+        tl.store(partial + channel, tl.sum(total.reshape(S.target.tile, S.lanes), 1), channel < shape[1])
     else:
         channel, exists = target_channels(unit, shape, S)
-        tl.store(partial + channel, _over_lanes(total, S)[None, :], exists)
-
-
-@triton.jit
-def _over_lanes(total: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return tl.sum(total.reshape(S.target.tile, S.lanes), 1) if S.planar else tl.sum(total, 0)
-
-
-@triton.jit
-def _of_blocks(first: Pointer, unit: tl.tensor, S: tl.constexpr) -> Pointer:
-    """From a matrix of the first block's first tap to that of each of the unit's blocks."""
-    block = unit // S.splits * S.blocks
-    if S.blocks > 1:
-        first, block = first[None, :, :], block + tl.arange(0, S.blocks)[:, None, None]
-    return first + block * (S.taps * S.source.padded * S.target.padded)
+        tl.store(partial + channel, tl.sum(total, 0)[None, :], exists)

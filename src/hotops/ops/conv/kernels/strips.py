@@ -130,7 +130,7 @@ def write(
     first = first + column * pitch + row * width * pitch
     for i in tl.static_range(0, S.columns.targets, RUN):
         pointer, mask = first + i * pitch, inside & (column + i < width)
-        value = _joined(totals, i, RUN, 1).to(first.dtype.element_ty)
+        value = joined(totals, i, RUN, 1).to(first.dtype.element_ty)
         if RUN > 1:
             pointer, mask = pointer[:, None] + tl.arange(0, RUN)[None, :], mask[:, None]
             value = value.reshape(pointer.shape)
@@ -155,11 +155,12 @@ def operands(loaded: tl.tuple, SIDE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def factor(value: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """As the matrix units should get it. Left to themselves they would truncate to TF32, which biases every sum."""
+    """Rounds as autocast would. And to TF32, where the matrix units would truncate and so bias every sum."""
+    value = value.to(S.dtype)
     if S.precision == "tf32":
         rounded = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
         value = tl.where(value == value, rounded, value)
-    return value.to(tl.float32) if S.widens else value
+    return value.to(tl.float32) if S.widens or not S.matrix else value
 
 
 @triton.jit
@@ -172,7 +173,7 @@ def _by_block(tile: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _separated(run: tl.tensor) -> tl.tuple:
-    """A thread holds its whole run, so this and `_joined` only rename registers."""
+    """A thread holds its whole run, so this and `joined` only rename registers."""
     if run.shape[1] == 2:
         even, odd = run.split()
         columns = (even, odd)
@@ -185,11 +186,9 @@ def _separated(run: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _joined(columns: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+def joined(columns: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     if COUNT == 1:
         run = columns[FIRST]
     else:
-        run = tl.join(
-            _joined(columns, FIRST, COUNT // 2, 2 * STEP), _joined(columns, FIRST + STEP, COUNT // 2, 2 * STEP)
-        )
+        run = tl.join(joined(columns, FIRST, COUNT // 2, 2 * STEP), joined(columns, FIRST + STEP, COUNT // 2, 2 * STEP))
     return run

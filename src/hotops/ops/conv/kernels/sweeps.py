@@ -8,12 +8,12 @@ import triton.language as tl
 
 from hotops.ops.conv.kernels import isolation, products, strips
 from hotops.ops.conv.kernels.strips import digits, operands, within
-from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, kernel
+from hotops.runtime.jit import Pointer, admit_next_kernel, kernel
 
 
 @kernel
 def sweep(
-    source: Pointer, packed: Pointer, bias: Pointer, target: Pointer,
+    source: Pointer, weight: Pointer, bias: Pointer, target: Pointer,
     source_shape: tl.tuple, target_shape: tl.tuple, units: int, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """A lane finishes one strip. Under a transposed stride a program's lanes share a *phase*, and so their taps."""
@@ -37,7 +37,6 @@ def sweep(
         inside &= position[0] < target_shape[2 + axis]
     writable &= inside
 
-    await_previous_kernel(S.overlap)
     totals = products.initial(bias, unit, target_shape, writable, S)
     for turn in tl.range(turns, num_stages=max(S.stages, 1)):
         chunk = turn % S.chunks
@@ -45,7 +44,7 @@ def sweep(
         row, tap, reached = _turn(turn // S.chunks, reaches, source_shape, S)
         origin = strips.plane(source, source_shape, image, channel, S)
         loaded = strips.read_source(origin, source_shape, row, strip, readable & inside & reached, S)
-        weights = products.weights(packed, unit, chunk, tap, source_shape, target_shape, writable, S)
+        weights = products.weights(weight, unit, chunk, tap, source_shape, target_shape, writable, S)
         totals = products.convolved(totals, operands(loaded, S.source, S), weights, S)
 
     out_origin = strips.plane(target, target_shape, image, out_channel, S)
@@ -53,7 +52,7 @@ def sweep(
     if S.groups > 1:
         if isolation.saw_nan(isolation.watched(totals[0], totals, S)):
             isolation.redo_strip(
-                source, packed, bias, target, source_shape, target_shape, unit, image, position, strip, S
+                source, weight, bias, target, source_shape, target_shape, unit, image, position, strip, S
             )
 
 

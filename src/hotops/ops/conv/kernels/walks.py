@@ -8,12 +8,12 @@ import triton.language as tl
 
 from hotops.ops.conv.kernels import isolation, products, strips
 from hotops.ops.conv.kernels.strips import digits, operands, within
-from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, kernel
+from hotops.runtime.jit import Pointer, admit_next_kernel, kernel
 
 
 @kernel
 def walk(
-    source: Pointer, packed: Pointer, bias: Pointer, target: Pointer,
+    source: Pointer, weight: Pointer, bias: Pointer, target: Pointer,
     source_shape: tl.tuple, target_shape: tl.tuple, units: int, bands: int, steps: int, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program finishes the target rows of `steps` steps: one of the image's `bands`."""
@@ -37,12 +37,11 @@ def walk(
     last = (bottom - 1 - ROWS.lowest) // ROWS.targets + 1
     stop = tl.maximum(tl.minimum(last, tl.cdiv(source_shape[2], ROWS.sources)), first)
 
-    await_previous_kernel(S.overlap)
     if S.stages == 0:
         ahead = _read_step(origin, source_shape, first, strip, readable, S)
     weights = ()
     for tap in tl.static_range(ROWS.taps):
-        weights += (products.weights(packed, unit, 0, tap * S.columns.taps, source_shape, target_shape, writable, S),)
+        weights += (products.weights(weight, unit, 0, tap * S.columns.taps, source_shape, target_shape, writable, S),)
     fresh = products.initial(bias, unit, target_shape, writable, S)
     held, witness = (fresh,) * (ROWS.held - ROWS.targets), fresh[0]
 
@@ -69,7 +68,7 @@ def walk(
         if isolation.saw_nan(witness):
             for row in range(top, bottom):
                 isolation.redo_strip(
-                    source, packed, bias, target, source_shape, target_shape, unit, image, (row,), strip, S
+                    source, weight, bias, target, source_shape, target_shape, unit, image, (row,), strip, S
                 )
 
 

@@ -1,25 +1,10 @@
-"""Between PyTorch's weights and packed ones: for each block and tap, a padded matrix of outputs by inputs.
-
-`packing` is `Packing.numbers`, and `strides` are the weight's for an output, an input and a tap.
-"""
+"""The last step of the weight's gradient."""
 
 import triton
 import triton.language as tl
 
 from hotops.ops.conv.kernels.strips import digits
-from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, kernel, quotient, revealed
-
-
-@kernel
-def pack_weights(
-    weight: Pointer, packed: Pointer, packing: tl.tuple, strides: tl.tuple, size: int,
-    ROUNDED: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """Also does autocast's rounding."""
-    admit_next_kernel(OVERLAP)
-    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    offset, exists = _element(entry, packing, strides)
-    tl.store(packed + entry, tl.load(weight + offset, exists, other=0).to(ROUNDED), entry < size)
+from hotops.runtime.jit import Pointer, await_previous_kernel, kernel, quotient, revealed
 
 
 @kernel
@@ -28,7 +13,10 @@ def combine_weights(
     packing: tl.tuple, strides: tl.tuple, size: int, shares: int,
     SHARES: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds the shares' sums, always in the same order. The programs after the weight's do the bias."""
+    """Adds the shares' sums, always in the same order. The programs after the weight's do the bias.
+
+    `packing` is a `Packing`, and `strides` are the gradient's for an output, an input and a tap.
+    """
     size = size // 16 * 16
     first, programs = tl.program_id(0) * BLOCK, tl.cdiv(size, BLOCK)
     await_previous_kernel(OVERLAP)

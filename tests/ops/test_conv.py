@@ -1,0 +1,239 @@
+"""Convolution's known pitfalls, what it launches, and how its three passes are chosen."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import hotops
+import hotops.functional as H
+from hotops.ops.conv import passes
+from hotops.ops.conv.operators import CONV2D
+from hotops.runtime import device
+from hotops.tuner import results as known
+from hotops.tuner import state
+from hotops.tuner.limits import Deadline, Limits
+from hotops.tuner.task import Task, is_kernel
+from hotops.tuner.trial import Trial
+from tests.ops.convolving import LAYOUTS, assert_convolves, operands, results
+from tests.support import DEVICE, outcome
+from tests.tuner.support import entries
+
+SMALL = 1, 8, 4, 4
+FORWARD = INPUT = ["walk"]
+WEIGHT = ["walk_weights", "combine_weights"]
+
+
+@pytest.mark.parametrize("group", [(1, 1), (4, 4)], ids=["depthwise", "grouped"])
+@pytest.mark.parametrize(
+    ("wanted", "expected"), [((0,), INPUT), ((1,), WEIGHT), ((2,), []), ((0, 2), INPUT), ((0, 1, 2), INPUT + WEIGHT)]
+)
+@pytest.mark.parametrize("how", ["frozen", "not asked for"])
+def test_a_gradient_that_nobody_needs_is_not_computed(how, wanted, expected, group, launches, triton_backend):
+    *tensors, groups = operands(SMALL, group, dtype=torch.float16)
+    for i, tensor in enumerate(tensors):
+        tensor.requires_grad_(i in wanted or how != "frozen")
+    leaves, y = [tensors[i] for i in wanted], H.conv2d(*tensors, groups=groups)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = torch.autograd.grad(y, leaves, y.detach())
+
+    assert launches == FORWARD + expected
+    assert not [event.name for event in profile.events() if "aten::convolution" in event.name]
+    exact = F.conv2d(*(each.double() for each in tensors), groups=groups)
+    torch.testing.assert_close(found, torch.autograd.grad(exact, leaves, y.detach().double()))
+
+
+WEIGHTS = {
+    **LAYOUTS,
+    "transposed": lambda w: w.transpose(2, 3).contiguous().transpose(2, 3),
+    "inputs outermost": lambda w: w.transpose(0, 1).contiguous().transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("group", [(1, 1), (2, 4)], ids=["depthwise", "grouped"])
+@pytest.mark.parametrize("layout", WEIGHTS)
+def test_a_weights_gradient_has_exactly_its_strides(layout, group):
+    x, weight, _, groups = operands((1, 4, 3, 3), group, taps=2)
+    weight = WEIGHTS[layout](weight.detach()).requires_grad_()
+    args = x.detach(), weight, None, 1, 0, 1, groups
+    call = CONV2D.problem(*args)
+    assert assert_convolves(CONV2D.candidates(call)["triton"], args)[1].stride() == weight.stride()
+    operator, own = CONV2D.parts(call, args)["weight_grad"]
+    assert operator.stock(*own)[0].stride() == weight.stride()
+
+
+def test_operands_with_gaps_or_repeats(triton_backend):
+    x, weight, bias, groups = operands((1, 4, 5, 8), taps=4)
+    assert_convolves(H.conv2d, (x[..., ::2], weight[..., :2, 1:], bias[:1].expand(4), 1, 1, 1, groups))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", ["triton", "triton-sweep"])
+def test_a_value_that_is_not_finite_stays_in_its_group(name, poison):
+    x, weight, bias, groups = operands((1, 12, 4, 3), (2, 4), taps=2, dtype=torch.float16)
+    grad = torch.randn(1, 24, 2, 2, device=DEVICE, dtype=torch.float16)
+    x.data[0, 3, 1, 1] = grad[0, 21, 0, 1] = poison
+    args = x, weight, bias, (2, 1), 0, 1, groups
+    ours = results(CONV2D.candidates(CONV2D.problem(*args))[name], args, grad)
+    exact = results(F.conv2d, [each.cpu().double().contiguous() for each in args[:3]] + [*args[3:]], grad)
+
+    assert 0 < exact[0].isfinite().logical_not().sum() <= 8
+    for i in (0, 1, 3):
+        torch.testing.assert_close(ours[i].cpu(), exact[i].half(), equal_nan=True)
+    untouched = exact[2].isfinite().flatten(2).all(2)
+    torch.testing.assert_close(ours[2].cpu()[untouched], exact[2].half()[untouched])
+    assert not ours[2].cpu()[~exact[2].isfinite()].isfinite().any()
+
+
+@pytest.fixture
+def nvidia(monkeypatch):
+    facts = dataclasses.replace(device.facts(DEVICE), nvidia=True)
+    if DEVICE.type == "cuda" and facts != device.facts(DEVICE):
+        pytest.skip("only NVIDIA's kernels use TF32")
+    monkeypatch.setattr(device, "facts", lambda _: facts)
+
+
+def test_tf32_is_used_only_while_pytorch_allows_it(nvidia, triton_backend):
+    x, weight, _, groups = operands((1, 16, 4, 4), (8, 8))
+    args = x, weight, None, 1, 0, 1, groups
+    exact = assert_convolves(H.conv2d, args, grad := torch.randn(1, 16, 2, 2, device=DEVICE))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        rounded, y = assert_convolves(H.conv2d, args, grad, product_error=2**-10), H.conv2d(*args)
+        depthwise = operands(SMALL)
+        assert_convolves(H.conv2d, (*depthwise[:3], 1, 0, 1, depthwise[3]))
+
+    assert all((a - b).norm() > 1e-5 * b.norm() for a, b in zip(rounded, exact, strict=True))
+    torch.testing.assert_close(torch.autograd.grad(y, (x, weight), grad), exact[1:])
+
+
+@pytest.mark.parametrize("role", ["forward", "input_grad", "weight_grad"])
+def test_the_tuner_accepts_tf32s_error_and_no_more(role, nvidia):
+    *tensors, groups = operands((1, 16, 4, 4), (8, 8))
+    args = *tensors, 1, 0, 1, groups
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        trial = Trial(Task(*CONV2D.parts(CONV2D.problem(*args), args)[role]), Limits())
+        trial.candidates["coarse"] = lambda first, *rest: trial.candidates["torch"](first.bfloat16().float(), *rest)
+        assert trial.fault("triton", Deadline()) is None
+        assert "is wrong" in trial.fault("coarse", Deadline())
+
+
+@pytest.mark.parametrize("group", [(1, 1), (4, 4)], ids=["depthwise", "grouped"])
+def test_autocast(group, launches, triton_backend):
+    *tensors, groups = operands(SMALL, group)
+    with torch.autocast(DEVICE.type, torch.float16):
+        ours, stock = (results(f.conv2d, (*tensors, 1, 1, 1, groups), tensors[0].detach().cos().half()) for f in (H, F))
+    assert launches == FORWARD + INPUT + WEIGHT
+    assert [each.dtype for each in ours] == [torch.float16, *[torch.float32] * 3]
+    torch.testing.assert_close(ours, stock, rtol=2e-3, atol=1e-2)
+
+
+def test_unbatched_input(launches, triton_backend):
+    x, weight, bias, groups = operands((1, 4, 5), layout="contiguous")
+    assert_convolves(H.conv1d, (x[0], weight, bias, 1, "same", 1, groups))
+    assert launches
+
+
+def test_changing_a_saved_operand_is_an_error(triton_backend):
+    x, weight, bias, groups = operands(SMALL)
+    y = H.conv2d(x, weight, bias, groups=groups)
+    with torch.no_grad():
+        weight += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_dense_convolutions_stay_with_the_vendor(launches):
+    x, weight, bias, _ = operands(SMALL, (8, 8))
+    assert torch.equal(H.conv2d(x, weight, bias), F.conv2d(x, weight, bias))
+    assert not launches
+    with hotops.backend("triton"), pytest.raises(NotImplementedError, match="dense"):
+        H.conv2d(x, weight, bias)
+
+
+BAD_CALLS = {
+    "float groups": lambda x, w, b: (x, w, b, 1, 0, 1, 8.0),
+    "groups that do not divide": lambda x, w, b: (x, w, b, 1, 0, 1, 3),
+    "float stride": lambda x, w, b: (x, w, b, 1.0, 0, 1, 8),
+    "zero dilation": lambda x, w, b: (x, w, b, 1, 0, 0, 8),
+    "negative padding": lambda x, w, b: (x, w, b, 1, -1, 1, 8),
+    "unknown padding": lambda x, w, b: (x, w, b, 1, "full", 1, 8),
+    "strided same": lambda x, w, b: (x, w, b, 2, "same", 1, 8),
+    "filter too large": lambda x, w, b: (x, w, b, 1, 0, 2, 8),
+    "short bias": lambda x, w, b: (x, w, b[:7], 1, 0, 1, 8),
+    "half weight": lambda x, w, b: (x, w.half(), b, 1, 0, 1, 8),
+    "half bias": lambda x, w, b: (x, w, b.half(), 1, 0, 1, 8),
+    "three-dimensional weight": lambda x, w, b: (x, w[..., 0], b, 1, 0, 1, 8),
+    "no weight": lambda x, w, b: (x, None, b, 1, 0, 1, 8),
+}
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("alter", BAD_CALLS.values(), ids=BAD_CALLS)
+def test_bad_arguments_raise_what_pytorch_raises(alter, backend):
+    x, weight, bias, groups = operands(SMALL)
+    expected = outcome(F.conv2d, *alter(x, weight, bias))
+    assert isinstance(expected, Exception)
+    with hotops.backend(backend):
+        CONV2D.choose((x, weight, bias, 1, 0, 1, groups))  # near misses must not hit this
+        assert repr(outcome(H.conv2d, *alter(x, weight, bias))) == repr(expected)
+
+
+def test_each_pass_is_tuned_alone_and_runs_its_own_winner(results_path, launches):
+    *tensors, groups = operands(SMALL)
+    args = *tensors, 1, 1, 1, groups
+    with hotops.tuning():
+        H.conv2d(*args)
+    found = entries(results_path)
+    assert [entry["operator"] for entry in found] == ["conv_forward", "conv_input_grad", "conv_weight_grad"]
+    assert all({"torch", "triton"} <= entry["microseconds"].keys() and not entry.get("skipped") for entry in found)
+
+    winners = "torch", "triton-sweep", "triton"
+    lines = (json.dumps(entry | {"choice": name, "replay": name}) for entry, name in zip(found, winners, strict=True))
+    results_path.write_text("\n".join(lines) + "\n")
+    known.close_all()
+    state.reconsider_choices()
+    launches.clear()
+    assert_convolves(H.conv2d, args)
+    assert launches == ["sweep", *WEIGHT]
+
+
+def test_tune_finds_the_gradients_without_running_backward(results_path):
+    model = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), torch.nn.Conv2d(4, 4, 2, groups=4)).to(DEVICE)
+    report = json.loads(hotops.tune(model, torch.randn(1, 4, 3, 3, device=DEVICE)).to_json())
+    found = sorted((problem["operator"], problem["calls"], problem["status"]) for problem in report["problems"])
+    assert found == [(name, 1, "tuned") for name in ("conv_forward", "conv_input_grad", "conv_weight_grad")]
+
+
+def defaults(shape, width, stride=1):
+    """For each pass: whether the rule takes a kernel eagerly, and under graph capture."""
+    x, weight = (
+        torch.empty(each, dtype=torch.bfloat16, memory_format=torch.channels_last, requires_grad=True)
+        for each in (shape, (shape[1], width, 3, 3))
+    )
+    args = x, weight, None, stride, 1, 1, shape[1] // width
+    tasks = [Task(*part) for part in CONV2D.parts(CONV2D.problem(*args), args).values()]
+    return [(is_kernel(task.default), is_kernel(task.replay_default)) for task in tasks]
+
+
+def test_the_default_rule_on_an_h200(h200):
+    assert defaults((128, 256, 56, 56), 1) == defaults((64, 256, 56, 56), 8) == [(True, True)] * 3
+    assert defaults((8, 240, 14, 14), 24) == [(True, True)] * 3
+    assert defaults((2, 256, 14, 14), 1) == [(False, True)] * 3
+    assert defaults((64, 256, 56, 56), 128) == [(False, False)] * 3
+    with torch.no_grad():
+        assert defaults((32, 256, 28, 28), 4) == [(True, True)]
+
+
+def test_a_short_call_is_pytorchs_own_unless_it_is_captured(monkeypatch, launches):
+    monkeypatch.setattr(passes.rule, "is_short", lambda *_: True)
+    *tensors, groups = operands(SMALL)
+    assert "ConvolutionBackward" in H.conv2d(*tensors, groups=groups).grad_fn.name()
+    assert not launches
+
+    with monkeypatch.context() as patch:
+        patch.setattr("hotops.tuner.operator.capturing", lambda: True)
+        y = H.conv2d(*tensors, groups=groups)
+    y.sum().backward()
+    assert launches == FORWARD + INPUT + WEIGHT
