@@ -9,6 +9,7 @@ import torch
 
 import hotops
 import hotops.functional as H
+from hotops.ops.conv import passes
 from hotops.ops.norm.function import BATCH_NORM
 from hotops.ops.pool.operators import MAX_POOL2D
 from hotops.ops.suites import Maker, suites
@@ -158,7 +159,8 @@ def test_pytorch_has_no_exemption():
 
 
 def test_shipped_results_are_current():
-    revisions = {suite.operator.name: suite.operator.revision for suite in suites()}
+    operators = [*(suite.operator for suite in suites()), passes.FORWARD, passes.INPUT_GRAD, passes.WEIGHT_GRAD]
+    revisions = {operator.name: operator.revision for operator in operators}
     paths = list(results.SHIPPED.glob("*.jsonl"))
     assert paths
     for path in paths:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hotops.ops.conv.kernels.strips import factor, joined, source_channels, target_channels
+from hotops.ops.conv.kernels.strips import factor, joined, operands, source_channels, target_channels
 from hotops.runtime.jit import Pointer
 
 
@@ -120,9 +120,10 @@ def correlated(totals: tl.tuple, values: tl.tuple, grads: tl.tuple, S: tl.conste
 
 @triton.jit
 def summed(total: tl.tensor, loaded: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    """Adds a strip of the output's gradient, as `read` gave it, to the bias's."""
-    for i in tl.static_range(len(loaded)):
-        total += tl.sum(loaded[i].to(tl.float32), 1) if S.target.run > 1 else loaded[i].to(tl.float32)
+    """Adds a strip of the output's gradient, as it was loaded, to the bias's."""
+    columns = loaded if S.matrix else operands(loaded, S.target, S)
+    for i in tl.static_range(len(columns)):
+        total += columns[i].to(tl.float32)
     return total
 
 
