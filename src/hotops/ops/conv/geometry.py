@@ -52,6 +52,11 @@ class Geometry:
         return self.planar and self.is_depthwise
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the products have float32's full precision."""
+        return self.dtype is torch.float32 and not self.tf32
+
+    @property
     def is_strided(self) -> bool:
         return any(axis.stride > 1 for axis in self.axes)
 

@@ -31,14 +31,17 @@ def convolution(problem: Problem, tile: Tile, transposed: bool, weights: Buffer)
     work, (*steps, tap_step) = Work(geometry, "input_grad" if transposed else "forward", tile), _steps(weights.strides)
     is_by_tap = steps[0] == 1 and geometry.group_in * geometry.taps > 1
     common = _common(
-        work, geometry, Filters(geometry.group_out, geometry.group_in, steps[0], steps[1], 0 if is_by_tap else tap_step)
+        work,
+        geometry,
+        tile,
+        Filters(geometry.group_out, geometry.group_in, steps[0], steps[1], 0 if is_by_tap else tap_step),
     )
     if not tile.walks:
-        return Launch(kernels.sweep, geometry.device, (work.programs * work.scheme.phases,), warps=tile.warps, **common)
+        return Launch(kernels.sweep, geometry.device, (work.programs * work.scheme.phases,), **common)
 
     def walk(banding: Banding) -> Launch:
         grid = (work.programs * banding.bands,)
-        return Launch(kernels.walk, geometry.device, grid, warps=tile.warps, **banding._asdict(), **common)
+        return Launch(kernels.walk, geometry.device, grid, **banding._asdict(), **common)
 
     return walk(work.banding(walk(_WHOLE).slots((geometry.dtype, weights.dtype, problem.bias_dtype, geometry.dtype))))
 
@@ -54,8 +57,8 @@ class Correlate:
         def launch(shares: int, banding: Banding) -> Launch:
             kernel, walking = (kernels.walk_weights, banding._asdict()) if tile.walks else (kernels.sweep_weights, {})
             return Launch(
-                kernel, place, (shares * work.programs_a_share,), warps=tile.warps,
-                tiles=work.tiles, shares=shares, size=size, **walking, **_common(work, geometry),
+                kernel, place, (shares * work.programs_a_share,),
+                tiles=work.tiles, shares=shares, size=size, **walking, **_common(work, geometry, tile),
             )  # fmt: skip
 
         slots = launch(1, _WHOLE).slots(
@@ -82,10 +85,10 @@ class Correlate:
         self._combine((sums, bias_sums, weight_grad, bias_grad))
 
 
-def _common(work: Work, geometry: Geometry, filters: Filters | None = None) -> dict[str, Any]:
+def _common(work: Work, geometry: Geometry, tile: Tile, filters: Filters | None = None) -> dict[str, Any]:
     scheme = replace(work.scheme, filters=filters, dtype=getattr(tl, dtype_name(geometry.dtype)))
     shapes = {"source_shape": hidden(work.source_shape), "target_shape": hidden(work.target_shape)}
-    return shapes | {"units": work.units, "S": constants(scheme)}
+    return shapes | {"warps": tile.warps, "registers": tile.registers, "units": work.units, "S": constants(scheme)}
 
 
 def _steps(strides: Shape) -> Shape:

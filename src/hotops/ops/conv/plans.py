@@ -74,9 +74,10 @@ class Convolution:
 
 
 def _weights_as_read(problem: Problem, tile: Tile) -> Buffer:
-    """A walk reads its weights once, however they lie. A sweep reads them again and again, so it has them repacked."""
+    """A depthwise walk reads its weights once, however they lie. Other kernels want neighbouring threads' together."""
     geometry, shape = problem.geometry, problem.weight_shape
-    if (tile.walks and not tile.repacks) or geometry.runs_planar:
+    is_in_place = tile.walks and (geometry.is_depthwise or problem.weight_strides == channels_last_strides(shape))
+    if is_in_place or geometry.runs_planar:
         return Buffer(shape, problem.weight_strides, problem.weight_dtype, geometry.device)
     by_tap = (1, 1, *(shape[0] * step for step in contiguous_strides(shape[2:])))
     return Buffer(

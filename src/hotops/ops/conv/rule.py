@@ -43,20 +43,21 @@ def _saving(geometry: Geometry, which: Pass) -> float:
     """A low estimate of the device time that the default kernel saves."""
     is_scattered = which == "input_grad" and geometry.is_strided
     if geometry.is_depthwise:
-        return geometry.products / 1e6 * (0.07 if _has_vendor_kernel(geometry) and not is_scattered else 0.6)
+        rate = 0.6 if is_scattered or not _has_vendor_kernel(geometry) else 0.07 if geometry.taps <= 9 else 0.09
+        return rate * geometry.products / 1e6
 
     elements = math.prod(geometry.input_shape) + math.prod(geometry.output_shape)
     floor, width = elements * geometry.dtype.itemsize / BYTES_A_MICROSECOND, geometry.group_in
-    walks = tiles(geometry, which)["triton"].walks
-    if geometry.dtype is torch.float32 and not geometry.tf32:
+    tile = tiles(geometry, which)["triton"]
+    if geometry.is_exact:
         return 3 * floor if width <= 8 else 0
     if geometry.tf32 and which == "weight_grad":
-        return 6 * floor * walks
+        return 6 * floor * tile.walks
     if not _has_vendor_kernel(geometry):  # it then launches each group apart
-        return 5 * floor + 5 * geometry.groups if max(width, geometry.group_out) <= 128 else 0
-    if not walks or width > 32:
+        return 5 * floor + 5 * geometry.groups if max(width, geometry.group_out) <= 256 else 0
+    if not tile.columns or width > 64:
         return 0
-    return floor * (3 if is_scattered else 1.3 if width <= 16 else 0.3)
+    return floor * (3 if is_scattered and tile.walks else 1.5 if width <= 16 else 0.5 * (width == 32 and tile.walks))
 
 
 def _has_vendor_kernel(geometry: Geometry) -> bool:
@@ -64,6 +65,6 @@ def _has_vendor_kernel(geometry: Geometry) -> bool:
     if not device.facts(geometry.device).nvidia or geometry.group_in != geometry.group_out:
         return False
     if not geometry.is_depthwise:
-        return geometry.group_in == next_power_of_two(geometry.group_in)
+        return geometry.group_in == max(4, next_power_of_two(geometry.group_in))
     filters = {(axis.taps, axis.dilation) for axis in geometry.axes}
     return not geometry.planar and len(geometry.axes) == 2 and filters in ({(1, 1)}, {(3, 1)}, {(5, 1)}, {(7, 1)})

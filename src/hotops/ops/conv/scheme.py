@@ -155,6 +155,7 @@ class Scheme:
     planar: bool
     precision: str
     """Of the matrix products, as `tl.dot` names it. Empty for a depthwise kernel, which has none."""
+    exact: bool
     groups: int
     """In a block."""
     blocks: int

@@ -27,7 +27,8 @@ class Tile(NamedTuple):
     """The most source channels in one matrix product."""
     stages: int = 1
     """Of Triton's pipeline, through shared memory. With 0, a walk reads a step ahead into registers."""
-    repacks: bool = False
+    registers: int = 0
+    """The most that a thread may have, where the assembler would choose badly."""
 
 
 class Banding(NamedTuple):
@@ -58,6 +59,7 @@ class Work:
             dtype=None,
             planar=geometry.runs_planar,
             precision="" if not matrix else "tf32" if geometry.tf32 else "ieee",
+            exact=geometry.is_exact,
             groups=geometry.block_groups,
             blocks=tile.blocks,
             lanes=tile.lanes,

@@ -107,14 +107,15 @@ def correlated(totals: tl.tuple, values: tl.tuple, grads: tl.tuple, S: tl.conste
     """Adds what a strip of the input and one of the output's gradient give to a row of taps' gradients."""
     sums = ()
     for tap in tl.static_range(S.columns.taps):
-        total = totals[tap]
+        # In float32 a strip is summed apart, as one long chain would round more than PyTorch's sums do.
+        total = tl.zeros_like(totals[tap]) if S.exact else totals[tap]
         for column in tl.static_range(S.columns.targets):
             if S.matrix:
                 grad = grads[column].permute(0, 2, 1) if S.blocks > 1 else grads[column].permute(1, 0)
                 total = tl.dot(grad, values[S.feeder(column, tap)], total, input_precision=S.precision)
             else:
                 total = tl.fma(grads[column], values[S.feeder(column, tap)], total)
-        sums += (total,)
+        sums += (tl.fma(total, 1.0, totals[tap]) if S.exact else total,)  # Triton would fold a plain sum into the dot
     return sums
 
 

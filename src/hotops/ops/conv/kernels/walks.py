@@ -88,7 +88,7 @@ def walk_weights(
     totals, bias_total = (products.no_gradients(S),) * ROWS.taps, products.no_bias_gradient(S)
     admit_next_kernel(S.overlap)
 
-    for turn in tl.range(share, tiles * bands, shares, num_stages=1):
+    for turn in tl.range(share, tiles * bands, shares, num_stages=1, disable_licm=True):
         tile, band = digits(turn, (bands,))
         image, strip = digits(strips.lanes(tile, S), (tl.cdiv(target_shape[3], S.columns.targets),))
         readable, out_readable = exists & (image < source_shape[0]), out_exists & (image < source_shape[0])
