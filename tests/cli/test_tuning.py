@@ -87,7 +87,7 @@ def test_calls_as_format_1_first_stored_them_can_be_tuned(hotops, recorded):
         "cat": f"[{plain}, {plain}], 1, None",
         "conv_forward": f"{plain}, {weight}, {vector}, (1, 1), (0, 0), (1, 1), 8",
         "conv_input_grad": f"{plain}, {plain}, {weight}, (1, 1), (0, 0), (1, 1), 8",
-        "conv_weight_grad": f"{plain}, {plain}, {weight}, {vector}, (1, 1), (0, 0), (1, 1), 8",
+        "conv_weight_grad": f"{plain}, {plain}, {weight}, True, (1, 1), (0, 0), (1, 1), 8",
     }
     calls += [pool | {"operator": operator, "call": call} for operator, call in others.items()]
     assert "9 of 9 problems are tuned" in hotops("tune", write(recorded, *calls))[1]

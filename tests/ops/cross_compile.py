@@ -82,7 +82,8 @@ def main(name):
             outputs = tensors(suite.operator.stock(*args)).values()
             grads = [make.like(output) for output in outputs if output.requires_grad]
             candidates = suite.operator.candidates(suite.operator.problem(*args))
-            for candidate in list(filter(is_kernel, candidates))[: 1 if case in workloads else None]:
+            kernels = [each for each in candidates if is_kernel(each) and each != "triton-other"]  # another tile
+            for candidate in kernels[: 1 if case in workloads else None]:
                 reference.evaluate(candidates[candidate], args, grads)
     if flush := pacing.instruction_cache_flush(torch.device("cpu")):
         flush()

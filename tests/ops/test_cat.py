@@ -159,3 +159,13 @@ def test_a_hand_over_is_remembered_until_tuning_or_the_backend_says_otherwise(mo
 )
 def test_the_default_rule_on_an_h200(shape, count, dim, layout, expected, h200):
     assert CAT.choose(([torch.empty(shape, memory_format=layout)] * count, dim, None)).name == expected
+
+
+def test_a_hand_over_does_not_hide_a_call_whose_last_input_lies_otherwise(monkeypatch, launches):
+    monkeypatch.setattr(rule, "MIN_BYTES", 0)
+    monkeypatch.setattr(rule, "reason_to_hand_over", lambda plan: "easy" * all(plan.blocks))
+    x = normal(4, 4)
+    H.cat([x, x.clone()])
+    assert not launches
+    H.cat([x, x.T])
+    assert launches

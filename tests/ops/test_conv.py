@@ -9,13 +9,14 @@ import torch.nn.functional as F
 
 import hotops
 import hotops.functional as H
-from hotops.ops.conv import passes
+from hotops.ops.conv import rule
 from hotops.ops.conv.operators import CONV2D
 from hotops.runtime import device
+from hotops.tuner import choosing, state
 from hotops.tuner import results as known
-from hotops.tuner import state
+from hotops.tuner.entry import FULL
 from hotops.tuner.limits import Deadline, Limits
-from hotops.tuner.task import Task, is_kernel
+from hotops.tuner.task import Task
 from hotops.tuner.trial import Trial
 from tests.ops.convolving import LAYOUTS, assert_convolves, operands, results
 from tests.support import DEVICE, outcome
@@ -144,6 +145,21 @@ def test_changing_a_saved_operand_is_an_error(triton_backend):
         y.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_operands_of_which_pytorch_saves_a_copy_may_change(triton_backend):
+    def gradient(library):
+        torch.manual_seed(0)
+        x, weight, bias, groups = operands((1, 2, 3, 3), taps=2, layout="contiguous")
+        hidden = x.half()
+        with torch.autocast(DEVICE.type, torch.float16):
+            hidden += library.conv2d(hidden, weight, bias, padding="same", groups=groups)
+        with torch.no_grad():
+            weight *= 2
+        return torch.autograd.grad(hidden.sum(), (x, weight))
+
+    torch.testing.assert_close(gradient(H), gradient(F), rtol=2e-3, atol=2e-3)
+
+
 def test_dense_convolutions_stay_with_the_vendor(launches):
     x, weight, bias, _ = operands(SMALL, (8, 8))
     assert torch.equal(H.conv2d(x, weight, bias), F.conv2d(x, weight, bias))
@@ -180,7 +196,8 @@ def test_bad_arguments_raise_what_pytorch_raises(alter, backend):
         assert repr(outcome(H.conv2d, *alter(x, weight, bias))) == repr(expected)
 
 
-def test_each_pass_is_tuned_alone_and_runs_its_own_winner(results_path, launches):
+def test_each_pass_is_tuned_alone_and_runs_its_own_winner(results_path, launches, monkeypatch):
+    monkeypatch.setattr(rule, "repays_python", lambda *_, **__: True)
     *tensors, groups = operands(SMALL)
     args = *tensors, 1, 1, 1, groups
     with hotops.tuning():
@@ -206,28 +223,34 @@ def test_tune_finds_the_gradients_without_running_backward(results_path):
     assert found == [(name, 1, "tuned") for name in ("conv_forward", "conv_input_grad", "conv_weight_grad")]
 
 
-def defaults(shape, width, stride=1):
-    """For each pass: whether the rule takes a kernel eagerly, and under graph capture."""
+def chosen(shape, width, stride=1, frozen=False):
     x, weight = (
-        torch.empty(each, dtype=torch.bfloat16, memory_format=torch.channels_last, requires_grad=True)
+        torch.empty(each, dtype=torch.bfloat16, memory_format=torch.channels_last, requires_grad=not frozen)
         for each in (shape, (shape[1], width, 3, 3))
     )
-    args = x, weight, None, stride, 1, 1, shape[1] // width
-    tasks = [Task(*part) for part in CONV2D.parts(CONV2D.problem(*args), args).values()]
-    return [(is_kernel(task.default), is_kernel(task.replay_default)) for task in tasks]
+    return CONV2D.choose((x, weight, None, stride, 1, 1, shape[1] // width)).name
 
 
 def test_the_default_rule_on_an_h200(h200):
-    assert defaults((128, 256, 56, 56), 1) == defaults((64, 256, 56, 56), 8) == [(True, True)] * 3
-    assert defaults((8, 240, 14, 14), 24) == [(True, True)] * 3
-    assert defaults((2, 256, 14, 14), 1) == [(False, True)] * 3
-    assert defaults((64, 256, 56, 56), 128) == [(False, False)] * 3
-    with torch.no_grad():
-        assert defaults((32, 256, 28, 28), 4) == [(True, True)]
+    assert chosen((128, 256, 56, 56), 1) == chosen((64, 256, 56, 56), 8) == chosen((8, 240, 14, 14), 24) == "triton"
+    assert chosen((2, 256, 14, 14), 1) == chosen((64, 256, 56, 56), 128) == chosen((32, 256, 28, 28), 4) == "torch"
+    assert chosen((32, 256, 28, 28), 4, frozen=True) == "triton"
+    assert chosen((256, 512, 28, 28), 64, 2) == "triton for input_grad, torch for forward, torch for weight_grad"
 
 
-def test_a_short_call_is_pytorchs_own_unless_it_is_captured(monkeypatch, launches):
-    monkeypatch.setattr(passes.rule, "is_short", lambda *_: True)
+@pytest.mark.parametrize(("saving", "expected"), [(5, "torch"), (50, "triton")])
+def test_tuned_kernels_must_repay_pythons_autograd(saving, expected, h200, monkeypatch):
+    times = {"triton": [10, 20], "torch": [10 + saving, 20]}
+    monkeypatch.setattr(
+        choosing, "best_known", lambda task: (task.entry(FULL, choice="triton", microseconds=times), "")
+    )
+    assert chosen((2, 64, 8, 8), 1) == expected
+
+
+@pytest.mark.parametrize("verbosity", ["0", "3"])
+def test_a_short_call_is_pytorchs_own_unless_it_is_captured(verbosity, monkeypatch, launches):
+    monkeypatch.setenv("HOTOPS_VERBOSE", verbosity)
+    monkeypatch.setattr(rule, "repays_python", lambda *_, **__: False)
     *tensors, groups = operands(SMALL)
     assert "ConvolutionBackward" in H.conv2d(*tensors, groups=groups).grad_fn.name()
     assert not launches

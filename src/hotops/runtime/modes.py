@@ -58,8 +58,10 @@ def gradients_in_use(ctx: Any, ask_about_leaves: bool) -> Sequence[bool]:
         return needed
     in_use = list(needed)
     for i, (node, _) in enumerate(ctx.next_functions):
-        if needed[i] and (ask_about_leaves or not hasattr(node, "variable")):
-            with suppress(RuntimeError):  # the answer for a leaf that is wanted, and it takes 15 us
+        is_leaf = hasattr(node, "variable")
+        if needed[i] and (ask_about_leaves or not is_leaf):
+            # For a leaf that `autograd.grad` wants, the engine raises instead of saying so. That takes 15 us.
+            with suppress(RuntimeError):
                 in_use[i] = torch._C._will_engine_execute_node(node)
     return in_use
 

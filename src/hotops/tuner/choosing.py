@@ -26,6 +26,8 @@ class Verdict(NamedTuple):
     replay: str | None = None
     """What a graph captures, where that differs."""
     final: bool = True
+    saving: float | None = None
+    """Microseconds on the device, against the baseline, where that has been measured."""
 
 
 def verdict(task: Task, kernels_only: str | None) -> Verdict:
@@ -44,12 +46,10 @@ def verdict(task: Task, kernels_only: str | None) -> Verdict:
         found = Verdict(known[0].choice if known and is_kernel(known[0].choice) else task.first, kernels_only)
     elif known:
         found = _follow(task, *known)
-    elif _is_unproven(task, task.default):
+    elif _is_unproven(task):
         found = _first_use(task)
     else:
-        replays_otherwise = task.replay_default != task.default and not _is_unproven(task, task.replay_default)
-        reason = task.reason + f" (its result is stale: {stale})" * bool(stale)
-        found = Verdict(task.default, reason, task.replay_default if replays_otherwise else None)
+        found = Verdict(task.default, task.reason + f" (its result is stale: {stale})" * bool(stale))
     return found._replace(final=found.final and settled)
 
 
@@ -67,16 +67,18 @@ def _follow(task: Task, entry: Entry, source: str) -> Verdict:
         if is_new and (doubt := _doubt(task, name)):
             return doubt
 
+    times = entry.microseconds
+    saving = times[operator.baseline][0] - times[name][0] if operator.baseline in times and name in times else None
     replay = entry.replay if entry.replay in task.candidates and entry.replay != name else None
     # Only hotops' kernels are known to survive a first call inside graph capture. A check makes that call now.
     if replay and not (operator.ours and is_kernel(replay)) and (doubt := _doubt(task, replay)):
-        return Verdict(name, source, final=doubt.final)
-    return Verdict(name, source, replay)
+        return Verdict(name, source, final=doubt.final, saving=saving)
+    return Verdict(name, source, replay, saving=saving)
 
 
-def _is_unproven(task: Task, name: str) -> bool:
-    """Whether that is a kernel, on a family of GPUs that hotops has never been measured on."""
-    runs_kernel = task.operator.ours and is_kernel(name)
+def _is_unproven(task: Task) -> bool:
+    """Whether the rule would run a kernel on a family of GPUs that hotops has never been measured on."""
+    runs_kernel = task.operator.ours and is_kernel(task.default)
     return runs_kernel and machine.architecture(task.device) is not None and shipped_results(task.device) is None
 
 

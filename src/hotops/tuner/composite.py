@@ -3,23 +3,23 @@
 from abc import abstractmethod
 from typing import Any, TypeVar
 
-from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
+from hotops.tuner.choosing import Verdict, verdict
 from hotops.tuner.operator import PYTORCH, Choice, Operator
 from hotops.tuner.survey import current_survey
-from hotops.tuner.task import is_kernel
+from hotops.tuner.task import Task, is_kernel
 
 P = TypeVar("P")
 
 Parts = dict[str, tuple[Operator[Any], Arguments]]
+"""By role, each with arguments like those that it will get."""
 
 
 class Composite(Operator[P]):
     """It is never tuned or stored itself. All its parts are chosen at the call, so backward chooses nothing."""
 
     @abstractmethod
-    def parts(self, problem: P, args: Arguments) -> Parts:
-        """By role, each with arguments like those that it will get."""
+    def parts(self, problem: P, args: Arguments) -> Parts: ...
 
     @abstractmethod
     def assembled(self, problem: P, runs: dict[str, Candidate]) -> Candidate:
@@ -28,36 +28,61 @@ class Composite(Operator[P]):
     @abstractmethod
     def candidates_by_role(self, problem: P) -> dict[str, dict[str, Candidate]]: ...
 
+    @abstractmethod
+    def repays_assembly(self, problem: P, savings: dict[str, float | None]) -> bool:
+        """Whether the roles that have a kernel save the device more than Python costs the host.
+
+        The savings are in microseconds, where they have been measured. A part's own race cannot see that cost.
+        """
+
     def candidates(self, problem: P) -> dict[str, Candidate]:
         """For tests and benchmarks: under each name, every part's candidate of that name, or else its default."""
         offers = self.candidates_by_role(problem)
-        names = dict.fromkeys(name for offer in offers.values() for name in offer if is_kernel(name))
-        runs = {
-            name: {role: offer.get(name, next(iter(offer.values()))) for role, offer in offers.items()}
-            for name in names
-        }
-        return {name: self.assembled(problem, each) for name, each in runs.items()} | {PYTORCH: self.stock}
+
+        def named(name: str) -> Candidate:
+            runs = {role: offer.get(name, next(iter(offer.values()))) for role, offer in offers.items()}
+            return self.assembled(problem, runs)
+
+        kernels = {name: named(name) for offer in offers.values() for name in offer if is_kernel(name)}
+        return kernels | {PYTORCH: self.stock}
 
     def _settle(self, args: Arguments, backend: str, epoch: int) -> Choice:
         problem = self.problem(*args)
         parts = self.parts(problem, args)
-        if current_survey():
-            for operator, own in parts.values():
-                operator(*own)
+        tasks = {role: Task(*part) for role, part in parts.items()}
+        if survey := current_survey():
+            for role, task in tasks.items():
+                survey.run(task, *parts[role][1])
             return Choice(PYTORCH, "a survey", self.stock, backend)
 
-        choices = {role: operator.choose(own) for role, (operator, own) in parts.items()}
-        names = sorted({choice.name for choice in choices.values()}, key=lambda name: (not is_kernel(name), name))
-        if len({choice[:2] for choice in choices.values()}) == 1:
-            reason = next(iter(choices.values())).reason
-        else:
-            reason = "; ".join(f"{role}: {choice.name}, {choice.reason}" for role, choice in choices.items())
-        epoch = epoch if all(choice.epoch == epoch for choice in choices.values()) else state.PROVISIONAL
+        insistence = self._insistence(problem, backend)
+        verdicts = {role: verdict(task, insistence) for role, task in tasks.items()}
+        eager = {role: each.name for role, each in verdicts.items()}
+        captured = {role: each.replay or each.name for role, each in verdicts.items()}
+        reason = _reason(verdicts)
+        savings = {role: each.saving for role, each in verdicts.items() if is_kernel(each.name)}
+        if savings and not insistence and not self.repays_assembly(problem, savings):
+            eager, reason = dict.fromkeys(eager, PYTORCH), "so short a call costs the host less in PyTorch"
 
-        def whole(mode: int) -> Candidate:
-            runs = {role: each.by_mode[mode] if each.by_mode else each.run for role, each in choices.items()}
-            is_stock = all(run == parts[role][0].stock for role, run in runs.items())
-            return self.stock if is_stock else self.assembled(problem, runs)
+        runs: dict[str, Candidate] = {}
+        for names in (eager, captured):
+            chosen = {role: tasks[role].candidates[name] for role, name in names.items()}
+            runs[_joined(names)] = self.assembled(problem, chosen) if _joined(names) != PYTORCH else self.stock
+        final = all(each.final for each in verdicts.values())
+        whole = Verdict(_joined(eager), reason, _joined(captured) if captured != eager else None, final)
+        return self._choice(whole, runs, self.name, backend, epoch)
 
-        choice = Choice("+".join(names), reason, whole(0), backend, epoch)
-        return choice.captured_as(whole(1)) if any(each.by_mode for each in choices.values()) else choice
+
+def _joined(names: dict[str, str]) -> str:
+    """One name if they agree. Otherwise those of the kernels come first, so that the whole counts as one."""
+    if len(distinct := set(names.values())) == 1:
+        return distinct.pop()
+    return ", ".join(
+        f"{name} for {role}" for role, name in sorted(names.items(), key=lambda each: not is_kernel(each[1]))
+    )
+
+
+def _reason(verdicts: dict[str, Verdict]) -> str:
+    if len(distinct := {each.reason for each in verdicts.values()}) == 1:
+        return distinct.pop()
+    return "; ".join(f"{role}: {each.reason}" for role, each in verdicts.items())

@@ -16,7 +16,7 @@ from torch import Tensor
 from hotops.runtime.modes import capturing, in_backward, interception
 from hotops.tuner import log, revision, state
 from hotops.tuner.arguments import Arguments, Candidate
-from hotops.tuner.choosing import verdict
+from hotops.tuner.choosing import Verdict, verdict
 from hotops.tuner.entry import Entry
 from hotops.tuner.reference import Reference
 from hotops.tuner.search import HostTimes
@@ -51,11 +51,6 @@ class Choice(NamedTuple):
     run: Candidate
     backend: str
     epoch: int = state.PROVISIONAL
-    by_mode: tuple[Candidate, Candidate] | None = None
-    """What `run` calls eagerly and under graph capture, where they differ."""
-
-    def captured_as(self, captured: Candidate) -> "Choice":
-        return self._replace(run=partial(_eager_or_captured, self.run, captured), by_mode=(self.run, captured))
 
 
 class Operator(ABC, Generic[P]):
@@ -96,10 +91,6 @@ class Operator(ABC, Generic[P]):
 
     def prefers_pytorch(self, problem: P) -> str | None:
         """The default rule: why PyTorch is faster than the default kernel here, or None."""
-        return None
-
-    def prefers_pytorch_eagerly(self, problem: P) -> str | None:
-        """The same, for a reason that ends under graph capture, where the host's time does not count."""
         return None
 
     def kernel_obstacle(self, problem: P) -> str | None:
@@ -183,13 +174,17 @@ class Operator(ABC, Generic[P]):
             raise NoKernel(reason)
         if survey := current_survey():
             return Choice(self.baseline, "a survey", partial(survey.run, task), backend)
+        return self._choice(
+            verdict(task, self._insistence(task.problem, backend)), task.candidates, task, backend, epoch
+        )
 
-        name, reason, replay, final = verdict(task, kernels_only=self._insistence(task.problem, backend))
-        runs = [task.candidates[each] for each in (name, replay or name)]
+    def _choice(self, found: Verdict, runs: dict[str, Candidate], subject: object, backend: str, epoch: int) -> Choice:
+        run = runs[found.name]
+        if found.replay:
+            run = partial(_eager_or_captured, run, runs[found.replay])
         if verbosity() >= 3:
-            runs = [partial(_logged, f"{task}: runs {name}: {reason}", run) for run in runs]
-        choice = Choice(name, reason, runs[0], backend, epoch if final else state.PROVISIONAL)
-        return choice.captured_as(runs[1]) if replay else choice
+            run = partial(_logged, f"{subject}: runs {found.name}: {found.reason}", run)
+        return Choice(found.name, found.reason, run, backend, epoch if found.final else state.PROVISIONAL)
 
     def _insistence(self, problem: P, backend: str) -> str | None:
         """Why nothing but a kernel may be chosen, if so."""

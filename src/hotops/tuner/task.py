@@ -32,8 +32,6 @@ class Task:
 
         self.first = next(iter(self.candidates))
         preference = operator.kernel_obstacle(self.problem) or operator.prefers_pytorch(self.problem)
-        self.replay_default = operator.baseline if preference else self.first
-        preference = preference or operator.prefers_pytorch_eagerly(self.problem)
         self.default = operator.baseline if preference else self.first
         self.reason = preference or ("the default rule" if operator.ours else "the default")
 

@@ -40,13 +40,13 @@ class Join:
         self._launches: dict[int, Launch] = {}
 
     def __call__(self, tensors: Sequence[Tensor], out: Tensor) -> None:
-        misalignment = address = out.data_ptr()
-        origins = [2 * address + self._out_bias]  # still hidden
+        all_bits = out.data_ptr()
+        origins = [2 * all_bits + self._out_bias]  # still hidden
         for position, bias in self._slots:
             address = tensors[position].data_ptr()
-            misalignment |= address
+            all_bits |= address
             origins.append(2 * address + bias)
-        misalignment %= WIDEST
+        misalignment = all_bits % WIDEST
         if (launch := self._launches.get(misalignment)) is None:
             launch = self._launches[misalignment] = self._launch(math.gcd(misalignment, WIDEST))
         launch((), tuple(origins + origins[-1:] * self._spare))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from hotops.runtime.layouts import fingerprints, matcher
 from hotops.runtime.modes import interception, is_plain
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
-from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Operator
+from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice, Operator
 from hotops.tuner.reference import Reference
 from hotops.tuner.session import current_watch
 from hotops.tuner.settings import current_backend, mode
@@ -23,15 +23,24 @@ from hotops.tuner.signature import Signature, dtype_name, near
 
 _ORDINARY = Tensor, torch.nn.Parameter
 _LISTS = list, tuple
-_UNSEEN: tuple[Any, Any, Any] = None, None, None
+
+
+class _Seen(NamedTuple):
+    epoch: int | None = None
+    kernel: Any = None
+    """The candidate, or None where the call is handed over."""
+    matches: Any = None
+    """A test of every input, for a kernel."""
+
+
+_UNSEEN = _Seen()
 
 
 class _JoinOperator(Operator[Plan]):
     def __init__(self, stock: Candidate) -> None:
         self.name, self._stock = stock.__name__, stock
         super().__init__()
-        self._by_glance: dict[Any, tuple[Any, Any, Any]] = {}
-        """An epoch and, for a kernel, its candidate and a test of every input."""
+        self._by_glance: dict[Any, _Seen] = {}
 
     def stock(self, *args: Any) -> Any:
         return self._stock(args[0], args[1]) if args[2] is None else self._stock(args[0], args[1], out=args[2])
@@ -41,44 +50,50 @@ class _JoinOperator(Operator[Plan]):
 
         A glance can mislead. PyTorch is right for any call, but a kernel is taken only once every input has matched.
         """
-        if is_dynamo_compiling():
-            return self.stock(tensors, dim, out)
-        glance = None
-        if type(tensors) in _LISTS and tensors and type(dim) is int and current_backend() == "auto":
-            first, last = tensors[0], tensors[-1]
-            if type(first) in _ORDINARY and type(last) in _ORDINARY:
-                try:
-                    head, tail, count = first.nbytes, last.nbytes, len(tensors)
-                    if head + tail >= rule.MIN_BYTES and count <= rule.MAX_INPUTS:
-                        glance = (
-                            head, tail, count, dim, first.stride(),
-                            first.dtype, first.is_cuda, first.requires_grad, torch.is_grad_enabled(),
-                        )  # fmt: skip
-                except RuntimeError:  # not a dense tensor
-                    pass
-                if glance is None:
-                    return self._stock(tensors, dim) if out is None else self._stock(tensors, dim, out=out)
-                epoch, run, matches = self._by_glance.get(glance, _UNSEEN)
-                if epoch == state.epoch and out is None:
-                    if run is None:
-                        return self._stock(tensors, dim)
-                    if not interception() and matches(*tensors):
-                        return run(tensors, dim, None)
-        return self._choose_and_remember(glance if out is None else None, (tensors, dim, out))(tensors, dim, out)
+        if is_dynamo_compiling() or type(tensors) not in _LISTS or not tensors or current_backend() != "auto":
+            return super().__call__(tensors, dim, out)
+        first, last = tensors[0], tensors[-1]
+        if type(first) not in _ORDINARY or type(last) not in _ORDINARY or type(dim) is not int or out is not None:
+            return super().__call__(tensors, dim, out)
+        try:
+            head, tail, count = first.nbytes, last.nbytes, len(tensors)
+            glance = head + tail >= rule.MIN_BYTES and count <= rule.MAX_INPUTS and (
+                head, tail, count, dim, first.stride(), last.is_contiguous(),
+                first.dtype, first.is_cuda, first.requires_grad, torch.is_grad_enabled(),
+            )  # fmt: skip
+        except RuntimeError:  # not a dense tensor
+            glance = False
+        if not glance:
+            return self._stock(tensors, dim)
 
-    def _choose_and_remember(self, glance: object, args: Arguments) -> Candidate:
-        choice = self.choose(args)
-        if glance is None or choice.epoch != state.epoch:
+        epoch, kernel, matches = self._by_glance.get(glance, _UNSEEN)
+        if epoch == state.epoch and kernel is None:
+            return self._stock(tensors, dim)
+        if epoch != state.epoch or interception() or not matches(*tensors):
+            kernel = self._choose_and_remember(glance, tensors, dim)
+        return kernel(tensors, dim, None)
+
+    def choose(self, args: Arguments) -> Choice:
+        """Repeats the glance's first test, for the calls that skip it and for `explain`."""
+        tensors = args[0]
+        is_list = type(tensors) in _LISTS and tensors and is_plain(tensors[0]) and is_plain(tensors[-1])
+        if is_list and current_backend() == "auto" and rule.is_hopeless(tensors):
+            return Choice(PYTORCH, "the inputs are too small or too many to repay Python", self.stock, "auto")
+        return super().choose(args)
+
+    def _choose_and_remember(self, glance: object, tensors: Sequence[Tensor], dim: int) -> Candidate:
+        choice = super().choose((tensors, dim, None))
+        if choice.epoch != state.epoch:
             return choice.run
         if len(self._by_glance) >= MAX_CHOICES:
             self._by_glance.clear()
-        epoch, known, _ = self._by_glance.get(glance, _UNSEEN)
+        seen = self._by_glance.get(glance, _UNSEEN)
         if choice.run != self.stock:
-            if choice.run is not known or epoch != choice.epoch:
-                self._by_glance[glance] = choice.epoch, choice.run, matcher(args[0])
+            if choice.run is not seen.kernel or seen.epoch != choice.epoch:
+                self._by_glance[glance] = _Seen(choice.epoch, choice.run, matcher(tensors))
         # A hand-over hides every call that looks alike: from a kernel that one has, and from the tuner.
-        elif epoch != choice.epoch and mode() == "use" and current_watch() is None:
-            self._by_glance[glance] = choice.epoch, None, None
+        elif seen.epoch != choice.epoch and mode() == "use" and current_watch() is None:
+            self._by_glance[glance] = _Seen(choice.epoch)
         return choice.run
 
     def key(self, *args: Any) -> tuple[Any, ...]:

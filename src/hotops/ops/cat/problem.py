@@ -41,8 +41,6 @@ class Problem:
     dtype: torch.dtype
     device: torch.device
     has_out: bool
-    end_bytes: int
-    """Of the first and last inputs together."""
     differentiable: bool
 
     @property
@@ -109,7 +107,6 @@ def problem_of(tensors: Any, dim: Any, out: Any, stacks: bool) -> Problem:
         dtype=dtype,
         device=tensors[0].device,
         has_out=out is not None,
-        end_bytes=tensors[0].nbytes + tensors[-1].nbytes,
         differentiable=differentiable,
     )
 

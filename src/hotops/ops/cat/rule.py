@@ -1,6 +1,9 @@
 """When PyTorch is the default. The figures are an H200's, with the host time of a quick machine."""
 
 import math
+from collections.abc import Sequence
+
+from torch import Tensor
 
 from hotops.ops.cat.plans import STRIDED_TILE, Plan, strided_axes
 from hotops.runtime import device
@@ -19,10 +22,12 @@ BATCHED_RANK = 4
 """Above it, or with mixed dtypes, PyTorch launches a copy for each input."""
 
 
+def is_hopeless(tensors: Sequence[Tensor]) -> bool:
+    return tensors[0].nbytes + tensors[-1].nbytes < MIN_BYTES or len(tensors) > MAX_INPUTS
+
+
 def reason_to_hand_over(plan: Plan) -> str | None:
     problem, inputs = plan.problem, len(plan.pieces)
-    if problem.end_bytes < MIN_BYTES or len(problem.lengths) > MAX_INPUTS:
-        return "the inputs are too small or too many to repay Python"
     if device.interpreting():
         return None
     if plan.conversions:

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
 from hotops.ops.conv.geometry import Geometry, Pass
 from hotops.ops.conv.work import Tile, Work
@@ -19,28 +22,45 @@ THREE_WARPS = 168
 """The most registers with which that many share a scheduler."""
 
 
-class _Estimate:
-    """Of what a thread needs with one tile."""
+class _Estimate(NamedTuple):
+    tile: Tile
+    vector: int
+    """Channels that a thread holds."""
+    registers: int
+    instructions: float
+    """For one channel of one row, idle columns included."""
 
-    def __init__(self, geometry: Geometry, which: Pass, tile: Tile) -> None:
-        work = Work(geometry, which, tile)
-        scheme, source, columns = work.scheme, work.scheme.source, work.scheme.columns
-        self.tile = tile
-        self.vector = vector = tile.lanes * tile.channels // (tile.warps * device.facts(geometry.device).lanes)
+
+def _estimates(geometry: Geometry, which: Pass, tiles: Iterable[Tile]) -> list[_Estimate]:
+    # Only the runs that its width allows make a kernel depend on the image, so most of this is remembered.
+    *outer, columns = geometry.axes
+    stand_in = columns._replace(size=columns.size % (8 * columns.stride) + 8 * columns.stride * 2**20)
+    alike = replace(geometry, batch=1, axes=(*(axis._replace(size=2**20) for axis in outer), stand_in))
+    width, strips = columns.size if which == "input_grad" else columns.out, _strips(alike, which, tuple(tiles))
+    return [each._replace(instructions=each.instructions * ceil_div(width, targets)) for each, targets in strips]
+
+
+@lru_cache(1024)
+def _strips(geometry: Geometry, which: Pass, tiles: tuple[Tile, ...]) -> list[tuple[_Estimate, int]]:
+    """For one strip, with its length."""
+    found = []
+    for tile in tiles:
+        scheme = Work(geometry, which, tile).scheme
+        source, rows, columns = scheme.source, scheme.rows, scheme.columns
+        vector = tile.lanes * tile.channels // (tile.warps * device.facts(geometry.device).lanes)
         words = sum(ceil_div(source.length(i) * vector * geometry.dtype.itemsize, 4) for i in range(source.accesses))
         products, reads = vector * tile.columns * columns.taps, 4 * source.accesses + vector * len(source.columns)
         if tile.walks:
-            rows = scheme.rows
             written = rows.targets * columns.targets
-            self.registers = vector * (scheme.taps + rows.held * columns.targets) + rows.sources * words + 30
-            self.registers += (vector * written + 24) * (which == "weight_grad")
+            registers = vector * (scheme.taps + rows.held * columns.targets) + rows.sources * words + 30
+            registers += (vector * written + 24) * (which == "weight_grad")
             writes = (4 / scheme.target.run + vector / 2) * written
-            each = products * rows.taps + (reads * rows.sources + writes + 30) / tile.rows
+            instructions = products * rows.taps + (reads * rows.sources + writes + 30) / tile.rows
         else:
-            self.registers = vector * (columns.targets + columns.taps) + words
-            each = products + reads + 3 * columns.taps + 30
-        self.instructions = each * ceil_div(work.target_shape[-1], columns.targets) / vector
-        """For one channel of one row, idle columns included."""
+            registers = vector * (columns.targets + columns.taps) + words
+            instructions = products + reads + 3 * columns.taps + 30
+        found.append((_Estimate(tile, vector, registers, instructions / vector), columns.targets))
+    return found
 
 
 def sweeps_faster(geometry: Geometry, which: Pass) -> bool:
@@ -59,7 +79,7 @@ def walks(geometry: Geometry, which: Pass) -> list[Tile]:
     limit = (144 if is_weight else 130) if is_light else (240 if is_weight else 200)
     fitting = [
         each
-        for each in (_Estimate(geometry, which, tile._replace(rows=rows)) for tile in shapes)
+        for each in _estimates(geometry, which, (tile._replace(rows=rows) for tile in shapes))
         if each.registers <= limit and each.vector * each.tile.columns * geometry.taps <= MAX_PRODUCTS
     ]
 
@@ -71,7 +91,8 @@ def walks(geometry: Geometry, which: Pass) -> list[Tile]:
         # Left to itself, the assembler spends every register on loading the weights.
         stages = _stages(geometry, which, each.vector)
         is_capped = not (is_light or is_weight or stages) and 128 < each.registers <= THREE_WARPS
-        return each.tile._replace(stages=stages, registers=THREE_WARPS * is_capped)
+        is_full = each.registers > THREE_WARPS
+        return each.tile._replace(stages=stages, registers=THREE_WARPS if is_capped else 255 * is_full)
 
     return list(map(finished, sorted(fitting, key=cost)[:2]))
 
@@ -108,7 +129,7 @@ def sweep(geometry: Geometry, which: Pass) -> Tile:
         widths = [each for each in widths + [28] * is_long if each >= columns.out or each % run == 0]
         if which == "input_grad" and columns.stride > 1 and geometry.taps <= LIGHT_TAPS:
             widths = [min(run, 4)]
-    estimates = (_Estimate(geometry, which, tile) for tile in _shapes(geometry, which, False, widths))
+    estimates = _estimates(geometry, which, _shapes(geometry, which, False, widths))
     return min(estimates, key=lambda each: (max(each.registers, 140), each.instructions)).tile
 
 

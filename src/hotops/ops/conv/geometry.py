@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two
+from hotops.runtime.layouts import Shape, ceil_div, channels_last_strides, contiguous_strides, next_power_of_two
 
 Pass = Literal["forward", "input_grad", "weight_grad"]
 
@@ -20,12 +20,10 @@ class Axis(NamedTuple):
     stride: int = 1
     padding: int = 0
     dilation: int = 1
-    extra: int = 0
-    """Further padding at the end, as "same" gives an even filter."""
 
     @property
     def out(self) -> int:
-        return (self.size + 2 * self.padding + self.extra - self.dilation * (self.taps - 1) - 1) // self.stride + 1
+        return (self.size + 2 * self.padding - self.dilation * (self.taps - 1) - 1) // self.stride + 1
 
 
 @dataclass(frozen=True)
@@ -71,6 +69,10 @@ class Geometry:
     @property
     def output_shape(self) -> Shape:
         return self.batch, self.groups * self.group_out, *(axis.out for axis in self.axes)
+
+    def strides(self, shape: Shape) -> Shape:
+        """Of the output or the input's gradient."""
+        return (contiguous_strides if self.planar else channels_last_strides)(shape)
 
     @property
     def products(self) -> int:

@@ -5,11 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from hotops.ops.conv import kernels
-from hotops.ops.conv.geometry import Geometry, Packing
+from hotops.ops.conv.geometry import Packing
 from hotops.ops.conv.problem import Problem
 from hotops.ops.conv.scheme import Filters
 from hotops.ops.conv.work import Banding, Tile, Work
@@ -17,7 +16,6 @@ from hotops.runtime.buffers import Buffer
 from hotops.runtime.jit import constants
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import Shape, ceil_div, vector_width
-from hotops.tuner.signature import dtype_name
 
 COMBINE_TILE = 2048
 TRANSPOSE_TILE = 64
@@ -25,32 +23,28 @@ TRANSPOSE_TILE = 64
 _WHOLE = Banding(1, 1)
 
 
-def convolution(problem: Problem, tile: Tile, transposed: bool, weights: Buffer) -> Launch:
+def convolution(problem: Problem, tile: Tile, transposed: bool, weight_strides: Shape) -> Launch:
     """The forward pass or, transposed, the input's gradient. It takes a source, weights, a bias and a target."""
-    geometry = problem.geometry
-    work, (*steps, tap_step) = Work(geometry, "input_grad" if transposed else "forward", tile), _steps(weights.strides)
-    is_by_tap = steps[0] == 1 and geometry.group_in * geometry.taps > 1
-    common = _common(
-        work,
-        geometry,
-        tile,
-        Filters(geometry.group_out, geometry.group_in, steps[0], steps[1], 0 if is_by_tap else tap_step),
-    )
+    geometry, (output_step, input_step, tap_step) = problem.geometry, _steps(weight_strides)
+    is_by_tap = output_step == 1 and geometry.group_in * geometry.taps > 1
+    filters = Filters(geometry.group_out, geometry.group_in, output_step, input_step, 0 if is_by_tap else tap_step)
+    work = Work(geometry, "input_grad" if transposed else "forward", tile)
+    common = _common(work, tile, filters)
     if not tile.walks:
         return Launch(kernels.sweep, geometry.device, (work.programs * work.scheme.phases,), **common)
 
     def walk(banding: Banding) -> Launch:
-        grid = (work.programs * banding.bands,)
-        return Launch(kernels.walk, geometry.device, grid, **banding._asdict(), **common)
+        return Launch(kernels.walk, geometry.device, (work.programs * banding.bands,), **banding._asdict(), **common)
 
-    return walk(work.banding(walk(_WHOLE).slots((geometry.dtype, weights.dtype, problem.bias_dtype, geometry.dtype))))
+    dtypes = geometry.dtype, geometry.dtype, geometry.dtype if problem.has_bias else None, geometry.dtype
+    return walk(work.banding(walk(_WHOLE).slots(dtypes)))
 
 
 class Correlate:
     """The gradients of the weight and the bias."""
 
     def __init__(self, problem: Problem, tile: Tile) -> None:
-        geometry, place, has_bias = problem.geometry, problem.geometry.device, problem.bias_dtype is not None
+        geometry, place, has_bias = problem.geometry, problem.geometry.device, problem.has_bias
         work, packing = Work(geometry, "weight_grad", tile), Packing.of(geometry)
         size, overlap = packing.size(tile.blocks), work.scheme.overlap
 
@@ -58,12 +52,10 @@ class Correlate:
             kernel, walking = (kernels.walk_weights, banding._asdict()) if tile.walks else (kernels.sweep_weights, {})
             return Launch(
                 kernel, place, (shares * work.programs_a_share,),
-                tiles=work.tiles, shares=shares, size=size, **walking, **_common(work, geometry, tile),
+                tiles=work.tiles, shares=shares, size=size, **walking, **_common(work, tile),
             )  # fmt: skip
 
-        slots = launch(1, _WHOLE).slots(
-            (geometry.dtype, geometry.dtype, torch.float32, problem.bias_dtype and torch.float32)
-        )
+        slots = launch(1, _WHOLE).slots((geometry.dtype,) * 2 + (torch.float32, torch.float32 if has_bias else None))
         banding = work.weight_banding(slots) if tile.walks else _WHOLE
         shares = work.shares(banding.bands, slots)
         self._correlate = launch(shares, banding)
@@ -85,8 +77,8 @@ class Correlate:
         self._combine((sums, bias_sums, weight_grad, bias_grad))
 
 
-def _common(work: Work, geometry: Geometry, tile: Tile, filters: Filters | None = None) -> dict[str, Any]:
-    scheme = replace(work.scheme, filters=filters, dtype=getattr(tl, dtype_name(geometry.dtype)))
+def _common(work: Work, tile: Tile, filters: Filters | None = None) -> dict[str, Any]:
+    scheme = replace(work.scheme, filters=filters)
     shapes = {"source_shape": hidden(work.source_shape), "target_shape": hidden(work.target_shape)}
     return shapes | {"warps": tile.warps, "registers": tile.registers, "units": work.units, "S": constants(scheme)}
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from hotops.ops.conv import rule
-from hotops.ops.conv.autograd import Call, Passes
+from hotops.ops.conv.autograd import Call, Passes, Preparation
 from hotops.ops.conv.passes import FORWARD, INPUT_GRAD, WEIGHT_GRAD
-from hotops.ops.conv.problem import problem_of
+from hotops.ops.conv.problem import Settings, require_grouped
 from hotops.ops.conv.reference import reference_for
-from hotops.ops.support import require, require_floats
-from hotops.runtime.layouts import fingerprints
+from hotops.ops.support import each_axis, require, require_floats
+from hotops.runtime.layouts import Shape, fingerprints
 from hotops.runtime.modes import any_autocast, convolution_switches
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.composite import Composite, Parts
@@ -34,47 +34,65 @@ class Conv(Composite[Call]):
         return fingerprints(*args[:3]), repr(args[3:]), torch.is_grad_enabled(), autocast, convolution_switches()
 
     def problem(self, *args: Any) -> Call:
-        x, weight, bias, *settings = args
-        given = [x, weight, *([] if bias is None else [bias])]
-        for tensor in given:
+        x, weight, bias, settings = *args[:3], Settings(*args[3:])
+        for tensor in args[: 2 if bias is None else 3]:
             require_floats(tensor)
-        require(_autocast_dtype(x) or len({tensor.dtype for tensor in given}) == 1, "the dtypes differ")
+        require_grouped(settings.groups, x.device)
         require(weight.dim() == self._rank + 2 and x.dim() - self._rank in (1, 2), "a tensor has the wrong rank")
+        padding, ends = _padding(settings, weight.shape[2:])
+        prepare = Preparation(_autocast_dtype(x), x.dim() == weight.dim(), ends)
         gradients = tuple(torch.is_grad_enabled() and each is not None and each.requires_grad for each in args[:3])
-        return Call(problem_of(self._as_computed(x), weight, bias, *settings), x.dim() == weight.dim(), gradients)
+        return Call(FORWARD.problem(*_operands(prepare, args), *settings._replace(padding=padding)), prepare, gradients)
 
     def parts(self, call: Call, args: Arguments) -> Parts:
-        problem, (wants_x, wants_weight, wants_bias) = call.problem, call.gradients
-        x, weight, bias = self._as_computed(args[0]), args[1].detach(), None if args[2] is None else args[2].detach()
-        parts: Parts = {"forward": (FORWARD, (x, weight, bias, *problem.settings))}
+        geometry, settings, (wants_x, wants_weight, wants_bias) = (
+            call.problem.geometry,
+            call.problem.settings,
+            call.gradients,
+        )
+        x, weight, bias = _operands(call.preparation, args)
+        parts: Parts = {"forward": (FORWARD, (x, weight, bias, *settings))}
         if wants_x or wants_weight:
-            shape = problem.geometry.output_shape
-            grad = x.new_empty_strided(shape, problem.strides(shape))
+            grad = x.new_empty_strided(geometry.output_shape, geometry.strides(geometry.output_shape))
             if wants_x:
-                parts["input_grad"] = INPUT_GRAD, (grad, x, weight, *problem.settings)
+                parts["input_grad"] = INPUT_GRAD, (grad, x, weight, *settings)
             if wants_weight:
-                parts["weight_grad"] = WEIGHT_GRAD, (grad, x, weight, bias if wants_bias else None, *problem.settings)
+                parts["weight_grad"] = WEIGHT_GRAD, (grad, x, weight, wants_bias, *settings)
         return parts
+
+    def candidates_by_role(self, call: Call) -> dict[str, dict[str, Candidate]]:
+        problem, (wants_x, wants_weight, wants_bias) = call.problem, call.gradients
+        offers = {"forward": FORWARD.candidates(problem)}
+        if wants_x:
+            offers["input_grad"] = INPUT_GRAD.candidates(replace(problem, has_bias=False))
+        if wants_weight:
+            offers["weight_grad"] = WEIGHT_GRAD.candidates(replace(problem, has_bias=wants_bias))
+        return offers
 
     def assembled(self, call: Call, runs: dict[str, Candidate]) -> Candidate:
         return Passes(call, current_backend() == "triton" or rule.is_long(call.problem.geometry), **runs)
 
-    def candidates_by_role(self, call: Call) -> dict[str, dict[str, Candidate]]:
-        problem, (wants_x, wants_weight, wants_bias) = call.problem, call.gradients
-        unbiased = replace(problem, bias_dtype=None)
-        offers = {"forward": FORWARD.candidates(problem)}
-        if wants_x:
-            offers["input_grad"] = INPUT_GRAD.candidates(unbiased)
-        if wants_weight:
-            offers["weight_grad"] = WEIGHT_GRAD.candidates(problem if wants_bias else unbiased)
-        return offers
+    def repays_assembly(self, call: Call, savings: dict[str, float | None]) -> bool:
+        return rule.repays_python(call.problem.geometry, savings, differentiable=True in call.gradients)
 
     def reference(self, call: Call, baseline: Candidate, device: torch.device) -> Reference:
         return reference_for(call.problem, self.stock, baseline, weight_at=1)
 
-    def _as_computed(self, x: Tensor) -> Tensor:
-        x = x.detach().to(_autocast_dtype(x) or x.dtype)
-        return x if x.dim() == self._rank + 2 else x.unsqueeze(0)
+
+def _operands(prepare: Preparation, args: Arguments) -> tuple[Tensor, Tensor, Tensor | None]:
+    x, weight, bias = args[:3]
+    return prepare(x.detach(), weight.detach(), bias if bias is None else bias.detach())
+
+
+def _padding(settings: Settings, taps: Shape) -> tuple[Any, Shape]:
+    """Padding for both ends of each axis, and `Preparation.ends`."""
+    if not isinstance(name := settings.padding, str):
+        return name, ()
+    stride, dilation = each_axis(settings.stride, len(taps), 1), each_axis(settings.dilation, len(taps), 1)
+    require(name == "valid" or (name == "same" and max(stride) == 1), "the padding is unusual")
+    totals = [step * (count - 1) * (name == "same") for step, count in zip(dilation, taps, strict=True)]
+    ends = tuple(end for total in reversed(totals) for end in (0, total % 2))
+    return [total // 2 for total in totals], ends if any(ends) else ()
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -1,14 +1,19 @@
-"""A convolution's three problems. Each is tuned alone, and the vendor's call is a candidate for each."""
+"""A convolution's three problems. Each is tuned alone, and the vendor's call is a candidate for each.
+
+Results files store their arguments: those of the functions in `vendor`.
+"""
 
 import math
+from abc import abstractmethod
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hotops.ops.conv import rule, vendor
 from hotops.ops.conv.geometry import Pass
 from hotops.ops.conv.plans import Convolution, WeightGradient
-from hotops.ops.conv.problem import Problem, problem_of
+from hotops.ops.conv.problem import Problem, Settings, problem_of
 from hotops.ops.conv.reference import reference_for
 from hotops.ops.conv.tiles import tiles
 from hotops.ops.conv.work import Tile
@@ -20,68 +25,80 @@ from hotops.tuner.operator import PYTORCH, Operator
 from hotops.tuner.reference import Reference
 from hotops.tuner.signature import Signature, dtype_name, near
 
-SETTINGS = 4
-"""Every pass's arguments are tensors, and then this many of `Settings`."""
-
 
 class PassOperator(Operator[Problem]):
-    """Its tensors are `x, weight, bias` forward, `grad, x, weight` for the input, and all four for the weight."""
-
-    def __init__(self, which: Pass, stock: Candidate) -> None:
-        self.name, self._which, self._stock = f"conv_{which}", which, stock
+    def __init__(self, which: Pass, stock: Candidate, weight_at: int) -> None:
+        self.name, self._which, self._stock, self._weight_at = f"conv_{which}", which, stock, weight_at
         super().__init__()
+
+    @abstractmethod
+    def _kernel(self, problem: Problem, tile: Tile) -> Candidate: ...
 
     def stock(self, *args: Any) -> Any:
         return self._stock(*args)
 
     def key(self, *args: Any) -> tuple[Any, ...]:
-        return fingerprints(*args[:-SETTINGS]), args[-SETTINGS:], torch.is_grad_enabled(), convolution_switches()
-
-    def problem(self, *args: Any) -> Problem:
-        if self._which == "forward":
-            return problem_of(*args)
-        grad, x, weight = args[:3]
-        bias = args[3] if self._which == "weight_grad" else None
-        problem = problem_of(x, weight, bias, *args[-SETTINGS:])
-        require_plain(grad)
-        expected = problem.geometry.output_shape, x.dtype, x.device
-        require((grad.shape, grad.dtype, grad.device) == expected, "the gradient does not fit the output")
-        return problem
+        return tuple(fingerprints(arg) if isinstance(arg, Tensor) else arg for arg in args), convolution_switches()
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
         offered = tiles(problem.geometry, self._which)
-        return {name: self._kernel(problem, tile) for name, tile in offered.items()} | {PYTORCH: self.stock}
-
-    def _kernel(self, problem: Problem, tile: Tile) -> Candidate:
-        if self._which == "weight_grad":
-            return WeightGradient(problem, tile)
-        plan = Convolution(problem, tile, transposed=self._which == "input_grad")
-        return plan.forward if self._which == "forward" else plan.input_gradient
+        return {name: self._kernel(problem, tile) for name, tile in offered.items()} | {PYTORCH: self._stock}
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
         return rule.reason_to_hand_over(problem.geometry, self._which)
 
-    def prefers_pytorch_eagerly(self, problem: Problem) -> str | None:
-        return (
-            "so short a call costs the host less in PyTorch" if rule.is_short(problem.geometry, self._which) else None
-        )
-
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         geometry = problem.geometry
-        _, *columns, extra = zip(*geometry.axes, strict=True)
+        sizes, *columns = zip(*geometry.axes, strict=True)
         window = " ".join(letter + "x".join(map(str, each)) for letter, each in zip("kspd", columns, strict=True))
-        kind = [window, "same" * any(extra), f"{geometry.group_in} to {geometry.group_out} a group"]
+        kind = [window, f"{geometry.group_in} to {geometry.group_out} a group"]
         kind += ["tf32" if geometry.tf32 else dtype_name(geometry.dtype), "contiguous" * geometry.planar]
-        kind += [f"{dtype_name(problem.weight_dtype)} weight" * (problem.weight_dtype != geometry.dtype)]
-        kind += ["bias" * (problem.bias_dtype is not None)]
-        pixels = math.prod(geometry.input_shape) // geometry.input_shape[1]
-        size = f"{geometry.groups} groups, ~{near(pixels)} pixels, width ~{near(geometry.axes[-1].size)}"
-        return ", ".join(filter(None, kind)), size
+        size = f"{geometry.groups} groups, ~{near(geometry.batch * math.prod(sizes))} pixels, width ~{near(sizes[-1])}"
+        return ", ".join(filter(None, [*kind, "bias" * problem.has_bias])), size
 
     def reference(self, problem: Problem, baseline: Candidate, device: torch.device) -> Reference:
-        return reference_for(problem, self._stock, baseline, weight_at=1 if self._which == "forward" else 2)
+        return reference_for(problem, self._stock, baseline, self._weight_at)
 
 
-FORWARD = PassOperator("forward", vendor.forward)
-INPUT_GRAD = PassOperator("input_grad", vendor.input_gradient)
-WEIGHT_GRAD = PassOperator("weight_grad", vendor.weight_gradient)
+class _Forward(PassOperator):
+    def problem(self, *args: Any) -> Problem:
+        x, weight, bias, *settings = args
+        problem = problem_of(x, weight, bias is not None, Settings(*settings))
+        if problem.has_bias:
+            _require_like(bias, x, problem.weight_shape[:1], "bias")
+        return problem
+
+    def _kernel(self, problem: Problem, tile: Tile) -> Candidate:
+        return Convolution(problem, tile, transposed=False).forward
+
+
+class _InputGradient(PassOperator):
+    def problem(self, *args: Any) -> Problem:
+        grad, x, weight, *settings = args
+        problem = problem_of(x, weight, False, Settings(*settings))
+        _require_like(grad, x, problem.geometry.output_shape, "gradient")
+        return problem
+
+    def _kernel(self, problem: Problem, tile: Tile) -> Candidate:
+        return Convolution(problem, tile, transposed=True).input_gradient
+
+
+class _WeightGradient(PassOperator):
+    def problem(self, *args: Any) -> Problem:
+        grad, x, weight, has_bias, *settings = args
+        problem = problem_of(x, weight, bool(has_bias), Settings(*settings))
+        _require_like(grad, x, problem.geometry.output_shape, "gradient")
+        return problem
+
+    def _kernel(self, problem: Problem, tile: Tile) -> Candidate:
+        return WeightGradient(problem, tile).gradients
+
+
+def _require_like(tensor: Tensor, x: Tensor, shape: tuple[int, ...], name: str) -> None:
+    require_plain(tensor)
+    require((tensor.shape, tensor.dtype, tensor.device) == (shape, x.dtype, x.device), f"the {name} does not fit")
+
+
+FORWARD = _Forward("forward", vendor.forward, weight_at=1)
+INPUT_GRAD = _InputGradient("input_grad", vendor.input_gradient, weight_at=2)
+WEIGHT_GRAD = _WeightGradient("weight_grad", vendor.weight_gradient, weight_at=2)

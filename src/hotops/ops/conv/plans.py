@@ -1,4 +1,7 @@
-"""The kernel candidates: each puts its operands in the kernels' layout, allocates, and launches."""
+"""The kernel candidates: each puts its operands in the kernels' layout, allocates, and launches.
+
+Most are offered and never run, so they build nothing until their first call.
+"""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -6,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from hotops.ops.conv.geometry import Geometry
 from hotops.ops.conv.problem import Problem
 from hotops.ops.conv.work import Tile
 from hotops.runtime.buffers import Buffer
@@ -19,10 +23,10 @@ if TYPE_CHECKING:
 class _Layout:
     """Gives tensors of one shape in one layout. From the other it transposes, at a few times the speed of `copy_`."""
 
-    def __init__(self, problem: Problem, shape: Shape, planar: bool) -> None:
+    def __init__(self, geometry: Geometry, shape: Shape, planar: bool) -> None:
         strides = contiguous_strides(shape), channels_last_strides(shape)
         self._planar, (self._strides, self._others) = planar, strides if planar else strides[::-1]
-        self.new = Buffer(shape, self._strides, problem.geometry.dtype, problem.geometry.device)
+        self.new = Buffer(shape, self._strides, geometry.dtype, geometry.device)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if tensor.stride() == self._strides or lies_as(tensor, self._strides):
@@ -41,72 +45,68 @@ class _Layout:
 
 
 class Convolution:
-    """The forward pass, or the input's gradient. Launches are built when first needed, as that imports Triton."""
+    """The forward pass or, transposed, the input's gradient."""
 
     def __init__(self, problem: Problem, tile: Tile, transposed: bool) -> None:
-        geometry = problem.geometry
         self._problem, self._tile, self._transposed = problem, tile, transposed
-        source, target = (geometry.input_shape, geometry.output_shape)[:: -1 if transposed else 1]
-        self._as_read = _Layout(problem, source, geometry.runs_planar)
-        self._as_returned = _Layout(problem, target, geometry.planar)
-        # Where the layouts only differ in the strides of axes of size 1, the kernel writes what is returned.
-        self._is_relaid = geometry.planar != geometry.runs_planar and max(target[2:]) > 1
-        self._new_target = (_Layout(problem, target, False) if self._is_relaid else self._as_returned).new
-        self._weights = _weights_as_read(problem, tile)
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_settled: object) -> Tensor:
-        target, wanted = self._new_target(), self._weights
-        if weight.dtype is not wanted.dtype or not (
-            weight.stride() == wanted.strides or lies_as(weight, wanted.strides)
-        ):
-            weight = wanted().copy_(weight)
-        self._launch((self._as_read(x), weight, bias if bias is None else bias.contiguous(), target))
-        return self._as_returned(target) if self._is_relaid else target
+        launch, as_read, weight_strides, new_target, as_returned = self._built
+        target, bias = new_target(), bias if bias is None else bias.contiguous()
+        launch((as_read(x), with_strides(weight, weight_strides), bias, target))
+        return as_returned(target) if as_returned else target
 
     def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor, *_settled: object) -> Tensor:
         return self.forward(grad, weight, None)
 
     @cached_property
-    def _launch(self) -> Launch:
+    def _built(self) -> tuple[Launch, _Layout, Shape, Buffer, _Layout | None]:
         from hotops.ops.conv.launches import convolution
 
-        return convolution(self._problem, self._tile, self._transposed, self._weights)
+        geometry, strides = self._problem.geometry, _weight_strides(self._problem, self._tile)
+        source, target = (geometry.input_shape, geometry.output_shape)[:: -1 if self._transposed else 1]
+        launch = convolution(self._problem, self._tile, self._transposed, strides)
+        as_read, as_returned = (
+            _Layout(geometry, source, geometry.runs_planar),
+            _Layout(geometry, target, geometry.planar),
+        )
+        # With one pixel, the layouts differ only in the strides of axes of size 1.
+        if geometry.planar == geometry.runs_planar or max(target[2:]) == 1:
+            return launch, as_read, strides, as_returned.new, None
+        return launch, as_read, strides, _Layout(geometry, target, planar=False).new, as_returned
 
 
-def _weights_as_read(problem: Problem, tile: Tile) -> Buffer:
-    """A depthwise walk reads its weights once, however they lie. Other kernels want neighbouring threads' together."""
+def _weight_strides(problem: Problem, tile: Tile) -> Shape:
+    """A copy puts neighbouring threads' weights together. A depthwise walk needs none, as it reads them once."""
     geometry, shape = problem.geometry, problem.weight_shape
-    is_in_place = tile.walks and (geometry.is_depthwise or problem.weight_strides == channels_last_strides(shape))
-    if is_in_place or geometry.runs_planar:
-        return Buffer(shape, problem.weight_strides, problem.weight_dtype, geometry.device)
-    by_tap = (1, 1, *(shape[0] * step for step in contiguous_strides(shape[2:])))
-    return Buffer(
-        shape, by_tap if geometry.is_depthwise else channels_last_strides(shape), geometry.dtype, geometry.device
-    )
+    if not geometry.is_depthwise:
+        return channels_last_strides(shape)
+    if tile.walks or geometry.planar:
+        return contiguous_strides(shape)
+    return 1, 1, *(shape[0] * step for step in contiguous_strides(shape[2:]))
 
 
 class WeightGradient:
     def __init__(self, problem: Problem, tile: Tile) -> None:
-        geometry, shape = problem.geometry, problem.weight_shape
         self._problem, self._tile = problem, tile
-        self._input, self._output = (
-            _Layout(problem, each, geometry.runs_planar) for each in (geometry.input_shape, geometry.output_shape)
-        )
-        wanted = torch.empty_strided(shape, problem.weight_grad_strides, device="meta")
-        self._is_copied = not lies_as(wanted, problem.weight_strides)
-        strides = problem.weight_strides if self._is_copied else problem.weight_grad_strides
-        self._new_weight_grad = Buffer(shape, strides, problem.weight_dtype, geometry.device)
-        self._new_bias_grad = problem.bias_dtype and Buffer.flat(shape[0], problem.bias_dtype, geometry.device)
 
-    def __call__(self, grad: Tensor, x: Tensor, *_settled: object) -> tuple[Tensor, Tensor | None]:
-        weight_grad, bias_grad = self._new_weight_grad(), self._new_bias_grad() if self._new_bias_grad else None
-        self._launches(self._input(x), self._output(grad), weight_grad, bias_grad)
-        if self._is_copied:
-            weight_grad = with_strides(weight_grad, self._problem.weight_grad_strides)
-        return weight_grad, bias_grad
+    def gradients(self, grad: Tensor, x: Tensor, *_settled: object) -> tuple[Tensor, Tensor | None]:
+        correlate, as_input, as_output, new_weight_grad, new_bias_grad = self._built
+        weight_grad, bias_grad = new_weight_grad(), new_bias_grad() if new_bias_grad else None
+        correlate(as_input(x), as_output(grad), weight_grad, bias_grad)
+        return with_strides(weight_grad, self._problem.weight_grad_strides), bias_grad
 
     @cached_property
-    def _launches(self) -> "Correlate":
+    def _built(self) -> "tuple[Correlate, _Layout, _Layout, Buffer, Buffer | None]":
         from hotops.ops.conv.launches import Correlate
 
-        return Correlate(self._problem, self._tile)
+        problem, geometry, shape = self._problem, self._problem.geometry, self._problem.weight_shape
+        wanted = torch.empty_strided(shape, problem.weight_grad_strides, device="meta")
+        strides = problem.weight_grad_strides if lies_as(wanted, problem.weight_strides) else problem.weight_strides
+        return (
+            Correlate(problem, self._tile),
+            _Layout(geometry, geometry.input_shape, geometry.runs_planar),
+            _Layout(geometry, geometry.output_shape, geometry.runs_planar),
+            Buffer(shape, strides, geometry.dtype, geometry.device),
+            Buffer.flat(shape[0], geometry.dtype, geometry.device) if problem.has_bias else None,
+        )

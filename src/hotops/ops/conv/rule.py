@@ -1,9 +1,8 @@
 """When the vendor's call is the default. Times are in microseconds, and come from an H200 with cuDNN."""
 
 import math
-from typing import get_args
-
-import torch
+from collections.abc import Mapping
+from typing import Any, get_args
 
 from hotops.ops.conv.geometry import Geometry, Pass
 from hotops.ops.conv.tiles import tiles
@@ -13,6 +12,8 @@ from hotops.runtime.layouts import next_power_of_two
 BYTES_A_MICROSECOND = 4.2e6
 TRAINING_COST, INFERENCE_COST = 100, 5
 """What a call must save the device to repay Python on the host, with a backward and without."""
+TRANSPOSING_COST = 30
+"""For each pass."""
 LONG = 1000
 """A saving beside which the host's time does not matter."""
 
@@ -21,22 +22,16 @@ def reason_to_hand_over(geometry: Geometry, which: Pass) -> str | None:
     return None if device.interpreting() or _saving(geometry, which) > 0 else "the vendor's kernel is as fast here"
 
 
-def is_short(geometry: Geometry, which: Pass) -> bool:
-    """Whether the kernel gains too little for eager use. In training all three passes share the cost of autograd."""
-    if device.interpreting():
-        return False
-    transposes = 2 if geometry.planar != geometry.runs_planar else 1
-    if which == "forward" and not torch.is_grad_enabled():
-        return _saving(geometry, which) < INFERENCE_COST * transposes**2
-    return _total_saving(geometry) < TRAINING_COST * transposes
+def repays_python(geometry: Geometry, measured: Mapping[Any, float | None], differentiable: bool) -> bool:
+    """Whether kernels for those passes gain enough for eager use."""
+    saved = sum(_saving(geometry, which) if saving is None else saving for which, saving in measured.items())
+    cost = TRAINING_COST if differentiable else INFERENCE_COST
+    cost += TRANSPOSING_COST * len(measured) * (geometry.planar != geometry.runs_planar)
+    return device.interpreting() or saved >= cost
 
 
 def is_long(geometry: Geometry) -> bool:
-    return _total_saving(geometry) > LONG
-
-
-def _total_saving(geometry: Geometry) -> float:
-    return sum(_saving(geometry, which) for which in get_args(Pass))
+    return sum(_saving(geometry, which) for which in get_args(Pass)) > LONG
 
 
 def _saving(geometry: Geometry, which: Pass) -> float:

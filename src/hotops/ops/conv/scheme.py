@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any
 
 from hotops.runtime.layouts import next_power_of_two
 
@@ -149,9 +148,6 @@ class Scheme:
     """The last is the columns', whose taps are unrolled."""
     source: Side
     target: Side
-    filters: Filters | None
-    dtype: Any
-    """Triton's, of the images."""
     planar: bool
     precision: str
     """Of the matrix products, as `tl.dot` names it. Empty for a depthwise kernel, which has none."""
@@ -168,6 +164,7 @@ class Scheme:
     overlap: bool
     widens: bool
     """Whether matrices are multiplied in float32, as the interpreter's bfloat16 arithmetic is wrong."""
+    filters: Filters | None = None
 
     @property
     def matrix(self) -> bool:

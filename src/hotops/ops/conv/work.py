@@ -28,7 +28,8 @@ class Tile(NamedTuple):
     stages: int = 1
     """Of Triton's pipeline, through shared memory. With 0, a walk reads a step ahead into registers."""
     registers: int = 0
-    """The most that a thread may have, where the assembler would choose badly."""
+    """A limit for a thread, where the assembler would choose badly. One that it needs to exceed costs a few spills,
+    but without one it can give up, and keep 32."""
 
 
 class Banding(NamedTuple):
@@ -55,8 +56,6 @@ class Work:
             axes=stencils,
             source=self._side(self.source_shape, widths[0], tile.depth, columns.sources, columns.read),
             target=self._side(self.target_shape, widths[1], tile.channels, columns.targets, range(columns.targets)),
-            filters=None,
-            dtype=None,
             planar=geometry.runs_planar,
             precision="" if not matrix else "tf32" if geometry.tf32 else "ieee",
             exact=geometry.is_exact,

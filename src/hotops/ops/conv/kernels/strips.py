@@ -155,8 +155,7 @@ def operands(loaded: tl.tuple, SIDE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def factor(value: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Rounds as autocast would. And to TF32, where the matrix units would truncate and so bias every sum."""
-    value = value.to(S.dtype)
+    """Rounds to TF32, where the matrix units would truncate and so bias every sum."""
     if S.precision == "tf32":
         rounded = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
         value = tl.where(value == value, rounded, value)
