@@ -10,7 +10,10 @@ import torch.nn.functional as F
 import hotops
 import hotops.functional as H
 from hotops.ops.conv import rule
+from hotops.ops.conv.geometry import Axis, Geometry
 from hotops.ops.conv.operators import CONV2D
+from hotops.ops.conv.tiles import tiles
+from hotops.ops.conv.work import Work
 from hotops.runtime import device
 from hotops.tuner import choosing, state
 from hotops.tuner import results as known
@@ -134,6 +137,17 @@ def test_unbatched_input(launches, triton_backend):
     x, weight, bias, groups = operands((1, 4, 5), layout="contiguous")
     assert_convolves(H.conv1d, (x[0], weight, bias, 1, "same", 1, groups))
     assert launches
+
+
+def test_one_step_of_a_sequence_keeps_pytorchs_layout(triton_backend):
+    x, weight = torch.randn(2, 1, 8, device=DEVICE).transpose(1, 2), torch.randn(8, 1, 4, device=DEVICE)
+    assert_convolves(H.conv1d, (x, weight, None, 1, 3, 1, 8))
+
+
+def test_lanes_are_never_counted_past_32_bits(h200):
+    geometry = Geometry(1024, 1025, 1, 1, (Axis(65, 65, 1, 32),) * 2, False, torch.float16, False, DEVICE)
+    tile = tiles(geometry, "forward")["triton"]
+    assert Work(geometry, "forward", tile).tiles * tile.lanes < 2**31
 
 
 def test_changing_a_saved_operand_is_an_error(triton_backend):

@@ -269,3 +269,12 @@ def test_a_frozen_norm_reduces_nothing(launches, triton_backend):
 def test_the_default_rule_on_an_h200(shape, expected, h200):
     args = images(*shape, dtype=torch.bfloat16), None, None, None, None, True, 0.1, 1e-5, False, None, None, False
     assert type(BATCH_NORM)().choose(args).name == expected
+
+
+@pytest.mark.parametrize(
+    "call", [both, lambda f, x: f.conv2d(x, torch.ones_like(x[0, :, None]), groups=8)], ids=["norm and pool", "conv"]
+)
+def test_a_lazy_negation_does_not_pass_for_its_twin(call):
+    x = images(1, 8, 2, 2)
+    call(H, x)
+    assert_close(call(H, torch._neg_view(x)), call(F, -x))

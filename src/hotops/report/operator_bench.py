@@ -18,6 +18,8 @@ from hotops.runtime.layouts import ceil_div
 from hotops.tuner.arguments import Arguments, Candidate, device_of, differentiable, map_tensors, tensors
 from hotops.tuner.operator import PYTORCH, NoKernel, Operator
 from hotops.tuner.reference import Reference
+from hotops.tuner.settings import backend
+from hotops.tuner.task import is_kernel
 
 ROTATED_BYTES = 256 << 20
 """Inputs are rotated through this much memory, several times any L2, or through a copy for each of `CALLS`."""
@@ -114,7 +116,11 @@ def _row(suite: Suite, case: Case, device: torch.device, rates: tuple[float, flo
         return args, list(map(make.like, differentiable(operator.stock(*map_tensors(torch.clone, args))).values()))
 
     args, grads = operands(0)
-    correct = not _reference(operator, args).fault(operator, args, grads)
+    choice, reference = operator.choose(args), _reference(operator, args)
+    correct = not reference.fault(operator, args, grads)
+    if choice.replay and is_kernel(choice.replay):
+        with backend("triton"):
+            correct = correct and not reference.fault(operator, args, grads)
     size = sum(tensor.nbytes for tensor in tensors(args[0]).values())
     copies = min(CALLS, ceil_div(ROTATED_BYTES, size)) if on_gpu else 1
     times = _times(sides, [(args, grads), *map(operands, range(1, copies))], device)
@@ -122,7 +128,7 @@ def _row(suite: Suite, case: Case, device: torch.device, rates: tuple[float, flo
     demands = zip(suite.traffic(args, output), suite.flops(args, output), strict=True)
     forward, backward = (1e6 * max(size / rates[0], flops / rates[1]) for size, flops in demands)
     workload = f"{case.name} {tuple(args[0].shape)}" if isinstance(args[0], Tensor) else case.name
-    runs = operator.choose(args).name
+    runs = choice.name + f"; in a graph, {choice.replay}" * bool(choice.replay)
     return Row(
         suite.table or operator.name, operator.name, workload, runs, correct, forward + backward, backward, times
     )

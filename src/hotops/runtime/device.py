@@ -19,6 +19,8 @@ class Facts:
     """Whether a kernel may start while the one before it drains (programmatic dependent launch)."""
     shared: int = 64 << 10
     """The most shared memory that a program may have, which is about a processor's."""
+    multiplies_from_shared: bool = False
+    """Whether the matrix units read shared memory, so that operands take no registers."""
     threads: int = 2048
     """The most that a processor holds at once."""
 
@@ -35,6 +37,7 @@ def facts(device: torch.device) -> Facts:
         nvidia=nvidia,
         overlaps_launches=nvidia and properties.major >= 9,
         shared=getattr(properties, "shared_memory_per_block_optin", 0) or Facts.shared,
+        multiplies_from_shared=nvidia and properties.major >= 9,
         threads=properties.max_threads_per_multi_processor,
     )
 

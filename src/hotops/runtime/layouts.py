@@ -76,7 +76,7 @@ def convolves_channels_last(
 ) -> bool:
     """Whether PyTorch's convolution of batched input gives a channels-last output, which depends on its backend."""
     if x.dim() == 3:  # it makes the input contiguous, and adds an axis
-        x, weight = x.new_empty(1).expand(x.shape).unsqueeze(2), weight.unsqueeze(2)
+        x, weight = (x if x.is_contiguous() else x.new_empty(1).expand(x.shape)).unsqueeze(2), weight.unsqueeze(2)
         stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
     if not (suggests_channels_last(x) or suggests_channels_last(weight)):
         return False
@@ -131,7 +131,10 @@ def ceil_div(a: int, b: int) -> int:
 def fingerprints(*tensors: Any) -> tuple[Any, ...]:
     """All that a choice of kernel may depend on. Raises for anything but None or a strided tensor."""
     return tuple(
-        [None if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
+        [
+            None if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg())
+            for t in tensors
+        ]
     )
 
 

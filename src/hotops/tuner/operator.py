@@ -51,6 +51,8 @@ class Choice(NamedTuple):
     run: Candidate
     backend: str
     epoch: int = state.PROVISIONAL
+    replay: str | None = None
+    """What a graph captures, where that differs."""
 
 
 class Operator(ABC, Generic[P]):
@@ -184,7 +186,7 @@ class Operator(ABC, Generic[P]):
             run = partial(_eager_or_captured, run, runs[found.replay])
         if verbosity() >= 3:
             run = partial(_logged, f"{subject}: runs {found.name}: {found.reason}", run)
-        return Choice(found.name, found.reason, run, backend, epoch if found.final else state.PROVISIONAL)
+        return Choice(found.name, found.reason, run, backend, epoch if found.final else state.PROVISIONAL, found.replay)
 
     def _insistence(self, problem: P, backend: str) -> str | None:
         """Why nothing but a kernel may be chosen, if so."""

@@ -16,8 +16,8 @@ LIGHT_TAPS = 9
 """Up to this many, a pass waits for memory and wants many warps. Above it, it wants long strips."""
 MAX_UNROLLED = 64
 """Taps along the columns."""
-MAX_PRODUCTS = 392
-"""For a thread in a walk's step. More gain nothing, and take many seconds to compile."""
+MAX_STEP, MAX_TURN = 400, 900
+"""A thread's products in a walk's step, and in a sweep's turn. More gain little, and take many seconds to compile."""
 THREE_WARPS = 168
 """The most registers with which that many share a scheduler."""
 
@@ -80,7 +80,7 @@ def walks(geometry: Geometry, which: Pass) -> list[Tile]:
     fitting = [
         each
         for each in _estimates(geometry, which, (tile._replace(rows=rows) for tile in shapes))
-        if each.registers <= limit and each.vector * each.tile.columns * geometry.taps <= MAX_PRODUCTS
+        if each.registers <= limit and each.vector * each.tile.columns * geometry.taps <= MAX_STEP
     ]
 
     def cost(each: _Estimate) -> float:
@@ -130,7 +130,15 @@ def sweep(geometry: Geometry, which: Pass) -> Tile:
         if which == "input_grad" and columns.stride > 1 and geometry.taps <= LIGHT_TAPS:
             widths = [min(run, 4)]
     estimates = _estimates(geometry, which, _shapes(geometry, which, False, widths))
-    return min(estimates, key=lambda each: (max(each.registers, 140), each.instructions)).tile
+
+    def rank(each: _Estimate) -> tuple[float, ...]:
+        return (
+            max(each.vector * each.tile.columns * columns.taps, MAX_TURN),
+            max(each.registers, 140),
+            each.instructions,
+        )
+
+    return min(estimates, key=rank).tile
 
 
 def _shapes(geometry: Geometry, which: Pass, walks: bool, widths: Iterable[int]) -> Iterator[Tile]:

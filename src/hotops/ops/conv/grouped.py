@@ -3,6 +3,8 @@
 A warp takes 16 of a block's target channels. Larger products would waste the zeros of narrow groups.
 """
 
+import math
+
 import torch
 
 from hotops.ops.conv.geometry import MATRIX, Geometry, Pass, padded
@@ -28,6 +30,7 @@ def walks(geometry: Geometry, which: Pass) -> list[Tile]:
     if which != "weight_grad":
         widths = (4, 2) if width == 32 and is_plain and not geometry.is_strided else (2,)
         shape = _narrow(geometry, True) if width == MATRIX else Tile(True, width // MATRIX, 16, width)
+        shape = shape._replace(registers=255 * (geometry.tf32 or shape.warps == 1))
         options = [shape._replace(columns=columns, stages=3 * (rows.dilation == 1)) for columns in widths]
     else:
         shape = Tile(True, width // MATRIX, 16, min(width, 32), 2 if width == MATRIX else 1, stages=0, registers=255)
@@ -48,11 +51,14 @@ def sweep(geometry: Geometry, which: Pass) -> Tile:
 
     strip = 7 if columns.out % 7 == 0 and not geometry.is_strided else 4
     if which == "weight_grad":
-        plain = Tile(False, min(4, target // MATRIX), 64 if target > 32 else 32, 64, 0, stages=3)
-        unrolled = Tile(False, 1, 16, 16, strip, stages=3) if width == MATRIX else plain._replace(lanes=32, columns=2)
+        plain = Tile(False, min(4, target // MATRIX), 64 if target > 32 else 32, 64, 0, stages=3, registers=255)
+        wide = plain._replace(lanes=32 if device.facts(geometry.device).multiplies_from_shared else 16, columns=2)
+        unrolled = Tile(False, 1, 16, 16, strip, stages=3) if width == MATRIX else wide
     else:
-        plain = Tile(False, 8, 128, 128, 0, stages=3) if target % 128 == 0 else Tile(False, 4, 128, 64, 0, stages=3)
-        plain = plain._replace(registers=128 if plain.warps == 8 else 255)  # two programs to a processor
+        is_aligned = width == MATRIX or math.gcd(geometry.group_in, geometry.group_out) % 8 == 0
+        plain = Tile(False, 4, 128 if is_aligned else 64, 64, 0, stages=3, registers=255)
+        if is_aligned and target % 128 == 0:  # two programs to a processor
+            plain = plain._replace(warps=8, channels=128, registers=128)
         unrolled = _narrow(geometry, False)._replace(columns=strip, stages=3) if width == MATRIX else plain
     is_short = 1 < columns.taps <= (7 if width == MATRIX else 3) and columns.dilation == 1
     return unrolled if is_short and _fits(geometry, which, unrolled) else plain

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hotops.ops.conv.geometry import Axis, Geometry, Pass, padded
 from hotops.ops.conv.scheme import Scheme, Side, Stencil
+from hotops.ops.support import MAX_PIXELS
 from hotops.runtime import device
 from hotops.runtime.layouts import Shape, ceil_div, vector_width
 
@@ -52,6 +53,9 @@ class Work:
         self.source_shape, self.target_shape = shapes[direction]
         widths = [geometry.block_groups * each for each in (geometry.group_in, geometry.group_out)][direction]
         columns = stencils[-1]
+        stretches = [ceil_div(size, axis.targets) for size, axis in zip(self.target_shape[2:], stencils, strict=True)]
+        self._lanes = geometry.batch * math.prod(stretches[tile.walks :])
+        is_countable = self._lanes * ceil_div(self.target_shape[1], tile.channels) <= MAX_PIXELS
         self.scheme = Scheme(
             axes=stencils,
             source=self._side(self.source_shape, widths[0], tile.depth, columns.sources, columns.read),
@@ -62,7 +66,7 @@ class Work:
             groups=geometry.block_groups,
             blocks=tile.blocks,
             lanes=tile.lanes,
-            mixed=not (matrix or geometry.planar or which == "weight_grad"),
+            mixed=not (matrix or geometry.planar or which == "weight_grad") and is_countable,
             stages=tile.stages,
             overlap=which == "weight_grad" and device.facts(geometry.device).overlaps_launches,
             widens=device.interpreting(),
@@ -85,10 +89,7 @@ class Work:
 
     @property
     def tiles(self) -> int:
-        batch, _, *sizes = self.target_shape
-        stretches = [ceil_div(size, axis.targets) for size, axis in zip(sizes, self.scheme.axes, strict=True)]
-        lanes = batch * math.prod(stretches[self._tile.walks :])
-        return ceil_div(lanes * (self.units if self.scheme.mixed else 1), self._tile.lanes)
+        return ceil_div(self._lanes * (self.units if self.scheme.mixed else 1), self._tile.lanes)
 
     @property
     def programs(self) -> int:
