@@ -270,7 +270,23 @@ def test_a_short_call_is_pytorchs_own_unless_it_is_captured(verbosity, monkeypat
     assert not launches
 
     with monkeypatch.context() as patch:
-        patch.setattr("hotops.tuner.operator.capturing", lambda: True)
+        for module in ("tuner.operator", "ops.conv.operators"):
+            patch.setattr(f"hotops.{module}.capturing", lambda: True)
         y = H.conv2d(*tensors, groups=groups)
     y.sum().backward()
     assert launches == FORWARD + INPUT + WEIGHT
+
+
+def test_a_hand_over_builds_no_second_key_and_hides_no_kernel(monkeypatch, launches):
+    monkeypatch.setattr(rule, "repays_python", lambda geometry, *_, **__: geometry.planar)
+    x, weight, bias, groups = operands(SMALL, layout="contiguous")
+    other = LAYOUTS["channels-last"](x)
+    H.conv2d(other, weight, bias, groups=groups)
+    with monkeypatch.context() as patch:
+        patch.setattr(CONV2D, "key", pytest.fail)
+        assert_convolves(H.conv2d, (other, weight, bias, 1, 0, 1, groups))
+    assert not launches
+    H.conv2d(x, weight, bias, groups=groups)
+    with hotops.backend("triton"):
+        H.conv2d(other, weight, bias, groups=groups)
+    assert len(launches) == 2

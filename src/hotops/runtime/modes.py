@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
+ORDINARY = Tensor, torch.nn.Parameter
+
 
 def interception() -> str | None:
     """Names whatever needs to see PyTorch's own operators just now, or None."""
@@ -60,7 +62,7 @@ def gradients_in_use(ctx: Any, ask_about_leaves: bool) -> Sequence[bool]:
     for i, (node, _) in enumerate(ctx.next_functions):
         is_leaf = hasattr(node, "variable")
         if needed[i] and (ask_about_leaves or not is_leaf):
-            # For a leaf that `autograd.grad` wants, the engine raises instead of saying so. That takes 15 us.
+            # For a leaf that `autograd.grad` wants, the engine raises instead of saying so. That takes 15 to 150 us.
             with suppress(RuntimeError):
                 in_use[i] = torch._C._will_engine_execute_node(node)
     return in_use
@@ -132,7 +134,7 @@ def is_plain(value: object) -> bool:
     """Whether `value` is an ordinary tensor, whose memory holds its values."""
     return (
         isinstance(value, Tensor)
-        and type(value) in (Tensor, torch.nn.Parameter)
+        and type(value) in ORDINARY
         and value.layout is torch.strided
         and not value.is_nested
         and torch._C._has_storage(value)

@@ -12,7 +12,7 @@ from hotops.ops.cat import autograd, rule
 from hotops.ops.cat.plans import Plan
 from hotops.ops.cat.problem import problem_of
 from hotops.runtime.layouts import fingerprints, matcher
-from hotops.runtime.modes import interception, is_plain
+from hotops.runtime.modes import ORDINARY, interception, is_plain
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice, Operator
@@ -21,7 +21,6 @@ from hotops.tuner.session import current_watch
 from hotops.tuner.settings import current_backend, mode
 from hotops.tuner.signature import Signature, dtype_name, near
 
-_ORDINARY = Tensor, torch.nn.Parameter
 _LISTS = list, tuple
 
 
@@ -53,7 +52,7 @@ class _JoinOperator(Operator[Plan]):
         if is_dynamo_compiling() or type(tensors) not in _LISTS or not tensors or current_backend() != "auto":
             return super().__call__(tensors, dim, out)
         first, last = tensors[0], tensors[-1]
-        if type(first) not in _ORDINARY or type(last) not in _ORDINARY or type(dim) is not int or out is not None:
+        if type(first) not in ORDINARY or type(last) not in ORDINARY or type(dim) is not int or out is not None:
             return super().__call__(tensors, dim, out)
         try:
             head, tail, count = first.nbytes, last.nbytes, len(tensors)

@@ -1,10 +1,12 @@
 """`conv1d`, `conv2d` and `conv3d`, whose calls are made of up to three passes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from hotops.ops.conv import rule
 from hotops.ops.conv.autograd import Call, Passes, Preparation
@@ -12,21 +14,49 @@ from hotops.ops.conv.passes import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from hotops.ops.conv.problem import Settings, require_grouped
 from hotops.ops.conv.reference import reference_for
 from hotops.ops.support import each_axis, require, require_floats
-from hotops.runtime.layouts import Shape, fingerprints
-from hotops.runtime.modes import any_autocast, convolution_switches
+from hotops.runtime.layouts import Shape, fingerprints, matcher
+from hotops.runtime.modes import ORDINARY, any_autocast, capturing, convolution_switches
+from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.composite import Composite, Parts
+from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice
 from hotops.tuner.reference import Reference
-from hotops.tuner.settings import current_backend
+from hotops.tuner.settings import current_backend, verbosity
 
 
 class Conv(Composite[Call]):
     def __init__(self, stock: Candidate, rank: int) -> None:
         self.name, self._stock, self._rank = stock.__name__, stock, rank
         super().__init__()
+        self._handed_over: dict[Any, tuple[Choice, Callable[..., bool]]] = {}
 
     def stock(self, *args: Any) -> Any:
         return self._stock(*args)
+
+    def __call__(self, *args: Any) -> Any:
+        """A call that looks like one that went to PyTorch follows it at once, for a third of the cost of a key."""
+        x, weight = args[0], args[1]
+        if (
+            is_dynamo_compiling()
+            or type(x) is not Tensor
+            or type(weight) not in ORDINARY
+            or current_backend() != "auto"
+        ):
+            return super().__call__(*args)
+        try:
+            glance = x.shape, weight.shape, args[3:], torch.is_grad_enabled()
+            seen, matches = self._handed_over.get(glance, (None, bool))
+        except (RuntimeError, TypeError):  # a nested tensor, or a list
+            return super().__call__(*args)
+        if seen and seen.epoch == state.epoch and matches(x, weight) and not (seen.replay and capturing()):
+            return self._stock(*args)
+
+        choice = self.choose(args)
+        if choice.name == PYTORCH and choice.epoch == state.epoch and not (seen is choice or verbosity()):
+            if len(self._handed_over) >= MAX_CHOICES:
+                self._handed_over.clear()
+            self._handed_over[glance] = choice, matcher((x, weight))
+        return choice.run(*args)
 
     def key(self, *args: Any) -> tuple[Any, ...]:
         autocast = any_autocast() and _autocast_dtype(args[0])

@@ -14,7 +14,7 @@ TRAINING_COST, INFERENCE_COST = 100, 5
 """What a call must save the device to repay Python on the host, with a backward and without."""
 TRANSPOSING_COST = 30
 """For each pass."""
-LONG = 1000
+LONG = 2000
 """A saving beside which the host's time does not matter."""
 
 
