@@ -112,7 +112,7 @@ class Packing(NamedTuple):
         sizes = padded(block_out), padded(block_in), block_out, geometry.group_out, geometry.group_in
         return cls(channels, geometry.taps, *sizes)
 
-    def size(self, blocks_at_once: int) -> int:
-        """A multiple of 16, with room for a last program's missing blocks."""
-        blocks = ceil_div(self.channels, self.block_out * blocks_at_once) * blocks_at_once
-        return ceil_div(blocks * self.taps * self.rows * self.columns, 16) * 16
+    @property
+    def size(self) -> int:
+        """A multiple of 16, for wide loads."""
+        return ceil_div(ceil_div(self.channels, self.block_out) * self.taps * self.rows * self.columns, 16) * 16

@@ -25,9 +25,9 @@ _WHOLE = Banding(1, 1)
 
 def convolution(problem: Problem, tile: Tile, transposed: bool, weight_strides: Shape) -> Launch:
     """The forward pass or, transposed, the input's gradient. It takes a source, weights, a bias and a target."""
-    geometry, (output_step, input_step, tap_step) = problem.geometry, _steps(weight_strides)
+    geometry, (output_step, _, tap_step) = problem.geometry, _steps(weight_strides)
     is_by_tap = output_step == 1 and geometry.group_in * geometry.taps > 1
-    filters = Filters(geometry.group_out, geometry.group_in, output_step, input_step, 0 if is_by_tap else tap_step)
+    filters = Filters(geometry.group_out, geometry.group_in, output_step, 0 if is_by_tap else tap_step)
     work = Work(geometry, "input_grad" if transposed else "forward", tile)
     common = _common(work, tile, filters)
     if not tile.walks:
@@ -46,7 +46,7 @@ class Correlate:
     def __init__(self, problem: Problem, tile: Tile) -> None:
         geometry, place, has_bias = problem.geometry, problem.geometry.device, problem.has_bias
         work, packing = Work(geometry, "weight_grad", tile), Packing.of(geometry)
-        size, overlap = packing.size(tile.blocks), work.scheme.overlap
+        size, overlap = packing.size, work.scheme.overlap
 
         def launch(shares: int, banding: Banding) -> Launch:
             kernel, walking = (kernels.walk_weights, banding._asdict()) if tile.walks else (kernels.sweep_weights, {})

@@ -23,6 +23,8 @@ from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice
 from hotops.tuner.reference import Reference
 from hotops.tuner.settings import current_backend, verbosity
 
+_UNSEEN: tuple[Any, Any] = None, None
+
 
 class Conv(Composite[Call]):
     def __init__(self, stock: Candidate, rank: int) -> None:
@@ -45,7 +47,7 @@ class Conv(Composite[Call]):
             return super().__call__(*args)
         try:
             glance = x.shape, weight.shape, args[3:], torch.is_grad_enabled()
-            seen, matches = self._handed_over.get(glance, (None, bool))
+            seen, matches = self._handed_over.get(glance, _UNSEEN)
         except (RuntimeError, TypeError):  # a nested tensor, or a list
             return super().__call__(*args)
         if seen and seen.epoch == state.epoch and matches(x, weight) and not (seen.replay and capturing()):

@@ -131,13 +131,12 @@ class Side:
 
 @dataclass(frozen=True)
 class Filters:
-    """How the weights lie."""
+    """How the weights lie. A group's inputs are adjacent."""
 
     outputs: int
     """Of a group, as are the inputs."""
     inputs: int
     output_step: int
-    input_step: int
     tap_step: int
     """0 stands for the count of output channels."""
 
@@ -152,10 +151,11 @@ class Scheme:
     precision: str
     """Of the matrix products, as `tl.dot` names it. Empty for a depthwise kernel, which has none."""
     exact: bool
+    """Whether the images are float32, and so is every product."""
     groups: int
     """In a block."""
     blocks: int
-    """In a program, on the matrix units."""
+    """In a program, on the matrix units. For the weight's gradient, one is fastest."""
     lanes: int
     """In a program."""
     mixed: bool
@@ -163,7 +163,7 @@ class Scheme:
     stages: int
     overlap: bool
     widens: bool
-    """Whether matrices are multiplied in float32, as the interpreter's bfloat16 arithmetic is wrong."""
+    """Whether factors become float32: off the matrix units, and in the interpreter, whose bfloat16 is wrong."""
     filters: Filters | None = None
 
     @property

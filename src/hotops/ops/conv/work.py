@@ -29,8 +29,7 @@ class Tile(NamedTuple):
     stages: int = 1
     """Of Triton's pipeline, through shared memory. With 0, a walk reads a step ahead into registers."""
     registers: int = 0
-    """A limit for a thread, where the assembler would choose badly. One that it needs to exceed costs a few spills,
-    but without one it can give up, and keep 32."""
+    """A thread's limit. With none, the assembler spills to reach the next occupancy, or gives up and keeps 32."""
 
 
 class Banding(NamedTuple):
@@ -69,7 +68,7 @@ class Work:
             mixed=not (matrix or geometry.planar or which == "weight_grad") and is_countable,
             stages=tile.stages,
             overlap=which == "weight_grad" and device.facts(geometry.device).overlaps_launches,
-            widens=device.interpreting(),
+            widens=not matrix or device.interpreting(),
         )
 
     def _side(self, shape: Shape, width: int, most: int, advance: int, offsets: Sequence[int]) -> Side:

@@ -62,7 +62,7 @@ def entry(
         exists, column = exists & (column // F.inputs == group), column - group * F.inputs
     else:
         exists &= column < F.inputs
-    return weight + output * F.output_step + column * F.input_step, exists
+    return weight + output * F.output_step + column, exists
 
 
 @triton.jit
@@ -84,22 +84,13 @@ def convolved(totals: tl.tuple, values: tl.tuple, row: tl.tuple, S: tl.constexpr
 @triton.jit
 def no_gradients(S: tl.constexpr) -> tl.tuple:
     """A row of taps' totals, before any pixel."""
-    if S.blocks > 1:
-        total = tl.zeros((S.blocks, S.target.tile, S.source.tile), tl.float32)
-    elif S.matrix:
-        total = tl.zeros((S.target.tile, S.source.tile), tl.float32)
-    else:
-        total = no_bias_gradient(S)
+    total = tl.zeros((S.target.tile, S.source.tile), tl.float32) if S.matrix else no_bias_gradient(S)
     return (total,) * S.columns.taps
 
 
 @triton.jit
 def no_bias_gradient(S: tl.constexpr) -> tl.tensor:
-    if S.planar:
-        total = tl.zeros((S.target.tile * S.lanes,), tl.float32)
-    else:
-        total = tl.zeros((S.lanes, S.blocks * S.target.tile), tl.float32)
-    return total
+    return tl.zeros((S.target.tile * S.lanes,) if S.planar else (S.lanes, S.target.tile), tl.float32)
 
 
 @triton.jit
@@ -111,8 +102,7 @@ def correlated(totals: tl.tuple, values: tl.tuple, grads: tl.tuple, S: tl.conste
         total = tl.zeros_like(totals[tap]) if S.exact else totals[tap]
         for column in tl.static_range(S.columns.targets):
             if S.matrix:
-                grad = grads[column].permute(0, 2, 1) if S.blocks > 1 else grads[column].permute(1, 0)
-                total = tl.dot(grad, values[S.feeder(column, tap)], total, input_precision=S.precision)
+                total = tl.dot(grads[column].T, values[S.feeder(column, tap)], total, input_precision=S.precision)
             else:
                 total = tl.fma(grads[column], values[S.feeder(column, tap)], total)
         sums += (tl.fma(total, 1.0, totals[tap]) if S.exact else total,)  # Triton would fold a plain sum into the dot
@@ -137,10 +127,7 @@ def deposit(
     if S.matrix:
         n = unit % S.splits * S.target.tile + tl.arange(0, S.target.tile)[:, None]
         k = chunk * S.source.tile + tl.arange(0, S.source.tile)[None, :]
-        block, place = unit // S.splits * S.blocks, n * S.source.padded + k
-        if S.blocks > 1:
-            block, place = block + tl.arange(0, S.blocks)[:, None, None], place[None, :, :]
-        partial += block * (S.taps * S.source.padded * S.target.padded) + place
+        partial += unit // S.splits * (S.taps * S.source.padded * S.target.padded) + n * S.source.padded + k
         for tap in tl.static_range(S.columns.taps):
             tl.store(partial + (first + tap) * (S.source.padded * S.target.padded), totals[tap])
     else:

@@ -141,7 +141,7 @@ def write(
 
 @triton.jit
 def operands(loaded: tl.tuple, SIDE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    """What `read` gave, as one factor for each column."""
+    """A strip as it was loaded, as one factor for each column."""
     values = ()
     for i in tl.static_range(len(loaded)):
         if S.matrix:
@@ -159,7 +159,7 @@ def factor(value: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if S.precision == "tf32":
         rounded = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
         value = tl.where(value == value, rounded, value)
-    return value.to(tl.float32) if S.widens or not S.matrix else value
+    return value.to(tl.float32) if S.widens else value
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Kernels for any rank and any filter. They take a row of taps at a time, and leave reuse between rows to the cache.
 
-On the matrix units the columns' axis is a dummy, which makes these an implicit GEMM.
+Where a row of taps is not unrolled, the columns' axis is a dummy. On the matrix units that is an implicit GEMM.
 """
 
 import triton

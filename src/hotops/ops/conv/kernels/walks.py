@@ -1,4 +1,4 @@
-"""Two-dimensional kernels whose lanes walk down the image, with every weight or weight gradient in registers.
+"""Two-dimensional kernels whose lanes walk down the image, with every weight or weight gradient on the chip.
 
 A step reads a source row once and feeds all the target rows that it reaches. The topmost is then complete.
 """
@@ -88,6 +88,7 @@ def walk_weights(
     totals, bias_total = (products.no_gradients(S),) * ROWS.taps, products.no_bias_gradient(S)
     admit_next_kernel(S.overlap)
 
+    # What would be hoisted out of this loop is worth less than its registers.
     for turn in tl.range(share, tiles * bands, shares, num_stages=1, disable_licm=True):
         tile, band = digits(turn, (bands,))
         image, strip = digits(strips.lanes(tile, S), (tl.cdiv(target_shape[3], S.columns.targets),))
@@ -118,11 +119,8 @@ def walk_weights(
                 entering = _read_grads(out_origin, target_shape, step, strip, out_readable, KEPT, ROWS.held, S)
             if bias_partial is not None:
                 bias_total = _summed_rows(bias_total, entering, S)
-            values, rows, sums = (
-                _operands_by_row(loaded, S.source, S),
-                held + _operands_by_row(entering, S.target, S),
-                (),
-            )
+            values, sums = _operands_by_row(loaded, S.source, S), ()
+            rows = held + _operands_by_row(entering, S.target, S)
             for tap in tl.static_range(ROWS.taps):
                 total = totals[tap]
                 for slot in tl.static_range(ROWS.held):
