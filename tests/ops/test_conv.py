@@ -246,13 +246,13 @@ def chosen(shape, width, stride=1, frozen=False):
 
 
 def test_the_default_rule_on_an_h200(h200):
-    assert chosen((128, 256, 56, 56), 1) == chosen((64, 256, 56, 56), 8) == chosen((8, 240, 14, 14), 24) == "triton"
+    assert chosen((256, 256, 56, 56), 1) == chosen((64, 256, 56, 56), 8) == chosen((8, 480, 14, 14), 24) == "triton"
     assert chosen((2, 256, 14, 14), 1) == chosen((64, 256, 56, 56), 128) == chosen((32, 256, 28, 28), 4) == "torch"
     assert chosen((32, 256, 28, 28), 4, frozen=True) == "triton"
-    assert chosen((256, 512, 28, 28), 64, 2) == "triton for input_grad, torch for forward, torch for weight_grad"
+    assert chosen((512, 512, 28, 28), 64, 2) == "triton for input_grad, torch for forward, torch for weight_grad"
 
 
-@pytest.mark.parametrize(("saving", "expected"), [(5, "torch"), (50, "triton")])
+@pytest.mark.parametrize(("saving", "expected"), [(5, "torch"), (90, "triton")])
 def test_tuned_kernels_must_repay_pythons_autograd(saving, expected, h200, monkeypatch):
     times = {"triton": [10, 20], "torch": [10 + saving, 20]}
     monkeypatch.setattr(

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from hotops.ops.cat.plans import Plan
 from hotops.ops.suites import Maker, suites
 from hotops.tuner import scratch
 from hotops.tuner.signature import Signature, near
@@ -19,7 +20,9 @@ def test_every_case_comes_back_from_its_text_as_the_same_problem(suite):
         assert Signature.parse(signature.text()) == signature
         again = scratch.made_up(signature, DEVICE)
         assert Signature.of(again, DEVICE) == signature
-        assert suite.operator.problem(*again) == suite.operator.problem(*args)
+        problems = [suite.operator.problem(*each) for each in (again, args)]
+        first, second = (each.problem if isinstance(each, Plan) else each for each in problems)
+        assert first == second
 
 
 def test_the_text():

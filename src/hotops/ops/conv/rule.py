@@ -10,7 +10,7 @@ from hotops.runtime import device
 from hotops.runtime.layouts import next_power_of_two
 
 BYTES_A_MICROSECOND = 4.2e6
-TRAINING_COST, INFERENCE_COST = 100, 5
+TRAINING_COST, INFERENCE_COST = 200, 5
 """What a call must save the device to repay Python on the host, with a backward and without."""
 TRANSPOSING_COST = 30
 """For each pass."""
