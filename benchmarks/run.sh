@@ -2,10 +2,15 @@
 # Writes the raw results behind docs/benchmarks.md into a folder. Run `make demo` first, for .venv.
 set -euo pipefail
 folder=${1:-benchmarks/results}
-mkdir -p "$folder"
+mkdir -p "$folder/operators"
 export HOTOPS_RESULTS=$(mktemp -d)/results.jsonl  # as a new user has it
 
-.venv/bin/hotops bench --ops --compile --json > "$folder/operators.json"
+for table in batch_norm pooling cat-in-networks cat-configurations grouped depthwise large-kernels timm-layers; do
+  .venv/bin/hotops bench --ops "$table" --compile --json > "$folder/operators/$table.json"
+done
+for model in resnext50_32x4d convnext_tiny; do
+  .venv/bin/hotops bench "$model" --batch 256 --json > "$folder/$model-256.json"
+done
 .venv/bin/hotops bench resnet50 --batch 256 --compile --json > "$folder/resnet50-256.json"
 .venv/bin/hotops bench resnet50 --batch 32 --json > "$folder/resnet50-32.json"
 .venv/bin/python benchmarks/first_step.py > "$folder/first-step.json"
