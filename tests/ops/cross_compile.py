@@ -32,6 +32,7 @@ def resources(compiled):
         code = compiled.asm["amdgcn"]
         spilled = int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", code)[1])
         loads = {16: r"(global|buffer)_load_(lds_)?(dwordx4|b128)", 8: r"(global|buffer)_load_(dwordx2|b64)"}
+        loads[4] = r"(global|buffer)_load_(lds_)?(dword|b32)\b"
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(compiled.asm["cubin"])
@@ -40,10 +41,21 @@ def resources(compiled):
         spilled = int(re.search(r"STACK:(\d+)", usage)[1])
         code = compiled.asm["ptx"]
         loads = {16: r"ld\.global\.(v4\.b32|v2\.b64)|cp\.async\.cg", 8: r"ld\.global\.(v2\.b32|b64)"}
+        loads[8] += r"|cp\.async\.ca.*\], 0x8\b"
+        loads[4] = r"ld\.global\.b32|cp\.async\.ca"
     widest = next((size for size, pattern in loads.items() if re.search(pattern, code)), 0)
     found = {"kernel": compiled.name, "spilled": spilled, "shared": compiled.metadata.shared, "widest_load": widest}
     multiplies = bool(re.search(r"v_mfma|v_wmma|mma\.sync|wgmma", code))
     return found | {"multiplies": multiplies, "flushes": "s_icache_inv" in compiled.asm.get("amdgcn", "")}
+
+
+def intended_load(launch, itemsize):
+    """In bytes. Overlapping patches, and a convolution's strips, trade width for registers."""
+    if scheme := launch.fixed.get("S"):
+        threads = launch.options["num_warps"] * device.facts(launch.device).lanes
+        size = min(16, scheme.lanes.value * scheme.blocks.value * scheme.source.value.tile.value * itemsize // threads)
+        return size if size >= 4 else 0
+    return 8 if "patch" in launch.kernel.__name__ else 16
 
 
 def pretend(name):
@@ -71,6 +83,7 @@ def main(name):
         if compiled.hash not in built:
             is_half_matrix = "S" in launch.fixed and bool(launch.fixed["S"].matrix) and tensors[0].itemsize == 2
             about = {"case": case.name, "workload": case in suite.workloads, "half_matrix": is_half_matrix}
+            about["intended_load"] = intended_load(launch, tensors[0].itemsize if tensors else 0)
             built[compiled.hash] = about | resources(compiled)
 
     Launch.__call__ = compile_only

@@ -27,7 +27,7 @@ def test_kernels_compile_and_fit(target):
     assert [each for each in built if each["spilled"]] == []
     assert [each for each in built if each["shared"] > SHARED_MEMORY_KIB[target] * 1024] == []
     assert {each["multiplies"] for each in built if each["half_matrix"]} == {True}
-    # Planes and rows of odd sizes have no aligned runs. Patches that overlap trade width for registers.
+    # Planes and rows of odd sizes have no aligned runs.
     aligned = [each for each in built if each["workload"] and not re.search(r"contiguous|3 \+ 61|127", each["case"])]
     streaming = [each for each in aligned if not each["kernel"].startswith("combine")]
-    assert [each for each in streaming if each["widest_load"] < (8 if "patch" in each["kernel"] else 16)] == []
+    assert [each for each in streaming if each["widest_load"] < each["intended_load"]] == []
