@@ -80,7 +80,6 @@ def convolves_channels_last(
         stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
     if not (suggests_channels_last(x) or suggests_channels_last(weight)):
         return False
-    weight = weight.detach().to(x.dtype)
     backend = torch._C._select_conv_backend(
         x, weight, None, stride, padding, dilation, False, (0,) * len(stride), groups
     )

@@ -64,10 +64,13 @@ class Composite(Operator[P]):
         if savings and not insistence and not self.repays_assembly(problem, savings):
             eager, reason = dict.fromkeys(eager, PYTORCH), "so short a call costs the host less in PyTorch"
 
-        runs: dict[str, Candidate] = {}
-        for names in (eager, captured):
-            chosen = {role: tasks[role].candidates[name] for role, name in names.items()}
-            runs[_joined(names)] = self.assembled(problem, chosen) if _joined(names) != PYTORCH else self.stock
+        def whole_call(names: dict[str, str]) -> Candidate:
+            if set(names.values()) == {PYTORCH}:
+                return self.stock
+            return self.assembled(problem, {role: tasks[role].candidates[name] for role, name in names.items()})
+
+        distinct = {_joined(names): names for names in (eager, captured)}
+        runs = {joined: whole_call(names) for joined, names in distinct.items()}
         final = all(each.final for each in verdicts.values())
         whole = Verdict(_joined(eager), reason, _joined(captured) if captured != eager else None, final)
         return self._choice(whole, runs, self.name, backend, epoch)
