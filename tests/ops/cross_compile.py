@@ -70,7 +70,12 @@ def pretend(name):
     triton.runtime.driver.set_active(driver)
     device.obstacle = lambda _: None
     device.facts = lambda _: device.Facts(
-        100, target.warp_size, target.backend == "cuda", name == "sm_90", SHARED_MEMORY_KIB[name] << 10, name == "sm_90"
+        processors=100,
+        lanes=target.warp_size,
+        nvidia=target.backend == "cuda",
+        overlaps_launches=name == "sm_90",
+        shared=SHARED_MEMORY_KIB[name] << 10,
+        multiplies_from_shared=name == "sm_90",
     )
 
 
@@ -95,8 +100,7 @@ def main(name):
             outputs = tensors(suite.operator.stock(*args)).values()
             grads = [make.like(output) for output in outputs if output.requires_grad]
             candidates = suite.operator.candidates(suite.operator.problem(*args))
-            kernels = [each for each in candidates if is_kernel(each) and each != "triton-other"]  # another tile
-            for candidate in kernels[: 1 if case in workloads else None]:
+            for candidate in list(filter(is_kernel, candidates))[: 1 if case in workloads else None]:
                 reference.evaluate(candidates[candidate], args, grads)
     if flush := pacing.instruction_cache_flush(torch.device("cpu")):
         flush()

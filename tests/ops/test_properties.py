@@ -15,7 +15,7 @@ from hotops.ops.pool import operators
 from hotops.tuner.arguments import differentiable, tensors
 from hotops.tuner.operator import NoKernel
 from hotops.tuner.task import is_kernel
-from tests.ops.convolving import assert_convolves
+from tests.ops.convolving import LAYOUTS, assert_convolves
 from tests.support import DEVICE, outcome
 
 EXAMPLES = int(os.environ.get("TEST_EXAMPLES", 16 if DEVICE.type == "cuda" else 10))
@@ -192,7 +192,7 @@ def join_calls(draw, operator):
             values if dtype.is_complex else values.real > 0 if dtype is torch.bool else values.real.abs() % 127
         ).to(dtype)
         if alike == "channels-last" and len(own) > 2:
-            values = values.movedim(1, -1).contiguous().movedim(-1, 1)
+            values = LAYOUTS[alike](values)
         elif alike is None:
             values = draw(laid_out(values))
             if values.numel() and values.dim() and draw(st.integers(0, 7)) == 3:
