@@ -49,9 +49,13 @@ def resources(compiled):
     return found | {"multiplies": multiplies, "flushes": "s_icache_inv" in compiled.asm.get("amdgcn", "")}
 
 
+def convolution_scheme(launch):
+    return launch.fixed.get("S") if ".conv." in launch.kernel.fn.__module__ else None
+
+
 def intended_load(launch, itemsize):
     """In bytes. Overlapping patches, and a convolution's strips, trade width for registers."""
-    if scheme := launch.fixed.get("S"):
+    if scheme := convolution_scheme(launch):
         threads = launch.options["num_warps"] * device.facts(launch.device).lanes
         size = min(16, scheme.lanes.value * scheme.blocks.value * scheme.source.value.tile.value * itemsize // threads)
         return size if size >= 4 else 0
@@ -86,9 +90,10 @@ def main(name):
     def compile_only(launch, tensors, *scalars):
         compiled = launch.kernel.warmup(*tensors, *scalars, grid=launch.grid, **launch.fixed, **launch.options)
         if compiled.hash not in built:
-            is_half_matrix = "S" in launch.fixed and bool(launch.fixed["S"].matrix) and tensors[0].itemsize == 2
+            scheme, itemsize = convolution_scheme(launch), next((t.itemsize for t in tensors if t is not None), 0)
+            is_half_matrix = bool(scheme and scheme.matrix) and itemsize == 2
             about = {"case": case.name, "workload": case in suite.workloads, "half_matrix": is_half_matrix}
-            about["intended_load"] = intended_load(launch, tensors[0].itemsize if tensors else 0)
+            about["intended_load"] = intended_load(launch, itemsize)
             built[compiled.hash] = about | resources(compiled)
 
     Launch.__call__ = compile_only

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hotops
 import hotops.functional as H
-from hotops.ops.norm.function import BATCH_NORM
+from hotops.ops.norm.operators import BATCH_NORM
 from tests.support import DEVICE, assert_close, images, outcome
 
 

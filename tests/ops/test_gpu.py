@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import hotops.functional as H
-from hotops.ops.norm.function import BATCH_NORM
+from hotops.ops.norm.operators import BATCH_NORM
 from hotops.ops.pool import operators
 from hotops.ops.suites import Maker
 from hotops.tuner import reference

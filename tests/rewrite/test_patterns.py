@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hotops.ops.norm.function import BATCH_NORM
+from hotops.ops.norm.operators import BATCH_NORM
 from hotops.ops.norm.problem import Call
 from tests.support import assert_close, assert_same_step, images, twins
 

@@ -10,7 +10,7 @@ import torch
 import hotops
 import hotops.functional as H
 from hotops.ops.conv import passes
-from hotops.ops.norm.function import BATCH_NORM
+from hotops.ops.norm.operators import BATCH_NORM
 from hotops.ops.pool.operators import MAX_POOL2D
 from hotops.ops.suites import Maker, suites
 from hotops.runtime import machine

@@ -1,12 +1,11 @@
 """The checks that every operator makes before it offers a kernel. Each raises `NoKernel`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hotops.runtime import device, layouts
+from hotops.runtime import device
 from hotops.runtime.modes import is_plain
 from hotops.tuner.operator import NoKernel, NoWork
 
@@ -14,8 +13,6 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 MAX_PIXELS = 2**31 - 2**24
 """Kernels count pixels in 32 bits, with room to step past the end. Element offsets are 64-bit."""
-MAX_CHANNELS = 2**20
-"""Offsets within one tile are 32-bit."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -49,27 +46,3 @@ def require_floats(input: Tensor) -> None:
     if input.numel() == 0:
         raise NoWork("the input is empty")
     require(input.dtype in FLOATS, f"there is no kernel for {input.dtype}")
-
-
-def require_input(input: Tensor, ranks: tuple[int, ...]) -> None:
-    """For kernels that take a channels-last tensor as a matrix."""
-    require_floats(input)
-    require_kernels(input.device)
-    require(input.dim() in ranks, f"there is no kernel for {input.dim()}-dimensional input")
-    require(input.numel() // input.shape[1] <= MAX_PIXELS, "the input has 2^31 pixels or more")
-    require(input.shape[1] <= MAX_CHANNELS, "the input has more than 2^20 channels")
-
-
-def output_strides(input: Tensor, shape: layouts.Shape, stock: Callable[[], Tensor]) -> layouts.Shape:
-    """The strides that PyTorch would give an output of `shape`, which must be channels-last.
-
-    For inputs with gaps or axes of size 1, PyTorch's rule varies by operator, device and vendor
-    library, so `stock` is run to see. It must have no side effect.
-    """
-    if layouts.is_plainly_channels_last(input):
-        return layouts.channels_last_strides(shape)
-    require(layouts.may_be_channels_last(input), "the input is not channels-last")
-    with torch.no_grad():
-        output = stock()
-    require(layouts.is_channels_last(output), "the input is not channels-last")
-    return output.stride()

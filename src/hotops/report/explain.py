@@ -6,11 +6,14 @@ from typing import Any
 
 from torch import fx, nn
 
+from hotops.ops.norm.operators import APART, CHAIN
 from hotops.report.rehearsal import rehearse
 from hotops.report.report import Report
 from hotops.report.table import table
+from hotops.rewrite import layout
 from hotops.rewrite.backend import rewrite
 from hotops.rewrite.model import capture_obstacle, require_module
+from hotops.rewrite.patterns.chains import ABSORBED
 from hotops.runtime import dynamo
 from hotops.tuner.arguments import tensors
 from hotops.tuner.operator import Operator
@@ -78,6 +81,8 @@ class _Observer:
 
     def __init__(self, model: nn.Module) -> None:
         self.calls: list[_Call] = []
+        self._turns = False
+        self._absorbed: set[str] = set()
         self._modules = dict(model.named_modules())
         self._names = {str(id(module)): name for name, module in self._modules.items()}
 
@@ -86,13 +91,19 @@ class _Observer:
 
     def _instrument(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
+            self._turns |= node.target is layout.turned
+            self._absorbed.update(self._layer(absorbed) for absorbed in node.meta.get(ABSORBED, ()))
             if isinstance(node.target, Operator):
-                known = [self._names[each] for each in dynamo.module_ids(node) if each in self._names]
-                node.target = self._observed(node.target, known[-1] if known else "")
+                node.target = self._observed(node.target, self._layer(node))
+
+    def _layer(self, node: fx.Node) -> str:
+        return next((self._names[each] for each in reversed(dynamo.module_ids(node)) if each in self._names), "")
 
     def _observed(self, operator: Operator[Any], layer: str) -> Callable[..., Any]:
         def observed(*args: Any) -> Any:
             choice = operator.choose(args)
+            if choice.name == APART:
+                return CHAIN.apart(*args, through=lambda part: self._observed(part, layer))
             input = _described(args[0])
             self.calls.append(_Call(layer or "(model)", operator.describe(*args), input, choice.name, choice.reason))
             return choice.run(*args)
@@ -101,13 +112,13 @@ class _Observer:
 
     def notes(self) -> list[str]:
         notes = []
-        seen = {call.layer for call in self.calls}
+        seen = {call.layer for call in self.calls} | self._absorbed
         missed = [name for name, module in self._modules.items() if name and name not in seen and _has_kernel(module)]
         if missed:
             notes.append(
-                "In no captured graph, because they were not called or Dynamo could not trace them "
-                f"(as with momentum=None): {', '.join(missed)}."
+                "In no captured graph, because they were not called or Dynamo could not trace them: "
+                f"{', '.join(missed)}."
             )
-        if any("not channels-last" in call.reason for call in self.calls):
-            notes.append("Batch norm's kernels need channels-last: call model.to(memory_format=torch.channels_last).")
+        if self._turns:
+            notes.append("The model is contiguous, and runs channels-last inside its graph.")
         return notes

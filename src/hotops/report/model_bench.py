@@ -160,14 +160,18 @@ def bench_model(name: str, model: nn.Module, images: Tensor, with_compile: bool)
     )
 
 
-def _errors(model: nn.Module, trainers: dict[str, _Trainer]) -> dict[str, dict[str, float]]:
-    """Compares each trainer with `model` in the next wider dtype. Uses `model` up."""
-    # A deep network fresh from its initialiser is chaotic: rounding alone gives errors near 1, which
-    # would hide any fault. Biases that keep most ReLUs open tame it.
+def tame(model: nn.Module) -> nn.Module:
+    """A deep network fresh from its initialiser is chaotic: rounding alone gives errors near 1, which would hide any
+    fault. Biases that keep most ReLUs open tame it."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) and module.bias is not None:
             nn.init.constant_(module.bias, 2.0)
-    state = copy.deepcopy(model.state_dict())
+    return model
+
+
+def _errors(model: nn.Module, trainers: dict[str, _Trainer]) -> dict[str, dict[str, float]]:
+    """Compares each trainer with `model` in the next wider dtype. Uses `model` up."""
+    state = copy.deepcopy(tame(model).state_dict())
     images = trainers["PyTorch"].images
     wider = torch.float32 if images.is_cuda else torch.float64
     exact = _Trainer(model.to(wider), images.to(wider), autocast=False).results_from(state)

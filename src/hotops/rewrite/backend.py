@@ -5,11 +5,15 @@ from typing import Any
 
 from torch import fx
 
-from hotops.rewrite import checkpoints
-from hotops.rewrite.patterns import batch_norm, cat, conv, pool
+from hotops.rewrite import checkpoints, effects, layout
+from hotops.rewrite.patterns import batch_norm, cat, chains, conv, forks, frozen, pool
 
-PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (batch_norm.apply, pool.apply, cat.apply, conv.apply)
-_TARGETS = {*batch_norm.TARGETS, *pool.TARGETS, *cat.TARGETS}
+PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
+    effects.follow_writes, frozen.apply, batch_norm.apply, chains.apply, layout.apply, forks.apply,
+    pool.apply, cat.apply, conv.apply,
+)  # fmt: skip
+"""In this order: the last three put operators in PyTorch's place that the others would not know."""
+_TARGETS = {*frozen.TARGETS, *batch_norm.TARGETS, *pool.TARGETS, *cat.TARGETS}
 
 
 def may_rewrite(function: object, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:

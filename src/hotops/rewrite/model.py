@@ -2,11 +2,13 @@
 
 An accelerated model is an instance of a subclass of its own, with the same name, whose `forward` runs
 the captured graphs. Nothing is stored on the instance, so its state, its replicas and direct calls to
-`forward` all behave.
+`forward` all behave. Its children keep their classes, unless it drives them as a LightningModule does.
 """
 
 import functools
+import inspect
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,7 @@ from torch import nn
 
 from hotops.rewrite.backend import backend
 from hotops.rewrite.capture import Capture
+from hotops.runtime.dynamo import with_fresh_code
 from hotops.runtime.modes import has_global_module_hooks, interception
 from hotops.tuner.settings import check_settings
 
@@ -27,6 +30,9 @@ def accelerate(model: M) -> M:
 
     Its class name, parameters and `state_dict` stay as they are. The first call captures the graph
     and compiles the kernels. Copies and pickles of the model are accelerated too.
+
+    That covers `forward` and methods such as `forward_features`. A module with a `training_step`, or with no `forward`,
+    has its children accelerated.
     """
     require_module(model)
     check_settings()
@@ -37,6 +43,9 @@ def accelerate(model: M) -> M:
             model.__class__ = _accelerated_class(type(model))
         except Exception as error:  # from the class's own `__init_subclass__` or metaclass
             _warn_unaccelerated(model, f"its class cannot be subclassed ({error!r})")
+    for child in _driven(model):
+        if not capture_obstacle(child):
+            accelerate(child)
     return model
 
 
@@ -46,13 +55,15 @@ accelerate.__module__ = "hotops"  # pickles name this function, and only the pub
 def restore(model: M) -> M:
     """Undoes `accelerate`, in place, and returns the model. Other models are left as they are."""
     require_module(model)
+    for child in _driven(model):
+        restore(child)
     for cls in type(model).__mro__:
         if _ORIGINAL not in vars(cls):
             continue
         if cls is type(model):
             model.__class__ = getattr(cls, _ORIGINAL)
         else:  # FSDP or a parametrization has subclassed it since
-            for name in (_ORIGINAL, "forward", "__reduce_ex__", "__prepare_scriptable__"):
+            for name in (_ORIGINAL, *_entries(getattr(cls, _ORIGINAL)), "__reduce_ex__", "__prepare_scriptable__"):
                 delattr(cls, name)
     return model
 
@@ -78,19 +89,43 @@ def _warn_unaccelerated(model: nn.Module, reason: str) -> None:
     warnings.warn(f"hotops: {type(model).__name__} runs unaccelerated: {reason}", RuntimeWarning, stacklevel=3)
 
 
-def _accelerated_class(original: Any) -> Any:
-    original_forward = original.forward
-    capture = Capture(original_forward, backend)
+def _driven(model: nn.Module) -> Iterator[nn.Module]:
+    """The networks that a model calls from outside its own `forward`."""
+    if hasattr(model, "training_step") or not _has_forward(model):
+        for child in vars(model).get("_modules", {}).values():  # an unpickled model has none yet
+            if child is not None and not _has_forward(child):
+                yield from _driven(child)
+            elif child is not None and any(True for _ in child.children()):
+                yield child
 
-    @functools.wraps(original_forward)
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if interception() or capture.failure or has_global_module_hooks():
-            return original_forward(self, *args, **kwargs)
+
+def _has_forward(module: nn.Module) -> bool:
+    return inspect.unwrap(inspect.getattr_static(type(module), "forward")) is not nn.Module.forward
+
+
+def _entries(cls: type) -> list[str]:
+    """The methods that are captured."""
+    others = (name for name in dir(cls) if name.startswith("forward_"))
+    return ["forward", *(name for name in others if inspect.isfunction(inspect.getattr_static(cls, name)))]
+
+
+def _captured(method: Callable[..., Any], failures: list[str]) -> Callable[..., Any]:
+    """A model's methods share their `failures`, so that it warns once."""
+    capture = Capture(method, backend)
+
+    def captured(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if interception() or failures or has_global_module_hooks():
+            return method(self, *args, **kwargs)
         output = capture(self, *args, **kwargs)
-        if capture.failure:
+        if capture.failure and not failures:
+            failures.append(capture.failure)
             _warn_unaccelerated(self, f"its graph could not be captured ({capture.failure})")
         return output
 
+    return functools.wraps(method)(with_fresh_code(captured))  # a compiler around the model starts here
+
+
+def _accelerated_class(original: Any) -> Any:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Protocol 1 passes the class as a plain argument, so the original can take its place.
         build, args, *state = original.__reduce_ex__(self, 1)
@@ -99,12 +134,13 @@ def _accelerated_class(original: Any) -> Any:
 
     def prepare_scriptable(self: nn.Module) -> nn.Module:
         plain = object.__new__(original)
-        vars(plain).update(vars(self))
+        vars(plain).update(vars(self), _modules=dict(self._modules))  # scripting replaces the children too
         return plain.__prepare_scriptable__() if hasattr(original, "__prepare_scriptable__") else plain
 
+    failures: list[str] = []
     members = {
         _ORIGINAL: original,
-        "forward": forward,
+        **{name: _captured(getattr(original, name), failures) for name in _entries(original)},
         "__reduce_ex__": reduce,
         "__prepare_scriptable__": prepare_scriptable,
         **{name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")},

@@ -27,6 +27,9 @@ CONFIG = {
 # They print tracebacks about fake tensors, and advice for users of torch.compile.
 NOISY_LOGGERS = ("torch._subclasses.fake_tensor", "torch._dynamo.variables.tensor")
 
+CUMULATIVE = -(2.0**100)
+"""The momentum that a graph has for a batch norm whose own is None. Reading its counter would break the graph."""
+
 _serial = itertools.count()
 _tracing = ContextVar("hotops.tracing", default=False)
 _interrupt: ContextVar[Callable[[], None] | None] = ContextVar("hotops.interrupt", default=None)
@@ -49,9 +52,10 @@ def traced(function: Callable[..., Any], backend: Backend, attempts: Attempts) -
     """`function`, run through `backend`. Code that fails to trace runs as written, and is noted in `attempts`."""
     import torch._dynamo
 
-    # Dynamo keeps its graphs and counts its limit on a code object, and its size hints by the code's name.
-    code = _entry.__code__.replace(co_name=f"entry_{next(_serial)}")
-    entry = FunctionType(code, {"__name__": __name__, "__builtins__": vars(builtins)})
+    entry = FunctionType(_entry.__code__, {"__name__": __name__, "__builtins__": vars(builtins)})
+    entry = with_fresh_code(entry)
+    if isinstance(function, FunctionType):  # after a graph break, its own frame is compiled
+        function = with_fresh_code(function)
 
     validates = torch.distributions.Distribution._validate_args
     context: Any = torch._dynamo.optimize(backend)  # turns that validation off, the first time
@@ -60,6 +64,15 @@ def traced(function: Callable[..., Any], backend: Backend, attempts: Attempts) -
         context.callback = _Callback(context.callback, attempts)
     compiled = context(entry)
     return lambda *args, **kwargs: compiled(function, args, kwargs)
+
+
+def with_fresh_code(function: Any) -> Any:
+    """A twin. Dynamo keeps its graphs and counts its limit on a code object, and its size hints by the code's name."""
+    code = function.__code__.replace(co_name=f"{function.__code__.co_name}_{next(_serial)}")
+    twin = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    vars(twin).update(vars(function))
+    return twin
 
 
 def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -106,6 +119,7 @@ def _tracing_state() -> Iterator[None]:
         # torch 2.11 divides pooled sizes with a test of the remainder, which makes a graph for each parity.
         undo.enter_context(patch.object(torch._meta_registrations, "div_rtn", operator.floordiv, create=True))
         undo.enter_context(patch.object(AutogradFunctionVariable, "call_apply", _leave_to_autograd))
+        undo.enter_context(patch.object(Translator, "call_function", _marking_cumulative(Translator.call_function)))
         if interrupt := _interrupt.get():
             step = Translator.step
 
@@ -134,6 +148,19 @@ def _leave_to_autograd(*_: object, **__: object) -> None:
     unimplemented(gb_type="autograd.Function", context="", explanation="hotops runs it as written", hints=[])
 
 
+def _marking_cumulative(call: Callable[..., None]) -> Callable[..., None]:
+    from torch._dynamo.variables import ConstantVariable
+
+    def call_or_mark(translator: Any, function: Any, *arguments: Any) -> None:
+        is_in_norm = translator.f_code is torch.nn.BatchNorm2d.forward.__code__
+        if is_in_norm and vars(function.realize()).get("fn") is float:
+            translator.push(ConstantVariable.create(1 / CUMULATIVE))
+        else:
+            call(translator, function, *arguments)
+
+    return call_or_mark
+
+
 def seconds_to_load() -> float:
     """About how long the first capture spends importing, which nothing can interrupt."""
     return 0.0 if "torch._dynamo" in sys.modules else 2.0
@@ -160,9 +187,23 @@ def example(node: object) -> torch.Tensor | None:
     return value if isinstance(value, torch.Tensor) else None
 
 
-def example_geometry(tensor: torch.Tensor) -> list[int]:
+def example_geometry(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A fake tensor's sizes and strides in the call being traced. Reading them adds no guard."""
-    return [n if isinstance(n, int) else n.node.hint for n in (*tensor.shape, *tensor.stride())]
+
+    def hints(values: Any) -> tuple[int, ...]:
+        return tuple(n if isinstance(n, int) else n.node.hint or 0 for n in values)
+
+    return hints(tensor.shape), hints(tensor.stride() if tensor.layout is torch.strided else ())
+
+
+def is_size(node: fx.Node) -> bool:
+    """Whether a node's value is a size, or arithmetic on sizes."""
+    return isinstance(node.meta.get("example_value"), int | torch.Size | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def inherit(node: fx.Node, value_of: fx.Node) -> None:
+    """Gives a node the example of another, whose value it now computes."""
+    node.meta["example_value"] = value_of.meta.get("example_value")
 
 
 def module_ids(node: fx.Node) -> list[str]:

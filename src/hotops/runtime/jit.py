@@ -61,6 +61,12 @@ def quotient(a: tl.tensor, b: int) -> tl.tensor:
 
 
 @triton.jit
+def within(i: tl.tensor, size: int) -> tl.tensor:
+    """`0 <= i < size`, in one comparison."""
+    return tl.cast(i, tl.uint32) < tl.cast(size, tl.uint32)
+
+
+@triton.jit
 def admit_next_kernel(OVERLAP: tl.constexpr) -> None:
     """Lets a following `overlap=True` launch start early. It still waits before it reads."""
     if OVERLAP:

@@ -36,12 +36,6 @@ def is_plainly_channels_last(tensor: Tensor) -> bool:
     return not ambiguous and tensor.stride() == channels_last_strides(tensor.shape)
 
 
-def may_be_channels_last(tensor: Tensor) -> bool:
-    """Whether the channel axis is innermost, gaps and axes of size 1 aside."""
-    strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-    return tensor.shape[1] == 1 or tensor.stride(1) == min(strides)
-
-
 def suggests_channels_last(tensor: Tensor) -> bool:
     """PyTorch's test for an operator's output to be channels-last: strides that grow from C through W and H to N."""
     if tensor.dim() not in (4, 5) or tensor.stride(1) == 0 or 0 in tensor.shape:
@@ -84,6 +78,12 @@ def convolves_channels_last(
         x, weight, None, stride, padding, dilation, False, (0,) * len(stride), groups
     )
     return torch._C._conv_determine_backend_memory_format(x, weight, backend) != torch.contiguous_format
+
+
+def has_channels_last_convolution(rank: int, dtype: torch.dtype, device: torch.device) -> bool:
+    shape, ones = (8, 8, *[2] * (rank - 2)), (1,) * (rank - 2)
+    x = torch.empty_strided(shape, channels_last_strides(shape), dtype=dtype, device=device)
+    return convolves_channels_last(x, x, ones, ones, ones, 1)
 
 
 def exactly_strided(tensor: Tensor, strides: Shape) -> Tensor:

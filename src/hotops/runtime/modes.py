@@ -103,7 +103,7 @@ def scratch_buffers(module: torch.nn.Module) -> Iterator[None]:
         (each._buffers, name, tensor)
         for each in module.modules()
         for name, tensor in each._buffers.items()
-        if tensor is not None
+        if tensor is not None and not torch.nn.parameter.is_lazy(tensor)
     ]
     try:
         for buffers, name, tensor in originals:

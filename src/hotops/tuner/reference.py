@@ -55,6 +55,8 @@ class Reference:
     chunk: int = CHUNK
     axis: int | None = 1
     """One along which the operator treats elements independently, so that float64 can take a few at a time."""
+    unsure: Candidate | None = None
+    """Given float64 arguments, it marks the outputs at which rounding may choose between two right gradients."""
 
     def fault(
         self,
@@ -134,10 +136,11 @@ class Reference:
         grads = [grad.clone() for grad in grads]
         for part in self._parts(args, deadline) if grads else ():
             exact = tensors(self._forward(self.exact, map_tensors(lambda t: widened(part(t)), args)))  # noqa: B023
+            doubted = self.unsure and self.unsure(*map_tensors(lambda t: widened(part(t)), args))  # noqa: B023
             for grad, (i, our_output) in zip(grads, differentiable(ours).items(), strict=True):
                 zeros = exact[i] == 0
                 unsure = (zeros != (part(our_output) == 0)) | (zeros != (part(tensors(theirs)[i]) == 0))
-                part(grad).masked_fill_(unsure, 0)
+                part(grad).masked_fill_(unsure if doubted is None else unsure | doubted, 0)
         return grads
 
     def _parts(self, args: Arguments, deadline: Deadline) -> Iterator[Callable[[Tensor], Tensor]]:

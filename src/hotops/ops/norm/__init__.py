@@ -1,1 +1,1 @@
-"""Batch norm, with its activation and residual."""
+"""Batch norm, with what surrounds it: a `cat` before, and a residual, an activation and pooling after."""

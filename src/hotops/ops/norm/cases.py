@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.norm.function import BATCH_NORM
+from hotops.ops.norm.call import ACTIVATIONS, Pooling
+from hotops.ops.norm.operators import BATCH_NORM, CHAIN
 from hotops.ops.suites import Case, Maker, Suite
 from hotops.ops.support import FLOATS
-from hotops.tuner.arguments import Arguments
+from hotops.tuner.arguments import Arguments, tensors
 
 FP32, BF16 = (torch.float32,), (torch.bfloat16,)
 
@@ -20,7 +21,10 @@ def _arguments(
     shape: Sequence[int],
     *,
     training: bool = True,
-    relu: bool = True,
+    activation: str = "relu",
+    planar: bool = False,
+    frozen: str = "",
+    momentum: float | None = 0.1,
     residual: bool = False,
     fork: bool = False,
     present: Sequence[str] = ("statistics", "weight", "bias"),
@@ -28,23 +32,53 @@ def _arguments(
     narrow_parameters: bool = False,
     alter: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Arguments:
-    x = alter(make.images(*shape)).detach().requires_grad_("input" in grads)
+    x = alter(make.images(*shape, planar=planar)).detach().requires_grad_("input" in grads)
 
     def vector(role: str) -> Tensor | None:
         values = make.normal(x.shape[1], dtype=make.dtype if narrow_parameters else torch.float32)
         return values.requires_grad_(role in grads) if role in present else None
 
-    shortcut = make.images(*x.shape).requires_grad_("residual" in grads) if residual else None
+    shortcut = make.images(*x.shape, planar=planar) if residual else None
+    if shortcut is not None:
+        shortcut = (shortcut.float() if frozen else shortcut).requires_grad_("residual" in grads)
     mean, spread = vector("statistics"), vector("statistics")
     variance = None if spread is None else spread.square() + 0.5
     batches = torch.tensor(3, device=make.device) if training and "batches" in present else None
-    return x, mean, variance, vector("weight"), vector("bias"), training, 0.1, 1e-5, relu, shortcut, batches, fork
+    weight, bias = vector("weight"), vector("bias")
+    if weight is not None and activation in ("relu6", "hardswish"):  # so that every kink is passed
+        weight.detach().mul_(4)
+    return x, mean, variance, weight, bias, training, momentum, 1e-5, activation, shortcut, batches, fork, 0.2, frozen
+
+
+def _chain_arguments(
+    make: Maker, shape: Sequence[int], widths: Sequence[int], pooling: Pooling | None, **options: Any
+) -> Arguments:
+    x, *rest = _arguments(make, (shape[0], sum(widths), *shape[1:]), **options)
+    pieces = [
+        make.images(*part.shape, planar=options.get("planar", False)).copy_(part).requires_grad_(x.requires_grad)
+        for part in x.detach().split(list(widths), 1)
+    ]
+    return pieces, pooling and tuple(pooling), *rest
 
 
 def _case(
     name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS, cross_compile: bool = False, **options: Any
 ) -> Case:
     return Case(name, partial(_arguments, shape=shape, **options), dtypes, cross_compile)
+
+
+def _chain(
+    name: str, shape: Sequence[int], widths: Sequence[int], pooling: Pooling | None = None,
+    dtypes: Sequence[torch.dtype] = FP32, cross_compile: bool = False, **options: Any,
+) -> Case:  # fmt: skip
+    """`shape` leaves out the channels."""
+    return Case(
+        name, partial(_chain_arguments, shape=shape, widths=widths, pooling=pooling, **options), dtypes, cross_compile
+    )
+
+
+def _pooling(fold: str, taps: int, stride: int, padding: int = 0, ceil_mode: bool = False) -> Pooling:
+    return Pooling(fold, (taps, taps), (stride, stride), (padding, padding), ceil_mode)
 
 
 def _outlier_first(x: Tensor) -> Tensor:
@@ -62,22 +96,28 @@ def _odd_offset(x: Tensor) -> Tensor:
 
 
 def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
-    return 3 * output.nbytes, 5 * output.nbytes
+    """The input is read twice each way and its gradient written. The output is written, and its gradient read twice."""
+    size = sum(each.nbytes for each in tensors(args[0]).values())
+    return 2 * size + output.nbytes, 3 * size + 2 * output.nbytes
 
 
 _COUNTED = "statistics", "weight", "bias", "batches"
 _SMALL = 3, 16, 5, 7
+_FROZEN: dict[str, Any] = {"training": False, "grads": ("input", "residual")}
+_FORMS: dict[str, Any] = {"": {}, ", residual": {"residual": True, "fork": True}, ", frozen": _FROZEN}
+_STEM, _HALVED = _pooling("max", 3, 2, 1), _pooling("avg", 2, 2)
+_TABLE = (256, 256, 56, 56), (256, 512, 28, 28), (256, 256, 14, 14), (256, 2048, 7, 7)
 
 SUITES = [
     Suite(
         BATCH_NORM,
         cases=[
-            _case("plain", (3, 24, 9, 11), relu=False),
+            _case("plain", (3, 24, 9, 11), activation=""),
             _case("relu", (3, 24, 9, 11)),
             _case("residual, two users", (2, 72, 7, 9), cross_compile=True, residual=True, fork=True, present=_COUNTED),
-            _case("residual, no relu", _SMALL, relu=False, residual=True),
+            _case("residual, no relu", _SMALL, activation="", residual=True),
             _case("two users", _SMALL, FP32, fork=True),
-            _case("two users, residual, no relu", _SMALL, FP32, relu=False, residual=True, fork=True),
+            _case("two users, residual, no relu", _SMALL, FP32, activation="", residual=True, fork=True),
             _case("eval", (3, 24, 9, 11), training=False),
             _case("eval, residual", (2, 20, 7, 9), BF16, cross_compile=True, training=False, residual=True),
             _case("inference", _SMALL, training=False, residual=True, grads=()),
@@ -99,17 +139,101 @@ SUITES = [
             _case("matrix", (37, 12), FP32),
             _case("volume", (2, 8, 3, 4, 5), FP32, residual=True),
             _case("many rows", (3, 64, 23, 19), FP32, residual=True),
-            _case("mean far above the spread", (4, 8, 17, 19), FP32, relu=False, alter=lambda x: x + 1e4),
-            _case("outlying first element", (4, 8, 17, 19), relu=False, alter=_outlier_first),
-            _case("constant channels", _SMALL, relu=False, alter=lambda x: x.fill_(4)),
+            _case("mean far above the spread", (4, 8, 17, 19), FP32, activation="", alter=lambda x: x + 1e4),
+            _case("outlying first element", (4, 8, 17, 19), activation="", alter=_outlier_first),
+            _case("constant channels", _SMALL, activation="", alter=lambda x: x.fill_(4)),
             _case("NaN", _SMALL, FP32, alter=_one_nan),
             _case("odd storage offset", _SMALL, alter=_odd_offset),
             _case("gaps", _SMALL, FP32, alter=lambda x: x[:, 2:14, 1:]),
+            _case("cumulative average", _SMALL, FP32, momentum=None, present=_COUNTED),
+            *(
+                _case(f"{name}{form}", _SMALL, FP32 if form else FLOATS, activation=name, **options)
+                for name in list(ACTIVATIONS)[1:]
+                for form, options in _FORMS.items()
+            ),
+            _case("gelu, residual", (2, 16, 4, 4), BF16, cross_compile=True, activation="gelu", residual=True),
+            _case("silu, eval", _SMALL, FP32, activation="silu", training=False),
+            _case("FrozenBatchNorm2d", _SMALL, cross_compile=True, frozen="promoted", residual=True, **_FROZEN),
+            _case("FrozenBatchNorm2d, narrowed", _SMALL, BF16, frozen="narrowed", **_FROZEN),
+            _case(
+                "contiguous", (3, 5, 8, 6), cross_compile=True, planar=True, residual=True, fork=True, present=_COUNTED
+            ),
+            _case("contiguous, odd planes", (33, 8, 3, 3), cross_compile=True, planar=True, residual=True),
+            _case("contiguous, odd rows", (66, 4, 5, 1), FP32, planar=True, activation="silu"),
+            _case("contiguous, 70 channels", (2, 70, 3, 4), FP32, planar=True, residual=True),
+            _case("contiguous, eval", (32, 8, 1, 3), FP32, planar=True, training=False),
+            _case("contiguous, frozen", (32, 8, 1, 3), FP32, planar=True, **_FROZEN),
+            _case("contiguous volume", (1, 2, 6, 7, 8), planar=True, activation="leaky_relu"),
+            _case("contiguous, one pixel", (6, 16, 1, 1), FP32, planar=True, residual=True),
+            _case("contiguous, far mean", (40, 48, 3, 7), FP32, planar=True, activation="", alter=lambda x: x + 1e4),
+            _case("contiguous, odd storage offset", (3, 4, 4, 4), planar=True, alter=_odd_offset),
+            _case("contiguous, gaps", _SMALL, FP32, planar=True, alter=lambda x: x[:, 2:14, 1:]),
+            _case("sequences", (5, 6, 26), planar=True),
+            _case("transposed sequences", (5, 6, 26), residual=True),
+            _case("3 channels, many pixels", (4, 3, 24, 32), residual=True, present=_COUNTED),
         ],
         workloads=[
-            _case("batch_norm+relu", shape, BF16)
-            for shape in [(256, 256, 56, 56), (256, 512, 28, 28), (256, 256, 14, 14), (256, 2048, 7, 7)]
+            *(_case("batch_norm+relu channels-last", shape, BF16) for shape in _TABLE),
+            *(_case("batch_norm+relu contiguous", shape, BF16, planar=True) for shape in _TABLE),
+            _case("batch_norm+silu channels-last", (128, 144, 56, 56), BF16, activation="silu"),
         ],
         traffic=_traffic,
-    )
+    ),
+    Suite(
+        BATCH_NORM,
+        cases=[],
+        workloads=[
+            _case("batch_norm+relu channels-last", (2, 3, 256, 256, 256), BF16),
+            _case("batch_norm+relu contiguous", (2, 3, 256, 256, 256), BF16, planar=True),
+            _case("batch_norm+relu contiguous", (1, 4, 255, 255, 255), BF16, planar=True),
+            _case("batch_norm+relu contiguous", (128, 288, 35, 35), BF16, planar=True),
+            _case("batch_norm+relu contiguous", (64, 256, 4000), BF16, planar=True),
+            _case("batch_norm+relu channels-last", (256, 58, 28, 28), BF16),
+            _case("batch_norm+relu6 channels-last", (256, 96, 56, 56), BF16, activation="relu6"),
+            _case("batch_norm+hardswish channels-last", (256, 240, 28, 28), BF16, activation="hardswish"),
+            _case("batch_norm+gelu channels-last", (128, 256, 56, 56), BF16, activation="gelu"),
+        ],
+        traffic=_traffic,
+        table="norm-forms",
+    ),
+    Suite(
+        CHAIN,
+        cases=[
+            _chain("dense layer", (2, 5, 7), (16, 8, 8), dtypes=FLOATS, cross_compile=True, present=_COUNTED),
+            _chain("odd widths", (3, 4, 5), (3, 70, 2, 9, 4), activation="silu"),
+            _chain("contiguous", (3, 4, 6), (3, 1, 4), dtypes=FLOATS[::2], cross_compile=True, planar=True),
+            _chain("matrices", (37,), (4, 8)),
+            _chain("volumes, eval", (2, 3, 2, 3), (8, 8), training=False),
+            _chain("frozen", (2, 5, 7), (8, 8), activation="gelu", **_FROZEN),
+            _chain("inference", (2, 5, 7), (8, 8), _STEM, training=False, grads=()),
+            _chain("only the parameters' gradients", (2, 5, 7), (8, 8), grads=("weight", "bias")),
+            _chain("stem", (2, 9, 12), (24,), _STEM, FLOATS, cross_compile=True, present=_COUNTED),
+            _chain("stem, NaN", (2, 4, 4), (8,), _STEM, training=False, alter=_one_nan, grads=()),
+            _chain("FrozenBatchNorm2d stem", (2, 6, 5), (8,), _STEM, BF16, frozen="promoted", **_FROZEN),
+            _chain("transition", (2, 7, 6), (16, 8), _HALVED, FLOATS, cross_compile=True),
+            _chain("last window cut short", (2, 8, 6), (5,), _pooling("max", 3, 2, ceil_mode=True), activation="silu"),
+            _chain("gaps between windows", (2, 7, 8), (8,), _pooling("max", 2, 3, 1), activation=""),
+            _chain("overlapping pairs", (2, 4, 5), (8,), _pooling("max", 2, 1), activation="leaky_relu"),
+            _chain(
+                "oblong windows", (2, 7, 9), (8,), Pooling("max", (1, 3), (2, 2), (0, 1), False), activation="relu6"
+            ),
+            _chain(
+                "oblong means", (2, 7, 9), (8,), Pooling("avg", (3, 2), (3, 2), (0, 0), False), activation="hardswish"
+            ),
+        ],
+        workloads=[
+            _chain("batch_norm+relu+max_pool2d (256, 64, 112, 112)", (256, 112, 112), (64,), _STEM, BF16),
+            _chain("cat+batch_norm+relu (256, 128 + 6 x 32, 28, 28)", (256, 28, 28), (128, *[32] * 6), None, BF16),
+            _chain("cat+batch_norm+relu (256, 256 + 20 x 32, 14, 14)", (256, 14, 14), (256, *[32] * 20), None, BF16),
+            _chain(
+                "cat+batch_norm+relu+avg_pool2d (256, 64 + 6 x 32, 56, 56)",
+                (256, 56, 56),
+                (64, *[32] * 6),
+                _HALVED,
+                BF16,
+            ),
+        ],
+        traffic=_traffic,
+        table="norm-forms",
+    ),
 ]

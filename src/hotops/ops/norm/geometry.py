@@ -1,24 +1,31 @@
-"""How a batch norm problem is cut into tiles, and the tiles shared among programs."""
+"""How a batch norm's matrix is cut into tiles, and the tiles shared among programs."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from hotops.ops.norm.call import RELUS
+from hotops.ops.norm.matrix import Matrix
 from hotops.ops.norm.problem import Problem
 from hotops.runtime import device
 from hotops.runtime.buffers import Buffer
-from hotops.runtime.launch import Launch
-from hotops.runtime.layouts import ceil_div, elements_per_load, next_power_of_two, vector_width
-
-PROGRAMS_PER_PROCESSOR = 2
-"""Of a kernel that loops. Its pipeline hides the latency, and each further program adds partial results."""
+from hotops.runtime.launch import Launch, hidden
+from hotops.runtime.layouts import ceil_div, elements_per_load, next_power_of_two
 
 INTERPRETED_SIDE = 64
 """The interpreter pays by the program, so its tiles are wide; it adds rows one by one, so they are not tall."""
+FOLDED_PARTIALS = 1024
+"""How many of a channel's partial results are combined at a time, where each of its columns has its own."""
+MIN_SLOTS = 4
 
 
 class Tile(NamedTuple):
-    """What one program holds at a time."""
+    """What one program holds at a time. The rest is for kernels that loop."""
 
     columns: int
     warps: int
@@ -26,28 +33,86 @@ class Tile(NamedTuple):
     """For each lane."""
     max_splits: int = 1
     """How many programs may share a column. It is compiled into the kernel that combines their results."""
+    programs: int = 2
+    """For each processor. A pipeline hides the latency, and each further program adds partial results."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What is compiled into a kernel."""
+
+    view: str
+    vector: int = 1
+    rows: int = 1
+    columns: int = 1
+    splits: int = 1
+    stages: int = 1
+    admits: bool = False
+    """Whether it lets the next launch start early."""
+    overlap: bool = False
+    """Whether it starts early itself: only behind a kernel of ours, which leaves its first reads alone."""
+    joined: bool = False
+    training: bool = False
+    cumulative: bool = False
+    activation: str = ""
+    precise: bool = False
+    """Whether the input is float32, whose results show their last bits."""
+    notes: str = ""
+    pool: str = ""
+    taps: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+
+    @property
+    def activates_last(self) -> bool:
+        """The maximum of the activations is then the activation of the maximum."""
+        return self.pool == "max" and self.activation in RELUS
+
+
+def features(problem: Problem) -> dict[str, Any]:
+    """The part of a `Scheme` that says what follows the norm."""
+    found = {"activation": problem.activation, "notes": problem.notes}
+    if pooling := problem.pooling:
+        return found | {
+            "pool": pooling.fold,
+            "taps": pooling.taps,
+            "strides": pooling.strides,
+            "padding": pooling.padding,
+        }
+    return found
+
+
+def addresses(pieces: Sequence[Tensor]) -> tuple[int, ...] | None:
+    """The kernels' argument `pieces`."""
+    return hidden(_in_slots([piece.data_ptr() for piece in pieces])) if len(pieces) > 1 else None
+
+
+def _in_slots(values: list[int]) -> list[int]:
+    """The first piece fills the spare slots, so that few counts of them are ever compiled."""
+    return values[:1] * (max(MIN_SLOTS, next_power_of_two(len(values))) - len(values)) + values
 
 
 class Tiling:
-    def __init__(self, problem: Problem, tile: Tile) -> None:
-        self.problem, self.tile = problem, tile
+    def __init__(self, problem: Problem, matrix: Matrix, tile: Tile) -> None:
+        self.problem, self.matrix, self.tile = problem, matrix, tile
         self._facts = facts = device.facts(problem.device)
-        self._vector = vector_width(problem.channels)
         # NVIDIA's 16-byte loads can wait in shared memory. All others hold registers while in flight.
-        self._deep = facts.nvidia and self._vector * problem.dtype.itemsize >= 16
+        self._deep = facts.nvidia and matrix.vector * problem.dtype.itemsize >= 16
+        self._precise = problem.dtype is torch.float32
 
-        widest = max(next_power_of_two(problem.channels), 8 if problem.saves_mask else 1)  # 8 fill a mask byte
+        fills_bytes = problem.notes == "bits" and matrix.view != "planes"
+        widest = max(next_power_of_two(matrix.width), 8 if fills_bytes else 1)
         loads = tile.loads if self._deep else min(tile.loads, 2)
         self.columns = min(tile.columns, widest)
         self.rows = (
-            tile.warps * facts.lanes * loads * elements_per_load(problem.channels, problem.dtype) // self.columns
+            tile.warps * facts.lanes * loads * elements_per_load(matrix.vector, problem.out_dtype) // self.columns
         )
         if device.interpreting():
             self.rows, self.columns = INTERPRETED_SIDE, min(INTERPRETED_SIDE, widest)
 
-        self.across, self.down = ceil_div(problem.channels, self.columns), ceil_div(problem.rows, self.rows)
-        one_wave = facts.processors * PROGRAMS_PER_PROCESSOR // self.across
-        self.splits = max(1, min(one_wave, self.down, tile.max_splits))
+        self.across, self.down = ceil_div(matrix.width, self.columns), ceil_div(matrix.rows, self.rows)
+        programs = facts.processors * tile.programs * (1 if self._deep else 4)
+        self.splits = max(1, min(programs // self.across, self.down, tile.max_splits))
 
     @property
     def turns(self) -> int:
@@ -55,25 +120,52 @@ class Tiling:
         return ceil_div(self.down, self.splits)
 
     def partials(self) -> Buffer:
-        """Room for two results a channel and a count, from each split."""
-        return Buffer.flat((2 * self.problem.channels + 1) * self.splits, torch.float32, self.problem.device)
+        """Room for two results a column and a count from each split, and for each channel's origin."""
+        size = (2 * self.matrix.width + 1) * self.splits + self.matrix.channels
+        return Buffer.flat(size, torch.float32, self.problem.device)
 
-    def sweep(self, kernel: Any, **fixed: Any) -> Launch:
+    def sweep(self, kernel: Any, **scheme: Any) -> Launch:
         """A program for each tile."""
-        return self._launch(kernel, (self.across * self.down,), **fixed)
+        return self._launch(kernel, (self.across * self.down,), self.tile.warps, self._scheme(**scheme))
 
-    def loop(self, kernel: Any, stages: int, **fixed: Any) -> Launch:
+    def loop(self, kernel: Any, stages: int, fixed: dict[str, Any] | None = None, **scheme: Any) -> Launch:
         """One wave of programs, each looping over its share of the rows with `stages` tiles in flight."""
-        return self._launch(kernel, (self.across, self.splits), STAGES=stages if self._deep else 2, **fixed)
+        built = self._scheme(stages=stages if self._deep else 2, **scheme)
+        return self._launch(kernel, (self.across, self.splits), self.tile.warps, built, **fixed or {})
 
-    def combination(self, kernel: Any, **fixed: Any) -> Launch:
-        """A warp for each channel's partial results, which needs no shared memory."""
-        channels, columns = self.problem.channels, INTERPRETED_SIDE if device.interpreting() else 1
-        fixed |= {"channels": channels, "splits": self.splits, "COLUMNS": columns, "SPLITS": self.tile.max_splits}
-        return Launch(kernel, self.problem.device, (ceil_div(channels, columns),), warps=1, **fixed)
+    def combination(self, kernel: Any, fixed: dict[str, Any] | None = None, **scheme: Any) -> Launch:
+        """A program for each channel. One warp needs no shared memory."""
+        is_folded, columns = self.matrix.view == "folded", INTERPRETED_SIDE if device.interpreting() else 1
+        splits = (columns if device.interpreting() else FOLDED_PARTIALS) if is_folded else self.tile.max_splits
+        built = Scheme(
+            "folded" if is_folded else "pixels", columns=columns, splits=splits, precise=self._precise, **scheme
+        )
+        grid = (ceil_div(self.matrix.channels, columns),)
+        return self._launch(kernel, grid, 4 if is_folded else 1, built, **fixed or {})
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], **fixed: Any) -> Launch:
-        problem = self.problem
-        fixed |= {"rows": problem.rows, "vectors": problem.channels // self._vector}
-        fixed |= {"VECTOR": self._vector, "ROWS": self.rows, "COLUMNS": self.columns}
-        return Launch(kernel, problem.device, grid, warps=self.tile.warps, **fixed)
+    def _scheme(self, **scheme: Any) -> Scheme:
+        matrix, joined = self.matrix, len(self.problem.widths) > 1
+        return Scheme(
+            matrix.view, matrix.vector, self.rows, self.columns, joined=joined, precise=self._precise, **scheme
+        )
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], warps: int, scheme: Scheme, **fixed: Any) -> Launch:
+        """Each kernel takes what it needs of the problem's sizes and settings."""
+        from hotops.runtime.jit import constants
+
+        problem, values = self.problem, self.problem.values
+        starts = [*_in_slots([0, *accumulate(problem.widths[:-1])]), problem.channels]
+        offered = {
+            "eps": problem.eps,
+            "slope": problem.slope,
+            "unbiasing": values / (values - 1) if values > 1 else math.inf,
+            "values": values,
+            "splits": self.splits,
+            "starts": hidden(starts) if scheme.joined else None,
+            "images": hidden((*problem.shape[2:], *problem.out_shape[2:])) if scheme.pool else None,
+            "sizes": hidden(self.matrix[1:5]),
+            "S": constants(scheme),
+        } | fixed
+        registers = 255 if scheme.joined and scheme.stages > 1 else 0  # left alone, the assembler spills to fit 128
+        taken = {name: value for name, value in offered.items() if name in kernel.arg_names}
+        return Launch(kernel, problem.device, grid, warps=warps, overlap=scheme.overlap, registers=registers, **taken)

@@ -1,89 +1,129 @@
-"""Batch norm's candidates, which take one, two or three launches each way, and the default rule."""
+"""Batch norm's candidates, which take one, two or three launches each way."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hotops.ops.norm.geometry import Tile, Tiling
+from hotops.ops.norm.geometry import Tile, Tiling, addresses, features
+from hotops.ops.norm.matrix import Matrix, natural
 from hotops.ops.norm.problem import Problem
 from hotops.runtime import device
 from hotops.runtime.buffers import Buffer
-from hotops.runtime.layouts import ceil_div
+from hotops.runtime.launch import hidden
+from hotops.runtime.layouts import Shape
 
-SWEEP = Tile(columns=64, warps=4, loads=2)
+SWEEPS = {
+    "pixels": Tile(columns=64, warps=4, loads=2),
+    "planes": Tile(columns=1, warps=4, loads=2),
+    "folded": Tile(columns=64, warps=4, loads=4),
+    "joined": Tile(columns=32, warps=4, loads=4),
+    "pooled": Tile(columns=64, warps=4, loads=1),
+}
 MOMENTS_STAGES = 5
 STAGES = 3
 """The moments read one tensor and the other loops up to three, in about the same shared memory."""
-
-MAX_TURNS = 32
-"""Loops this short keep the GPU busy for less time than the host takes over the call."""
-HOPELESS_TURNS = 1024
-"""One launch with a longer loop takes milliseconds, and its sums gather more rounding than is allowed."""
+GATHER = Tile(columns=64, warps=4, loads=1, max_splits=512, programs=4)
+GATHER_STAGES = 2
+"""Behind a maximum, the gradient's sums read up to nine."""
 
 Pointers = tuple[Tensor | None, ...]
-Forward = Callable[[Pointers, float], None]
-"""Takes x, residual, weight, bias, running_mean, running_var, batches, table, y and mask; and the momentum."""
-Backward = Callable[[Pointers], None]
-"""Takes x, grad, other_grad, mask, table, x_grad, weight_grad, bias_grad and residual_grad."""
+Forward = Callable[[Pointers, float, Sequence[Tensor], Tensor | None], None]
+"""Takes x, residual, weight, bias, running_mean, running_var, batches, table, y and notes; the momentum; the pieces,
+if x is the first of several; and an earlier table."""
+Backward = Callable[[Pointers, int, int, tuple[int, ...] | None], None]
+"""Takes x, grad, other_grad, notes, table, carried, x_grad, weight_grad, bias_grad and residual_grad; the pitches of
+grad and carried; and the pieces' addresses."""
+
+NOTHING_KNOWN = range(0)
 
 
 class Plan(ABC):
     """One way to solve one problem. Launches are built when first needed, as that imports Triton."""
 
-    TILE: Tile
+    TILES: dict[str, Tile]
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.tiling = Tiling(problem, self.TILE)
-        channels, where = problem.channels, problem.device
-        self.new_image = Buffer(problem.shape, problem.strides, problem.dtype, where)
+    def __init__(self, problem: Problem, matrix: Matrix) -> None:
+        self.problem, self.matrix = problem, matrix
+        self.tiling = Tiling(problem, matrix, self.TILES[matrix.view])
+        self._overlap = device.facts(problem.device).overlaps_launches
+        self._features = features(problem)
+        self._forwards: dict[range, Forward] = {}
+        self._backwards: dict[tuple[bool, ...], Backward] = {}
+
+        shape, channels, where = problem.out_shape, problem.channels, problem.device
+        self.new_input = Buffer(problem.shape, problem.strides, problem.dtype, where)
+        self.new_output = Buffer(
+            shape, problem.strides_of(shape) if problem.pooling else problem.strides, problem.out_dtype, where
+        )
+        self.new_carrier = Buffer(problem.shape, (0,) * len(shape), problem.dtype, where)
         self.new_vector = Buffer.flat(channels, problem.parameter_dtype, where)
-        self.new_table = Buffer.flat(4 * channels, torch.float32, where)
-        self.new_mask = Buffer.flat(problem.rows * ceil_div(channels, 8), torch.uint8, where)
+        self.new_table = Buffer.flat(5 * channels, torch.float32, where)
+        self.new_notes = {
+            "": None,
+            "bits": Buffer.flat(matrix.bit_bytes, torch.uint8, where),
+            "values": self.new_output,
+            "taps": Buffer(shape, self.new_output.strides, torch.uint8, where),
+        }[problem.notes]
 
-        self._recomputes_mask = problem.relu and not problem.residual
-        self._overlap = device.facts(where).overlaps_launches
-        # A launch may start early only behind a kernel of ours, which leaves its first reads alone.
-        self._early: dict[str, Any] = {"overlap": self._overlap, "OVERLAP": self._overlap}
-        self._backward: dict[tuple[bool, ...], Backward] = {}
+    @cached_property
+    def piece_strides(self) -> list[Shape]:
+        batch, _, *sizes = self.problem.shape
+        return [self.problem.strides_of((batch, width, *sizes)) for width in self.problem.widths]
 
     @cached_property
     def forward(self) -> Forward:
-        if self.problem.training:
-            return self._training_forward()
-        from hotops.ops.norm.kernels.forward import normalize_by_running
+        return self.forward_knowing(NOTHING_KNOWN)
 
-        launch = Tiling(self.problem, SWEEP).sweep(normalize_by_running, eps=self.problem.eps, RELU=self.problem.relu)
-        return lambda tensors, momentum: launch(tensors[:6] + tensors[7:])  # all but `batches`
+    def forward_knowing(self, known: range) -> Forward:
+        """The statistics of the pieces at `known` are in an earlier table."""
+        step = self._forwards.get(known)
+        if step is None:
+            step = self._training_forward(known) if self.problem.training else self._running_forward()
+            self._forwards[known] = step
+        return step
 
-    def backward(self, needs: tuple[bool, ...], two_grads: bool) -> Backward:
+    def backward(self, needs: tuple[bool, ...], two_grads: bool, carries: bool = False) -> Backward:
         """`needs` tells which of the input, weight, bias and residual take a gradient."""
-        key = *needs, two_grads  # a launch serves one pattern of absent pointers
-        step = self._backward.get(key)
+        key = *needs, two_grads, carries  # a launch serves one pattern of absent pointers
+        step = self._backwards.get(key)
         if step is None:
             input, weight, bias, _ = needs
             reduces = weight or bias or (input and self.problem.training)
-            step = self._backward[key] = self._reducing_backward() if reduces else self._elementwise_backward()
+            step = self._backwards[key] = self._reducing_backward() if reduces else self._elementwise_backward()
         return step
+
+    def _sweeping(self, output: bool) -> Tiling:
+        problem, matrix = self.problem, self.matrix
+        kind = "joined" if len(problem.widths) > 1 and matrix.view == "pixels" else matrix.view
+        if problem.pooling and output:
+            batch, _, height, width = problem.out_shape
+            return Tiling(problem, matrix._replace(rows=batch * height * width), SWEEPS["pooled"])
+        return Tiling(problem, matrix, SWEEPS[kind])
+
+    def _running_forward(self) -> Forward:
+        from hotops.ops.norm.kernels.forward import normalize
+
+        launch = self._sweeping(output=True).sweep(normalize, **self._features)
+        return lambda tensors, momentum, pieces, earlier: launch(tensors[:6] + tensors[7:], addresses(pieces))
 
     def _elementwise_backward(self) -> Backward:
         from hotops.ops.norm.kernels.backward import input_gradient
 
-        launch = Tiling(self.problem, SWEEP).sweep(input_gradient, RELU=self._recomputes_mask, OVERLAP=False)
+        launch = self._sweeping(output=False).sweep(input_gradient, **self._features)
 
-        def step(tensors: Pointers) -> None:
+        def step(tensors: Pointers, *scalars: Any) -> None:
             *inputs, x_grad, _, _, residual_grad = tensors
             if x_grad is not None or residual_grad is not None:
-                launch((*inputs, None, residual_grad, x_grad))
+                launch((*inputs, x_grad, None, residual_grad), *scalars)
 
         return step
 
     @abstractmethod
-    def _training_forward(self) -> Forward: ...
+    def _training_forward(self, known: range) -> Forward: ...
 
     @abstractmethod
     def _reducing_backward(self) -> Backward: ...
@@ -92,134 +132,152 @@ class Plan(ABC):
 class OneLaunch(Plan):
     """Programs own whole columns. There are few of them, which suits only short matrices."""
 
-    TILE = Tile(columns=16, warps=8, loads=2)
+    TILES = {"pixels": Tile(columns=16, warps=8, loads=2), "planes": Tile(columns=1, warps=8, loads=2)}  # noqa: RUF012
 
-    def _training_forward(self) -> Forward:
+    def _training_forward(self, known: range) -> Forward:
         from hotops.ops.norm.kernels.forward import forward_by_columns
 
-        problem = self.problem
-        launch = self.tiling.loop(
-            forward_by_columns, STAGES, eps=problem.eps, RELU=problem.relu, SPLITS=1, OVERLAP=False
-        )
-        return lambda tensors, momentum: launch((*tensors, None), momentum)
+        launch = self.tiling.loop(forward_by_columns, STAGES, {"known": None}, **self._features)
+        return lambda tensors, momentum, pieces, earlier: launch((*tensors, None, None), momentum, None)
 
     def _reducing_backward(self) -> Backward:
         from hotops.ops.norm.kernels.backward import backward_by_columns
 
-        training, relu = self.problem.training, self._recomputes_mask
-        launch = self.tiling.loop(backward_by_columns, STAGES, TRAINING=training, RELU=relu, SPLITS=1, OVERLAP=False)
-        return lambda tensors: launch((*tensors, None))
+        launch = self.tiling.loop(backward_by_columns, STAGES, training=self.problem.training, **self._features)
+        return lambda tensors, *scalars: launch((*tensors, None), *scalars)
 
 
 class Split(Plan):
-    """A first launch reduces each split's rows. Subclasses finish from its partial results, a last pointer."""
+    """A first launch reduces each split's rows. Subclasses finish from its partial results."""
 
-    def _training_forward(self) -> Forward:
+    def _training_forward(self, known: range) -> Forward:
         from hotops.ops.norm.kernels.forward import partial_moments
 
-        reduce = self.tiling.loop(partial_moments, MOMENTS_STAGES, OVERLAP=self._overlap)
-        new_partials, finish = self.tiling.partials(), self._finish_forward()
+        problem, tiling, fixed = self.problem, self.tiling, dict[str, Any](known=None)
+        if known:
+            before, widths, after = (
+                problem.widths[: known.start],
+                problem.widths[known.start : known.stop],
+                problem.widths[known.stop :],
+            )
+            fixed["known"] = hidden((sum(before), sum(widths)))
+            if not (before or after):
+                finish = self._finish_forward(fixed, overlap=False)
+                return lambda tensors, momentum, pieces, earlier: finish(
+                    tensors, None, earlier, momentum, addresses(pieces)
+                )
+            fresh = problem.with_pieces(before + after)
+            tiling = Tiling(fresh, matrix := natural(fresh), self.TILES[matrix.view])
+        reduce = tiling.loop(partial_moments, MOMENTS_STAGES, admits=self._overlap)
+        new_partials, counts_first = tiling.partials(), problem.cumulative
+        finish = self._finish_forward(fixed | {"splits": tiling.splits}, self._overlap)
 
-        def step(tensors: Pointers, momentum: float) -> None:
-            partials = new_partials()
-            reduce((tensors[0], partials))
-            finish((*tensors, partials), momentum)
+        def step(tensors: Pointers, momentum: float, pieces: Sequence[Tensor], earlier: Tensor | None) -> None:
+            partials, batches = new_partials(), tensors[6] if counts_first else None
+            if pieces:
+                unknown = [*pieces[: known.start], *pieces[known.stop :]]
+                reduce((unknown[0], batches, partials), addresses(unknown))
+                finish(tensors, partials, earlier, momentum, addresses(pieces))
+            else:
+                reduce((tensors[0], batches, partials), None)
+                finish(tensors, partials, None, momentum, None)
 
         return step
 
     def _reducing_backward(self) -> Backward:
         from hotops.ops.norm.kernels.backward import partial_gradient_sums
 
-        reduce = self.tiling.loop(partial_gradient_sums, STAGES, RELU=self._recomputes_mask, OVERLAP=self._overlap)
-        new_partials, finish = self.tiling.partials(), self._finish_backward()
+        tiling, stages, dense = self.tiling, STAGES, self.matrix.pitch
+        if self.problem.notes == "taps":
+            tiling, stages = Tiling(self.problem, self.matrix, GATHER), GATHER_STAGES
+        reduce = tiling.loop(partial_gradient_sums, stages, admits=self._overlap, **self._features)
+        new_partials, finish = tiling.partials(), self._finish_backward(tiling, self._features)
+        finish_plainly = self._finish_backward(tiling, {})
 
-        def step(tensors: Pointers) -> None:
-            x, grad, other_grad, mask, table, x_grad, weight_grad, bias_grad, residual_grad = tensors
+        def step(tensors: Pointers, pitch: int, carried_pitch: int, pieces: tuple[int, ...] | None) -> None:
+            x, grad, other_grad, notes, table, *outputs, residual_grad = tensors
             partials = new_partials()
-            reduce((x, grad, other_grad, mask, table, residual_grad, partials))
-            if residual_grad is not None:  # one tensor to read back, in place of up to three
-                grad, other_grad, mask = residual_grad, None, None
-            finish((x, grad, other_grad, mask, table, x_grad, weight_grad, bias_grad, None, partials))
+            reduce((x, grad, other_grad, notes, table, residual_grad, partials), pitch, pieces)
+            if residual_grad is None:
+                finish((*tensors, partials), pitch, carried_pitch, pieces)
+            else:  # one tensor to read back, in place of up to three
+                finish_plainly((x, residual_grad, None, None, table, *outputs, None, partials), dense, 0, None)
 
         return step
 
     @abstractmethod
-    def _finish_forward(self) -> Forward: ...
+    def _finish_forward(self, fixed: dict[str, Any], overlap: bool) -> Callable[..., None]:
+        """It takes `Forward`'s tensors, the partial results, the earlier table, the momentum and the addresses."""
 
     @abstractmethod
-    def _finish_backward(self) -> Backward: ...
+    def _finish_backward(self, reduction: Tiling, features: dict[str, Any]) -> Backward:
+        """It takes the partial results as a last pointer."""
 
 
 class TwoLaunches(Split):
     """Every program of the second launch combines its columns for itself, so there may be only a few splits."""
 
-    TILE = Tile(columns=32, warps=4, loads=2, max_splits=64)
+    TILES = {  # noqa: RUF012
+        "pixels": Tile(columns=32, warps=4, loads=2, max_splits=64),
+        "planes": Tile(columns=1, warps=4, loads=2, max_splits=64, programs=8),
+    }
 
-    def _finish_forward(self) -> Forward:
+    def _finish_forward(self, fixed: dict[str, Any], overlap: bool) -> Callable[..., None]:
         from hotops.ops.norm.kernels.forward import forward_by_columns
 
-        return self._by_columns(forward_by_columns, eps=self.problem.eps, RELU=self.problem.relu)
+        launch = self.tiling.loop(
+            forward_by_columns, STAGES, fixed, splits=self.tiling.tile.max_splits, overlap=overlap,
+            cumulative=self.problem.cumulative, **self._features,
+        )  # fmt: skip
+        return lambda tensors, partials, earlier, *scalars: launch((*tensors, partials, earlier), *scalars)
 
-    def _finish_backward(self) -> Backward:
+    def _finish_backward(self, reduction: Tiling, features: dict[str, Any]) -> Backward:
         from hotops.ops.norm.kernels.backward import backward_by_columns
 
-        return self._by_columns(backward_by_columns, TRAINING=self.problem.training, RELU=self._recomputes_mask)
-
-    def _by_columns(self, kernel: Any, **fixed: Any) -> Callable[..., None]:
-        return self.tiling.loop(kernel, STAGES, SPLITS=self.TILE.max_splits, **self._early, **fixed)
+        return reduction.loop(
+            backward_by_columns, STAGES, splits=reduction.tile.max_splits, overlap=self._overlap,
+            training=self.problem.training, **features,
+        )  # fmt: skip
 
 
 class ThreeLaunches(Split):
     """Reduce, combine and sweep, each on the grid that suits it."""
 
-    TILE = Tile(columns=64, warps=4, loads=4, max_splits=512)
+    TILES = {  # noqa: RUF012
+        "pixels": Tile(columns=64, warps=4, loads=4, max_splits=512),
+        "planes": Tile(columns=1, warps=4, loads=2, max_splits=512, programs=8),
+        "folded": Tile(columns=64, warps=4, loads=2, max_splits=128),
+    }
 
-    def _finish_forward(self) -> Forward:
+    def _finish_forward(self, fixed: dict[str, Any], overlap: bool) -> Callable[..., None]:
         from hotops.ops.norm.kernels.forward import combine_moments, normalize
 
-        combine = self.tiling.combination(combine_moments, eps=self.problem.eps, **self._early)
-        sweep = Tiling(self.problem, SWEEP).sweep(normalize, RELU=self.problem.relu, **self._early)
+        early, cumulative = self._overlap, self.problem.cumulative
+        combine = self.tiling.combination(combine_moments, fixed, admits=early, overlap=overlap, cumulative=cumulative)
+        sweep = self._sweeping(output=True).sweep(normalize, overlap=early, **self._features)
 
-        def finish(tensors: Pointers, momentum: float) -> None:
-            x, residual, *state, table, y, mask, partials = tensors
-            combine((partials, *state, table), momentum)
-            sweep((x, residual, table, y, mask))
+        def finish(
+            tensors: Pointers, partials: Tensor | None, earlier: Tensor | None, momentum: float, pieces: Any
+        ) -> None:
+            x, residual, *state, table, y, notes = tensors
+            combine((partials, earlier, *state, table), momentum)
+            sweep((x, residual, None, None, None, None, table, y, notes), pieces)
 
         return finish
 
-    def _finish_backward(self) -> Backward:
+    def _finish_backward(self, reduction: Tiling, features: dict[str, Any]) -> Backward:
         from hotops.ops.norm.kernels.backward import combine_gradient_sums, input_gradient
 
-        problem = self.problem
-        combine = self.tiling.combination(combine_gradient_sums, rows=problem.rows, **self._early)
-        sweep = Tiling(problem, SWEEP).sweep(input_gradient, RELU=self._recomputes_mask, **self._early)
+        problem, early = self.problem, self._overlap
+        combine = reduction.combination(combine_gradient_sums, admits=early, overlap=early)
+        sweep = self._sweeping(output=False).sweep(input_gradient, overlap=early, **features)
         new_fit = Buffer.flat(2 * problem.channels, torch.float32, problem.device)
 
-        def finish(tensors: Pointers) -> None:
-            *inputs, table, x_grad, weight_grad, bias_grad, _, partials = tensors
+        def finish(tensors: Pointers, *scalars: Any) -> None:
+            *inputs, table, carried, x_grad, weight_grad, bias_grad, _, partials = tensors
             fit = new_fit() if problem.training else None
             combine((partials, table, weight_grad, bias_grad, fit))
             if x_grad is not None:
-                sweep((*inputs, table, fit, None, x_grad))
+                sweep((*inputs, table, carried, x_grad, fit, None), *scalars)
 
         return finish
-
-
-def plans(problem: Problem) -> dict[str, Plan]:
-    """The default comes first: the fewest launches whose loops stay short."""
-    found = {"triton-1": OneLaunch(problem), "triton-2": TwoLaunches(problem), "triton-3": ThreeLaunches(problem)}
-    default = next((name for name, plan in found.items() if plan.tiling.turns <= MAX_TURNS), "triton-3")
-    if found["triton-1"].tiling.turns > HOPELESS_TURNS:
-        del found["triton-1"]
-    return {default: found.pop(default), **found}
-
-
-def prefers_pytorch(problem: Problem) -> str | None:
-    """Two-byte accesses lose to PyTorch on large inputs, unless fusion saves it whole passes."""
-    narrow = problem.channels % 2 and problem.channels > 1 and problem.dtype.itemsize == 2
-    large = Tiling(problem, TwoLaunches.TILE).turns > MAX_TURNS
-    unfused = not (problem.relu or problem.residual)
-    mostly_masked = problem.saves_mask and problem.channels < 8
-    if problem.training and narrow and large and (unfused or mostly_masked):
-        return "an odd number of 16-bit channels allows only narrow loads"
-    return None

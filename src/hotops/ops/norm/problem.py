@@ -1,79 +1,185 @@
 """Which batch norm calls the kernels serve."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from hotops.ops.support import output_strides, require, require_input
-from hotops.runtime.layouts import Shape
+from hotops.ops.norm.call import RELUS, Call, Pooling
+from hotops.ops.pool.windows import Axis
+from hotops.ops.support import MAX_PIXELS, require, require_floats, require_kernels
+from hotops.runtime import layouts
+from hotops.runtime.layouts import Shape, channels_last_strides, contiguous_strides
 from hotops.runtime.modes import is_plain
 
-
-class Call(NamedTuple):
-    """The operator's arguments: `F.batch_norm`'s, and then what is fused with it."""
-
-    x: Tensor
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    training: bool
-    momentum: float
-    eps: float
-    relu: bool
-    residual: Tensor | None
-    batches: Tensor | None
-    """A counter to add one to."""
-    fork: bool
-    """Return the output twice, so that two users' gradients arrive apart and are added inside the kernel."""
+MAX_CHANNELS = 2**20
+"""The table and the partial results are counted in 32 bits."""
+MAX_PIECES = 128
 
 
 @dataclass(frozen=True)
 class Problem:
     shape: Shape
     strides: Shape
-    """The output's."""
+    """The output's, before any pooling. Inputs that lie otherwise are copied."""
+    planar: bool
+    """Whether those are contiguous, and not also channels-last."""
     dtype: torch.dtype
+    out_dtype: torch.dtype
     parameter_dtype: torch.dtype
     device: torch.device
     training: bool
+    cumulative: bool
     eps: float
-    relu: bool
+    activation: str
+    slope: float
     residual: bool
     differentiable: bool
+    keeps_input: bool
+    """A frozen norm's backward has no use for it, but for the activation's sake."""
+    widths: Shape = ()
+    """The channels of each tensor that the input is a concatenation of."""
+    pooling: Pooling | None = None
 
     @property
     def channels(self) -> int:
         return self.shape[1]
 
     @property
-    def saves_mask(self) -> bool:
-        """With a residual, backward cannot recompute ReLU's mask from the input, so it is saved as bits."""
-        return self.relu and self.residual and self.differentiable
-
-    @property
-    def rows(self) -> int:
+    def values(self) -> int:
+        """Of each channel."""
         return math.prod(self.shape) // self.channels
 
+    @property
+    def out_shape(self) -> Shape:
+        if not (pooling := self.pooling):
+            return self.shape
+        axes = zip(self.shape[2:], pooling.taps, pooling.strides, pooling.padding, strict=True)
+        return *self.shape[:2], *(Axis.sliding(*axis, ceil_mode=pooling.ceil_mode).windows for axis in axes)
 
-def problem_of(call: Call, stock: Callable[..., Any]) -> Problem:
+    @property
+    def notes(self) -> str:
+        """What forward keeps for backward: the "taps" that won, the activation's input as "bits" or "values", or ""."""
+        if self.differentiable and self.pooling:
+            return "taps" * (self.pooling.fold == "max")
+        if self.differentiable and self.activation and (self.residual or not self.keeps_input):
+            return "bits" if self.activation in RELUS else "values"
+        return ""
+
+    def strides_of(self, shape: Shape) -> Shape:
+        return (contiguous_strides if self.planar else channels_last_strides)(shape)
+
+    def with_pieces(self, widths: Shape) -> "Problem":
+        shape = self.shape[0], sum(widths), *self.shape[2:]
+        return replace(self, shape=shape, strides=self.strides_of(shape), widths=widths)
+
+
+def problem_of(call: Call, stock: Callable[..., Tensor]) -> Problem:
     """Raises `NoKernel` for a call that is not for the kernels."""
-    x, residual, batches = call.x, call.residual, call.batches
-    require_input(x, ranks=(2, 4, 5))
-    numbers = isinstance(call.momentum, int | float) and isinstance(call.eps, int | float)
-    require(isinstance(call.training, bool) and numbers and call.eps > 0, "training, momentum or eps is unusual")
-    require(not call.training or x.numel() > x.shape[1], "there is one value per channel")
+    x, residual = call.x, call.residual
+    problem = _unlaid(call, [x])
+    require(
+        residual is None or _matches(residual, x.shape, problem.out_dtype, x.device),
+        "the residual differs from the output in shape, dtype or device",
+    )
+    # Where axes of size 1 or gaps leave room for doubt, PyTorch's layout varies by device and vendor library.
+    is_plain_to_see = x.stride() == contiguous_strides(x.shape) or (
+        x.dim() != 3 and layouts.is_plainly_channels_last(x)
+    )
+    output = x
+    if not is_plain_to_see or (residual is not None and residual.stride() != x.stride()):
+        mean, variance = (each if each is None else each.clone() for each in call[1:3])
+        with torch.no_grad():
+            output = stock(
+                *call._replace(running_mean=mean, running_var=variance, momentum=0.0, batches=None, fork=False)
+            )
+    planar = not layouts.is_channels_last(output)
+    require(output.is_contiguous() or not planar, "PyTorch's output would be neither contiguous nor channels-last")
+    return _laid(problem, output.stride(), planar)
 
+
+def chain_problem_of(pieces: Sequence[Tensor], pooling: Pooling | None, call: Call) -> Problem:
+    """For a norm of the concatenated `pieces`, of which `call.x` is the first."""
+    require(len(pieces) <= MAX_PIECES, f"there are more than {MAX_PIECES} inputs")
+    problem = replace(_unlaid(call, pieces), keeps_input=True, pooling=pooling)
+    first, shape = call.x, problem.shape
+    widths = tuple(piece.shape[1] if piece.dim() == len(shape) else 0 for piece in pieces)
+    require(
+        all(
+            _matches(piece, (shape[0], width, *shape[2:]), first.dtype, first.device)
+            for piece, width in zip(pieces, widths, strict=True)
+        ),
+        "the inputs differ in shape, dtype or device",
+    )
+    interleaved = first.dim() == 2 or (first.dim() > 3 and all(map(layouts.is_plainly_channels_last, pieces)))
+    planar = all(piece.stride() == contiguous_strides(piece.shape) for piece in pieces) and math.prod(shape[2:]) > 1
+    require(interleaved or planar, "the inputs are not all channels-last, or all contiguous")
+    if pooling:
+        require(interleaved and first.dim() == 4 and pooling.has_kernel, "the pooling does not fit into the norm")
+        require(min(shape[2:]) >= max(pooling.taps), "the image is smaller than the window")
+    problem = replace(problem, widths=widths, planar=planar)
+    return _laid(problem, problem.strides_of(shape), planar)
+
+
+def _laid(problem: Problem, strides: Shape, planar: bool) -> Problem:
+    require(not planar or math.prod(problem.shape[1:]) <= MAX_PIXELS, "an image has 2^31 elements or more")
+    return replace(problem, strides=strides, planar=planar)
+
+
+def _unlaid(call: Call, pieces: Sequence[Tensor]) -> Problem:
+    """All but the layout."""
+    x, batches = call.x, call.batches
+    for piece in pieces:
+        require_floats(piece)
+        require(2 <= piece.dim() <= 5, f"there is no kernel for {piece.dim()}-dimensional input")
+    require_kernels(x.device)
+    channels, values = sum(piece.shape[1] for piece in pieces), x.numel() // x.shape[1]
+    require(values <= MAX_PIXELS, "the input has 2^31 pixels or more")
+    require(channels <= MAX_CHANNELS, "the input has more than 2^20 channels")
+
+    cumulative = call.momentum is None and batches is not None
+    numbers = all(isinstance(each, int | float) for each in (call.eps, call.slope, cumulative or call.momentum))
+    is_usual = isinstance(call.training, bool) and numbers and (call.eps > 0 or call.frozen)
+    require(is_usual, "training, momentum or eps is unusual")
+    require(call.activation != "leaky_relu" or call.slope >= 0, "the slope is negative")
+    require(not call.training or values > 1, "there is one value per channel")
+    require(
+        batches is None or (call.training and _matches(batches, (), torch.int64, x.device)),
+        "the batch counter is not one integer on the input's device",
+    )
+
+    parameter_dtype = _parameter_dtype(call, channels)
+    learns = any(each is not None and each.requires_grad for each in (call.weight, call.bias))
+    needs_grad = learns or any(each is not None and each.requires_grad for each in (*pieces, call.residual))
+    return Problem(
+        shape=(x.shape[0], channels, *x.shape[2:]),
+        strides=(),
+        planar=False,
+        dtype=x.dtype,
+        out_dtype=parameter_dtype if call.frozen == "promoted" else x.dtype,
+        parameter_dtype=parameter_dtype,
+        device=x.device,
+        training=call.training,
+        cumulative=cumulative,
+        eps=float(call.eps),
+        activation=call.activation_name,
+        slope=float(call.slope),
+        residual=call.residual is not None,
+        differentiable=torch.is_grad_enabled() and needs_grad,
+        keeps_input=call.training or learns,
+    )
+
+
+def _parameter_dtype(call: Call, channels: int) -> torch.dtype:
+    x = call.x
     statistics = [each for each in (call.running_mean, call.running_var) if each is not None]
     vectors = statistics + [each for each in (call.weight, call.bias) if each is not None]
     require(len(statistics) == 2 or (call.training and not statistics), "running statistics are missing")
     require(
         all(
-            is_plain(each) and _matches(each, x.shape[1:2], each.dtype, x.device) and each.is_contiguous()
+            is_plain(each) and _matches(each, (channels,), each.dtype, x.device) and each.is_contiguous()
             for each in vectors
         ),
         "a parameter or statistic is not a dense vector of the input's channels, on its device",
@@ -83,32 +189,7 @@ def problem_of(call: Call, stock: Callable[..., Any]) -> Problem:
         dtypes <= {x.dtype} or dtypes == {torch.float32}, "the parameters are not all float32, or all like the input"
     )
     require(not any(each.requires_grad for each in statistics), "running statistics require gradients")
-    require(
-        residual is None or _matches(residual, x.shape, x.dtype, x.device),
-        "the residual differs from the input in shape, dtype or device",
-    )
-    require(
-        batches is None or (call.training and _matches(batches, (), torch.int64, x.device)),
-        "the batch counter is not one integer on the input's device",
-    )
-
-    def sample() -> Any:
-        mean, variance = (each.clone() for each in statistics) if statistics else (None, None)
-        return stock(*call._replace(running_mean=mean, running_var=variance, batches=None, fork=False))
-
-    leaves = x, call.weight, call.bias, residual
-    return Problem(
-        shape=tuple(x.shape),
-        strides=output_strides(x, x.shape, sample),
-        dtype=x.dtype,
-        parameter_dtype=next(iter(dtypes), x.dtype),
-        device=x.device,
-        training=call.training,
-        eps=float(call.eps),
-        relu=call.relu,
-        residual=residual is not None,
-        differentiable=torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in leaves),
-    )
+    return next(iter(dtypes), x.dtype)
 
 
 def _matches(tensor: Tensor, shape: Shape, dtype: torch.dtype, device: torch.device) -> bool:

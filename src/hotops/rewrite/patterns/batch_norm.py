@@ -1,62 +1,62 @@
-"""Batch norm, with the count before it and the residual add and ReLU after it."""
+"""Batch norm, with the count before it and the residual add and the activation after it."""
 
-import operator
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
-from hotops.ops.norm.function import BATCH_NORM
-from hotops.rewrite import nodes
-from hotops.runtime.dynamo import example, example_geometry
+from hotops.ops.norm.call import Call
+from hotops.ops.norm.operators import BATCH_NORM
+from hotops.rewrite import effects, nodes
+from hotops.runtime.dynamo import CUMULATIVE, example, example_geometry, inherit
 
 TARGETS = {F.batch_norm}
 
-
-@dataclass
-class _Match:
-    members: list[fx.Node]
-    """In graph order. Each result but the last is seen by the next member alone."""
-    norm: fx.Node
-    batches: fx.Node | None = None
-    add: fx.Node | None = None
-    relu: bool = False
-    fork: bool = False
+_ACTIVATIONS = {
+    spelling: name
+    for name in ("relu", "relu6", "hardtanh", "leaky_relu", "silu", "gelu", "hardswish")
+    for spelling in nodes.spellings(name, f"{name}_")
+}
 
 
 def apply(graph: fx.Graph) -> None:
-    # Match on the untouched graph, whose every node `nodes` can judge, and only then change it.
-    claimed: set[fx.Node] = set()
-    matches = []
-    for node in graph.nodes:
+    for node in list(graph.nodes):
         if nodes.calls(node, TARGETS):
-            matches.append(_match(node, claimed))
-            claimed.update(matches[-1].members)
-    forks = [_replace(graph, match) for match in matches]
-    for first, second in filter(None, forks):
-        last_user = max(first.users)
-        last_user.replace_input_with(first, second)
+            _retarget(node)
+    for norm in norms(graph):
+        if (add := nodes.only_user(norm)) and _is_residual_add(add, norm):
+            _absorb(norm, add, residual=next(arg for arg in add.args if arg is not norm))
+        if (user := nodes.only_user(norm)) and (activation := _activation(user, norm)):
+            _absorb(norm, user, **activation)
+        if _is_only_narrowed(norm):
+            update(norm, frozen="narrowed")
 
 
-def _match(norm: fx.Node, claimed: set[fx.Node]) -> _Match:
-    match = _Match([norm], norm)
-    if count := _count_before(norm):
-        match.members.insert(0, count)
-        match.batches = count.all_input_nodes[0]
+def norms(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.target is BATCH_NORM]
 
-    add = nodes.only_user(norm)
-    if add and add not in claimed and _is_residual_add(add, norm) and _can_wait_for(match.members, add):
-        match.members.append(add)
-        match.add = add
 
-    relu = nodes.only_user(match.members[-1])
-    if relu and nodes.calls(relu, nodes.RELU | nodes.RELU_IN_PLACE) and _can_wait_for(match.members, relu):
-        match.members.append(relu)
-        match.relu = True
+def call_of(norm: fx.Node) -> Any:
+    """A `Call`, with nodes for its tensors."""
+    return Call(*norm.args)  # type: ignore[arg-type]
 
-    match.fork = _can_fork(match.members[-1])
-    return match
+
+def update(norm: fx.Node, **fields: Any) -> None:
+    norm.args = tuple(call_of(norm)._replace(**fields))
+
+
+def _retarget(norm: fx.Node) -> None:
+    named = nodes.arguments(norm, F.batch_norm)
+    count = _count_before(norm) if named["training"] is True else None
+    if isinstance(named["momentum"], float) and named["momentum"] == CUMULATIVE:
+        assert count is not None
+        named["momentum"] = None
+    batches: Any = count and count.args[0]
+    call = Call(*named.values(), activation="", residual=None, batches=batches, fork=False)  # type: ignore[misc]
+    nodes.retarget(norm, BATCH_NORM, call._asdict())
+    if count:
+        norm.graph.erase_node(count)
 
 
 def _count_before(norm: fx.Node) -> fx.Node | None:
@@ -65,8 +65,17 @@ def _count_before(norm: fx.Node) -> fx.Node | None:
     if not nodes.calls(count, {"add_"}) or count.args[1:] != (1,) or count.kwargs or count.users:
         return None
     counter = example(count.args[0])
-    is_counter = counter is not None and counter.dtype is torch.int64 and counter.dim() == 0
-    return count if is_counter and nodes.arguments(norm, F.batch_norm)["training"] is True else None
+    return count if counter is not None and counter.dtype is torch.int64 and counter.dim() == 0 else None
+
+
+def _absorb(norm: fx.Node, user: fx.Node, **fields: Any) -> None:
+    """The norm takes its only user's place, unless something between them would notice."""
+    if effects.can_wait_for(norm, user):
+        user.prepend(norm)
+        user.replace_all_uses_with(norm)
+        inherit(norm, user)
+        update(norm, **fields)
+        norm.graph.erase_node(user)
 
 
 def _is_residual_add(add: fx.Node, norm: fx.Node) -> bool:
@@ -78,42 +87,31 @@ def _is_residual_add(add: fx.Node, norm: fx.Node) -> bool:
         return False
     left_geometry, right_geometry = example_geometry(left), example_geometry(right)
     if add.args[0] is norm:
-        return left.dim() == right.dim() and left_geometry[: left.dim()] == right_geometry[: right.dim()]
+        return left_geometry[0] == right_geometry[0]
     # A sum takes its first operand's layout, and in place it overwrites that operand.
     return nodes.calls(add, nodes.ADD) and left_geometry == right_geometry
 
 
-def _can_wait_for(members: list[fx.Node], target: fx.Node) -> bool:
-    """Whether nothing would notice the members running as late as `target`."""
-    between = members[-1].next
-    while between is not target:
-        if not all(nodes.independent(member, between) for member in members):
-            return False
-        between = between.next
-    return True
+def _activation(node: fx.Node, norm: fx.Node) -> dict[str, Any] | None:
+    """The fields of `Call` that would stand for it."""
+    if not nodes.calls(node, _ACTIVATIONS) or node.all_input_nodes != [norm]:
+        return None
+    match name := _ACTIVATIONS[node.target]:
+        case "hardtanh":
+            bounds = nodes.argument(node, 1, "min_val"), nodes.argument(node, 2, "max_val")
+            return {"activation": "relu6"} if bounds == (0, 6) else None
+        case "leaky_relu":
+            slope = nodes.argument(node, 1, "negative_slope", 0.01)
+            return {"activation": name, "slope": slope} if slope >= 0 else None
+        case "gelu":
+            return {"activation": "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else name}
+    return {"activation": name}
 
 
-def _can_fork(output: fx.Node) -> bool:
-    """Whether two handles on one memory may stand for `output`: no user writes it, views it or lets it out."""
-    written = [nodes.writes(user) for user in output.users]
-    harmless = all(each is not None and output not in each for each in written)
-    value = example(output)
-    return len(output.users) > 1 and harmless and value is not None and value.requires_grad
-
-
-def _replace(graph: fx.Graph, match: _Match) -> tuple[fx.Node, fx.Node] | None:
-    """Puts one call in the members' place. If it forks, returns its two handles, the second still unused."""
-    last = match.members[-1]
-    residual = next(arg for arg in match.add.args if arg is not match.norm) if match.add else None
-    args = *nodes.arguments(match.norm, F.batch_norm).values(), match.relu, residual, match.batches, match.fork
-    with graph.inserting_before(last):
-        fused = output = graph.call_function(BATCH_NORM, args)
-        fused.meta = {**match.norm.meta}
-        handles = None
-        if match.fork:
-            output, second = (graph.call_function(operator.getitem, (fused, i)) for i in range(2))
-            handles = output, second
-    last.replace_all_uses_with(output)
-    for member in reversed(match.members):
-        graph.erase_node(member)
-    return handles
+def _is_only_narrowed(norm: fx.Node) -> bool:
+    """Whether a frozen norm's wide output goes to one convolution, for which autocast would narrow it again."""
+    call, user = call_of(norm), nodes.only_user(norm)
+    if not (call.frozen and call.residual is None and user and nodes.calls(user, effects.CONVOLUTIONS)):
+        return False
+    x, y, convolved = map(example, (call.x, norm, user))
+    return x is not None and y is not None and convolved is not None and convolved.dtype == x.dtype != y.dtype

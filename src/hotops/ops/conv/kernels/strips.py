@@ -7,7 +7,7 @@ each pair. A *unit* is a program's share of the target's channels.
 import triton
 import triton.language as tl
 
-from hotops.runtime.jit import Pointer, quotient, revealed
+from hotops.runtime.jit import Pointer, quotient, revealed, within
 
 
 @triton.jit
@@ -33,11 +33,6 @@ def digits(number: tl.tensor, bases: tl.tuple) -> tl.tuple:
         found = (number - rest * bases[i],) + found
         number = rest
     return (number,) + found
-
-
-@triton.jit
-def within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return tl.cast(index, tl.uint32) < size.to(tl.uint32)
 
 
 @triton.jit

@@ -1,224 +1,180 @@
 """Batch norm's backward kernels.
 
-With `g` the gradient at ReLU's input, the input's gradient is `scale * (g - fit)`, where `fit` is the
+With `g` the gradient at the activation's input, the input's gradient is `scale * (g - fit)`, where `fit` is the
 least-squares line through `g` against `x - mean`: that part of `g` would only move the batch's
 statistics. Running statistics do not move, so in eval mode there is no fit.
+
+`carried` is what later readers of the same pieces found for the input's gradient. It is added in.
 """
 
 import triton
 import triton.language as tl
 
-from hotops.ops.norm.kernels import tiles
+from hotops.ops.norm.kernels import channels, tiles
+from hotops.ops.norm.kernels.activations import through, through_cut
+from hotops.ops.norm.kernels.windows import unpooled
 from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, kernel
 
 
 @triton.jit
-def _before_relu(
-    grad: Pointer,
-    other_grad: Pointer,
-    mask: Pointer,
-    centred: tl.tensor,
-    entries: tl.tuple,
-    tile: tl.tuple,
-    RELU: tl.constexpr,
-) -> tl.tensor:
-    """Adds the output's two gradients, and zeroes what ReLU cut: by `mask`, or under `RELU` by recomputing."""
-    g = tiles.load(grad, tile)
+def _before_activation(
+    grad: Pointer, other_grad: Pointer, notes: Pointer, centred: tl.tensor, entries: tl.tuple,
+    first_row: int, block: int, pitch: int, slope: float, images: tl.tuple, extent: tl.tuple, S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile of `g`, from the output's one or two gradients."""
+    tile = tiles.tile_at(first_row, tiles.columns(block, S), extent[0], extent[1], S)
+    if S.pool == "":
+        g = tiles.load(grad, tile, extent, S, pitch)
+    else:
+        g = unpooled(grad, pitch, notes, tile, images, extent, S)
     if other_grad is not None:
-        g += tiles.load(other_grad, tile)
-    if mask is not None:
-        g = tl.where(tiles.load_mask(mask, tile), 0.0, g)
-    if RELU:
-        _, _, scale, shift = entries
-        g = tl.where(tl.fma(centred, scale, shift) <= 0, 0.0, g)
+        g += tiles.load(other_grad, tile, extent, S)
+    if S.notes == "bits":
+        g = through_cut(g, tiles.load_bits(notes, first_row, block, extent, S), slope, S)
+    elif S.notes == "values":
+        g = through(g, tiles.load(notes, tile, extent, S), slope, S)
+    else:
+        g = through(g, tl.fma(centred, entries[2], entries[3]), slope, S)
     return g
 
 
 @triton.jit
 def _sums(
-    x: Pointer,
-    grad: Pointer,
-    other_grad: Pointer,
-    mask: Pointer,
-    residual_grad: Pointer,
-    entries: tl.tuple,
-    rows: int,
-    channels: int,
-    RELU: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> tl.tuple:
+    source: tl.tuple, grad: Pointer, other_grad: Pointer, notes: Pointer, residual_grad: Pointer, entries: tl.tuple,
+    pitch: int, slope: float, images: tl.tuple, extent: tl.tuple, S: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """The sums of `g` and of `g * (x - mean)` over this program's share of the rows."""
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    moment = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first_row in tl.range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS, num_stages=STAGES):
-        tile = tiles.tile_at(first_row, rows, tl.program_id(0) * COLUMNS, channels, ROWS, COLUMNS)
-        centred = tiles.load(x, tile) - entries[0]
-        g = _before_relu(grad, other_grad, mask, centred, entries, tile, RELU)
-        tiles.store(residual_grad, tile, g)
+    block = tl.program_id(0)
+    total = tl.zeros((S.rows, S.columns), tl.float32)
+    moment = tl.zeros((S.rows, S.columns), tl.float32)
+    for first_row in tl.range(tl.program_id(1) * S.rows, extent[0], tl.num_programs(1) * S.rows, num_stages=S.stages):
+        tile = tiles.tile_at(first_row, tiles.columns(block, S), extent[0], extent[1], S)
+        centred = tiles.load_input(source, tile, extent, S) - entries[0]
+        g = _before_activation(
+            grad, other_grad, notes, centred, entries, first_row, block, pitch, slope, images, extent, S
+        )
+        tiles.store(residual_grad, tile, g, extent, S)
         total += g
         moment += g * centred
     return tl.sum(total, 0, keep_dims=True), tl.sum(moment, 0, keep_dims=True)
 
 
 @triton.jit
-def _add_partials(partials: Pointer, c: tl.tensor, channels: int, splits: int, SPLITS: tl.constexpr) -> tl.tuple:
-    total, moment = tiles.load_partials(partials, c, channels, splits, SPLITS)
+def _add_partials(partials: Pointer, c: tl.tensor, extent: tl.tuple, splits: int, S: tl.constexpr) -> tl.tuple:
+    total, moment, _ = channels.load_partials(partials, 0, c, extent, splits, S)
+    if S.view == "folded":
+        for skipped in range(S.splits, splits * (extent[1] // extent[2]), S.splits):
+            more = channels.load_partials(partials, skipped, c, extent, splits, S)
+            total, moment = total + more[0], moment + more[1]
     return tl.sum(total, 0, keep_dims=True), tl.sum(moment, 0, keep_dims=True)
 
 
 @triton.jit
 def _finish(
-    total: tl.tensor,
-    moment: tl.tensor,
-    entries: tl.tuple,
-    weight_grad: Pointer,
-    bias_grad: Pointer,
-    rows: int,
-    c: tl.tensor,
-    channels: int,
-) -> tl.tuple:
-    """Writes the parameters' gradients, and returns the fit's intercept and slope."""
-    _, inverse_deviation, _, _ = entries
-    moment *= inverse_deviation
-    tiles.store_channels(weight_grad, (moment,), c, channels)
-    tiles.store_channels(bias_grad, (total,), c, channels)
-    return total / rows, moment * inverse_deviation / rows
+    total: tl.tensor, moment: tl.tensor, entries: tl.tuple, weight_grad: Pointer, bias_grad: Pointer,
+    values: int, c: tl.tensor, count: int,
+) -> tl.tuple:  # fmt: skip
+    """Writes the parameters' gradients, and returns the fit's intercept and slope. A channel has so many `values`."""
+    moment *= entries[1]
+    channels.store(weight_grad, (moment,), c, count)
+    channels.store(bias_grad, (total,), c, count)
+    return total / values, moment * entries[1] / values
+
+
+@triton.jit
+def _store_input_gradient(
+    x_grad: Pointer, values: tl.tensor, carried: Pointer, pitch: int, tile: tl.tuple, extent: tl.tuple, S: tl.constexpr
+) -> None:
+    if carried is not None:
+        values += tiles.load(carried, tile, extent, S, pitch)
+    tiles.store(x_grad, tile, values, extent, S)
 
 
 @kernel
 def partial_gradient_sums(
-    x: Pointer,
-    grad: Pointer,
-    other_grad: Pointer,
-    mask: Pointer,
-    table: Pointer,
-    residual_grad: Pointer,
-    partials: Pointer,
-    rows: int,
-    vectors: int,
-    RELU: tl.constexpr,
-    VECTOR: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    admit_next_kernel(OVERLAP)
-    channels = vectors * VECTOR
-    c = tiles.columns(tl.program_id(0) * COLUMNS, COLUMNS)
-    entries = tiles.load_table(table, c, channels)
-    total, moment = _sums(
-        x, grad, other_grad, mask, residual_grad, entries, rows, channels, RELU, ROWS, COLUMNS, STAGES
-    )
-    tiles.store_partials(partials, total, moment, c, channels)
+    x: Pointer, grad: Pointer, other_grad: Pointer, notes: Pointer, table: Pointer, residual_grad: Pointer,
+    partials: Pointer, pitch: int, pieces: tl.tuple,
+    slope: float, starts: tl.tuple, images: tl.tuple, sizes: tl.tuple, S: tl.constexpr,
+) -> None:  # fmt: skip
+    admit_next_kernel(S.admits)
+    extent, column = tiles.extent_of(sizes, S), tiles.columns(tl.program_id(0), S)
+    source = tiles.source_of(x, pieces, starts, column, extent, S)
+    entries = channels.load_table(table, tiles.channels_of(column, extent, S), extent[2])
+    total, moment = _sums(source, grad, other_grad, notes, residual_grad, entries, pitch, slope, images, extent, S)
+    channels.store_partials(partials, total, moment, column, extent[1])
 
 
 @kernel
 def combine_gradient_sums(
-    partials: Pointer,
-    table: Pointer,
-    weight_grad: Pointer,
-    bias_grad: Pointer,
-    fit: Pointer,
-    rows: int,
-    channels: int,
-    splits: int,
-    COLUMNS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    admit_next_kernel(OVERLAP)
-    c = tiles.columns(tl.program_id(0) * COLUMNS, COLUMNS)
-    entries = tiles.load_table(table, c, channels)
+    partials: Pointer, table: Pointer, weight_grad: Pointer, bias_grad: Pointer, fit: Pointer,
+    values: int, splits: int, sizes: tl.tuple, S: tl.constexpr,
+) -> None:  # fmt: skip
+    admit_next_kernel(S.admits)
+    extent, c = tiles.extent_of(sizes, S), tiles.columns(tl.program_id(0), S)
+    entries = channels.load_table(table, c, extent[2])
 
-    await_previous_kernel(OVERLAP)
-    total, moment = _add_partials(partials, c, channels, splits, SPLITS)
-    tiles.store_channels(fit, _finish(total, moment, entries, weight_grad, bias_grad, rows, c, channels), c, channels)
+    await_previous_kernel(S.overlap)
+    total, moment = _add_partials(partials, c, extent, splits, S)
+    channels.store(fit, _finish(total, moment, entries, weight_grad, bias_grad, values, c, extent[2]), c, extent[2])
 
 
 @kernel
 def input_gradient(
-    x: Pointer,
-    grad: Pointer,
-    other_grad: Pointer,
-    mask: Pointer,
-    table: Pointer,
-    fit: Pointer,
-    residual_grad: Pointer,
-    x_grad: Pointer,
-    rows: int,
-    vectors: int,
-    RELU: tl.constexpr,
-    VECTOR: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    channels = vectors * VECTOR
-    first_row, first_column = tiles.last_tile_first(channels, ROWS, COLUMNS)
-    c = tiles.columns(first_column, COLUMNS)
-    tile = tiles.tile_at(first_row, rows, first_column, channels, ROWS, COLUMNS)
-    value = tiles.load(x, tile)
+    x: Pointer, grad: Pointer, other_grad: Pointer, notes: Pointer, table: Pointer, carried: Pointer, x_grad: Pointer,
+    fit: Pointer, residual_grad: Pointer, pitch: int, carried_pitch: int, pieces: tl.tuple,
+    slope: float, starts: tl.tuple, images: tl.tuple, sizes: tl.tuple, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A frozen norm has notes in place of `x`."""
+    extent = tiles.extent_of(sizes, S)
+    first_row, block = tiles.last_tile_first(extent[1], S)
+    column = tiles.columns(block, S)
+    c, tile = tiles.channels_of(column, extent, S), tiles.tile_at(first_row, column, extent[0], extent[1], S)
+    if x is None:
+        value = 0.0
+    else:
+        value = tiles.load_input(tiles.source_of(x, pieces, starts, column, extent, S), tile, extent, S)
 
-    await_previous_kernel(OVERLAP)
-    entries = tiles.load_table(table, c, channels)
+    await_previous_kernel(S.overlap)
+    entries = channels.load_table(table, c, extent[2])
     centred = value - entries[0]
-    g = _before_relu(grad, other_grad, mask, centred, entries, tile, RELU)
+    g = _before_activation(grad, other_grad, notes, centred, entries, first_row, block, pitch, slope, images, extent, S)
     if fit is not None:
-        fitted = tiles.load_channels(fit, c, channels) + centred * tiles.load_channels(fit + channels, c, channels)
+        fitted = channels.load(fit, c, extent[2]) + centred * channels.load(fit + extent[2], c, extent[2])
     else:
         fitted = 0.0
-    tiles.store(residual_grad, tile, g)
-    tiles.store(x_grad, tile, (g - fitted) * entries[2])
+    tiles.store(residual_grad, tile, g, extent, S)
+    _store_input_gradient(x_grad, (g - fitted) * entries[2], carried, carried_pitch, tile, extent, S)
 
 
 @kernel
 def backward_by_columns(
-    x: Pointer,
-    grad: Pointer,
-    other_grad: Pointer,
-    mask: Pointer,
-    table: Pointer,
-    x_grad: Pointer,
-    weight_grad: Pointer,
-    bias_grad: Pointer,
-    residual_grad: Pointer,
-    partials: Pointer,
-    rows: int,
-    vectors: int,
-    TRAINING: tl.constexpr,
-    RELU: tl.constexpr,
-    VECTOR: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
+    x: Pointer, grad: Pointer, other_grad: Pointer, notes: Pointer, table: Pointer, carried: Pointer, x_grad: Pointer,
+    weight_grad: Pointer, bias_grad: Pointer, residual_grad: Pointer, partials: Pointer,
+    pitch: int, carried_pitch: int, pieces: tl.tuple,
+    slope: float, starts: tl.tuple, sizes: tl.tuple, S: tl.constexpr,
+) -> None:  # fmt: skip
     """Each program combines its columns' `partials`, or reduces the columns itself, then sweeps its share."""
-    channels = vectors * VECTOR
-    first_column, splits = tl.program_id(0) * COLUMNS, tl.num_programs(1)
-    c = tiles.columns(first_column, COLUMNS)
-    entries = tiles.load_table(table, c, channels)
+    block, splits = tl.program_id(0), tl.num_programs(1)
+    extent, c = tiles.extent_of(sizes, S), tiles.columns(block, S)
+    source = tiles.source_of(x, pieces, starts, c, extent, S)
+    entries = channels.load_table(table, c, extent[2])
 
-    await_previous_kernel(OVERLAP)
+    await_previous_kernel(S.overlap)
     if partials is None:
-        total, moment = _sums(
-            x, grad, other_grad, mask, residual_grad, entries, rows, channels, RELU, ROWS, COLUMNS, STAGES
-        )
+        total, moment = _sums(source, grad, other_grad, notes, residual_grad, entries, pitch, slope, None, extent, S)
     else:
-        total, moment = _add_partials(partials, c, channels, splits, SPLITS)
-    owned = tl.where(tl.program_id(1) == 0, channels, 0)  # one split writes the parameters' gradients
-    intercept, slope = _finish(total, moment, entries, weight_grad, bias_grad, rows, c, owned)
+        total, moment = _add_partials(partials, c, extent, splits, S)
+    owned = tl.where(tl.program_id(1) == 0, extent[2], 0)  # one split writes the parameters' gradients
+    intercept, incline = _finish(total, moment, entries, weight_grad, bias_grad, extent[0], c, owned)
 
     if x_grad is not None:
-        last_row = tiles.last_row_of_share(rows, ROWS)
-        for back in tl.range(0, last_row + 1, splits * ROWS, num_stages=STAGES):
-            tile = tiles.tile_at(last_row - back, rows, first_column, channels, ROWS, COLUMNS)
-            centred = tiles.load(x, tile) - entries[0]
-            g = _before_relu(grad, other_grad, mask, centred, entries, tile, RELU)
-            if TRAINING:
-                g -= intercept + centred * slope
-            tiles.store(x_grad, tile, g * entries[2])
+        last_row = tiles.last_row_of_share(extent[0], S)
+        for back in tl.range(0, last_row + 1, splits * S.rows, num_stages=S.stages):
+            tile = tiles.tile_at(last_row - back, c, extent[0], extent[1], S)
+            centred = tiles.load_input(source, tile, extent, S) - entries[0]
+            g = _before_activation(
+                grad, other_grad, notes, centred, entries, last_row - back, block, pitch, slope, None, extent, S
+            )
+            if S.training:
+                g -= intercept + centred * incline
+            _store_input_gradient(x_grad, g * entries[2], carried, carried_pitch, tile, extent, S)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hotops.runtime.jit import Pointer, quotient
+from hotops.runtime.jit import Pointer, quotient, within
 
 
 @triton.jit
@@ -12,12 +12,6 @@ def corner(channels: int, PIXELS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tup
     across = (channels + COLUMNS - 1) // COLUMNS
     block = quotient(tl.program_id(0), across)
     return block * PIXELS, (tl.program_id(0) - block * across) * COLUMNS
-
-
-@triton.jit
-def within(i: tl.tensor, size: int) -> tl.tensor:
-    """`0 <= i < size`, in one comparison."""
-    return i.to(tl.uint32) < tl.cast(size, tl.uint32)
 
 
 @triton.jit

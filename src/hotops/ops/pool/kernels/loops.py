@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from hotops.ops.pool.kernels.folds import beats, covered, divided, norm_and_slope, raised, through_power
-from hotops.ops.pool.kernels.lanes import corner, plane, unravel, within
-from hotops.runtime.jit import Pointer, kernel, quotient, revealed
+from hotops.ops.pool.kernels.lanes import corner, plane, unravel
+from hotops.runtime.jit import Pointer, kernel, quotient, revealed, within
 
 SIZE, WINDOWS, KERNEL, STRIDE, PADDING, DILATION = map(tl.constexpr, range(6))
 

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from hotops.ops.pool.kernels.folds import beats, covered, divided, norm_and_slope, raised, through_power
-from hotops.ops.pool.kernels.lanes import corner, load_row, plane, store_row, unravel, within
-from hotops.runtime.jit import Pointer, kernel, quotient
+from hotops.ops.pool.kernels.lanes import corner, load_row, plane, store_row, unravel
+from hotops.runtime.jit import Pointer, kernel, quotient, within
 
 
 @kernel

@@ -1,0 +1,34 @@
+"""Which plans a batch norm problem has, and which is the default."""
+
+from hotops.ops.norm.matrix import folded, natural
+from hotops.ops.norm.plans import OneLaunch, Plan, ThreeLaunches, TwoLaunches
+from hotops.ops.norm.problem import Problem
+
+MAX_TURNS = 32
+"""Loops this short keep the GPU busy for less time than the host takes over the call."""
+HOPELESS_TURNS = 1024
+"""One launch with a longer loop takes milliseconds, and its sums gather more rounding than is allowed."""
+
+
+def plans(problem: Problem) -> dict[str, Plan]:
+    """The default comes first: the fewest launches whose loops stay short."""
+    matrix, found = natural(problem), dict[str, Plan]()
+    if not problem.pooling:
+        # A cumulative average is counted by one launch and read by the next. Pieces share their statistics.
+        if (
+            not (problem.cumulative or problem.widths)
+            and (one := OneLaunch(problem, matrix)).tiling.turns <= HOPELESS_TURNS
+        ):
+            found["triton-1"] = one
+        found["triton-2"] = TwoLaunches(problem, matrix)
+    found["triton-3"] = ThreeLaunches(problem, matrix)
+    default = next((name for name, plan in found.items() if plan.tiling.turns <= MAX_TURNS), "triton-3")
+    if aligned := folded(problem):
+        found["triton-folded"] = ThreeLaunches(problem, aligned)
+        if default == "triton-3" and matrix.vector * problem.dtype.itemsize < 16:
+            default = "triton-folded"
+    return {default: found.pop(default), **found}
+
+
+def prefers_pytorch(problem: Problem) -> str | None:
+    return None

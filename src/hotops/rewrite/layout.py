@@ -1,0 +1,160 @@
+"""Runs a contiguous model channels-last inside its graph.
+
+Given contiguous images, cuDNN transposes every operand of every convolution, forward and backward. So convolutions get
+*turned* operands, and what follows them stays turned for as long as all its users are calls that cannot tell. Any other
+value is turned back as soon as it is made, so that all its users see the same tensor, with PyTorch's strides.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, fx
+
+from hotops.rewrite import effects, nodes
+from hotops.runtime import device, layouts
+from hotops.runtime.dynamo import example, example_geometry, inherit, is_size
+from hotops.runtime.modes import convolutions_may_use_tf32
+from hotops.tuner.settings import current_backend
+
+SAVING = 3
+"""Transpositions that a convolution's input and output are spared: one in each pass."""
+COST = 4
+"""What one at a region's edge costs: PyTorch's copy takes twice as long as cuDNN's, and backward makes another."""
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@dataclass(eq=False)
+class _Region:
+    """Nodes that pass turned values to each other."""
+
+    convolutions: list[fx.Node] = field(default_factory=list)
+    entries: list[fx.Node] = field(default_factory=list)
+    """The convolutions whose input comes from outside."""
+    exits: list[fx.Node] = field(default_factory=list)
+    inside: list[fx.Node] = field(default_factory=list)
+
+    @property
+    def pays(self) -> bool:
+        spared = sum(_elements(node) + _elements(node.args[0]) for node in self.convolutions)
+        edges = sum(map(_elements, [*self.exits, *(node.args[0] for node in self.entries)]))
+        return SAVING * spared > COST * edges
+
+
+def apply(graph: fx.Graph) -> None:
+    # What follows a channels-last input may have other strides than Dynamo expects.
+    if not any(map(_is_channels_last, graph.find_nodes(op="placeholder"))):
+        for region in _regions(graph):
+            if region.pays:
+                _turn(graph, region)
+
+
+def turned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Channels-last and cast as autocast would, in at most one launch. Its gradient returns contiguous."""
+    if current_backend() == "torch":
+        return tensor
+    if tensor.is_contiguous():
+        outer, channels, *sizes = shape = tensor.shape
+        if channels == 1 or math.prod(sizes) == 1:  # it lies right already
+            return tensor.view(outer, *sizes, channels).movedim(-1, 1).to(dtype)
+        if tensor.requires_grad:
+            tensor = tensor.view(-1).view(shape)
+    return tensor.to(dtype, memory_format=_CHANNELS_LAST[tensor.dim()])
+
+
+def turned_back(tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        return tensor.contiguous()
+    return tensor if tensor.stride() == layouts.contiguous_strides(tensor.shape) else layouts.contiguous_view(tensor)
+
+
+def _regions(graph: fx.Graph) -> list[_Region]:
+    home: dict[fx.Node, _Region] = {}
+    regions: list[_Region] = []
+    for node in graph.nodes:
+        starts = _is_convolution(node)
+        touched = list(dict.fromkeys(home[each] for each in node.all_input_nodes if each in home))
+        if not starts and not (touched and _passes_layout_on(node)):
+            continue
+        if not touched:
+            regions.append(_Region())
+        region, *others = touched or regions[-1:]
+        for other in others:
+            regions.remove(other)
+            home |= dict.fromkeys(other.inside, region)
+            for name, members in vars(other).items():
+                getattr(region, name).extend(members)
+        region.convolutions += [node] * starts
+        region.entries += [node] * (starts and node.args[0] not in home)
+        family = list(effects.aliases(node))
+        if all(_cannot_tell(user) for member in family for user in member.users):
+            region.inside += family
+            home |= dict.fromkeys(family, region)
+        else:
+            region.exits.append(node)
+    return regions
+
+
+def _turn(graph: fx.Graph, region: _Region) -> None:
+    for node in region.convolutions:
+        output = example(node)
+        assert output is not None
+        for position in (0, 1) if node in region.entries else (1,):
+            with graph.inserting_before(node):
+                node.update_arg(position, graph.call_function(turned, (node.args[position], output.dtype)))
+    for node in region.exits:
+        users = list(node.users)
+        with graph.inserting_after(node):
+            restored = graph.call_function(turned_back, (node,))
+        inherit(restored, node)
+        for user in users:
+            user.replace_input_with(node, restored)
+
+
+def _cannot_tell(user: fx.Node) -> bool:
+    """Whether a call does the same whatever its inputs' strides, and we can give its result PyTorch's."""
+    if nodes.calls(user, effects.DROPOUT):  # it draws its numbers in the order of memory
+        return not nodes.argument(user, 2, "training", True) or nodes.argument(user, 1, "p", 0.5) == 0
+    if nodes.calls(user, effects.VIEWS):
+        return sum(not is_size(each) for each in user.all_input_nodes) == 1 and "memory_format" not in user.kwargs
+    is_blind = nodes.calls(user, {*effects.CONTIGUOUS, "size"}) or effects.is_in_place(user)
+    return is_blind or _is_convolution(user) or _passes_layout_on(user)
+
+
+def _passes_layout_on(node: fx.Node) -> bool:
+    return nodes.calls(node, effects.ELEMENTWISE | effects.SPATIAL) and effects.is_fresh(node) and _is_contiguous(node)
+
+
+def _is_convolution(node: fx.Node) -> bool:
+    """Whether it is a contiguous one that would be faster channels-last."""
+    if not nodes.calls(node, effects.CONVOLUTIONS) or len(node.args) < 2 or not _is_contiguous(node):
+        return False
+    output, weight = example(node), example(node.args[1])
+    if output is None or weight is None or output.dim() != weight.dim() or device.obstacle(output.device):
+        return False
+    # Only the matrix units want channels-last, and an AMD GPU has it only by a setting.
+    uses_tf32 = output.dtype is torch.float32 and convolutions_may_use_tf32() and torch.version.hip is None
+    return (uses_tf32 or output.dtype.itemsize == 2) and layouts.has_channels_last_convolution(
+        output.dim(), output.dtype, output.device
+    )
+
+
+def _is_contiguous(node: fx.Node) -> bool:
+    value = example(node)
+    if value is None or value.layout is not torch.strided:
+        return False
+    shape, strides = example_geometry(value)
+    return strides == layouts.contiguous_strides(shape)
+
+
+def _is_channels_last(node: fx.Node) -> bool:
+    value = example(node)
+    if value is None or value.dim() not in _CHANNELS_LAST or _is_contiguous(node):
+        return False
+    return example_geometry(value)[1][1:2] == (1,)
+
+
+def _elements(node: object) -> int:
+    value = example(node)
+    return 0 if value is None else math.prod(example_geometry(value)[0])

@@ -1,0 +1,199 @@
+"""A batch norm that reads the pieces of a `cat` where they lie, or pools its output before storing it, or both.
+
+Norms that read the same pieces, as a dense block's do, are linked: see `Link`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from hotops.ops.cat.function import cat
+from hotops.ops.conv.function import conv2d
+from hotops.ops.norm.autograd import Link
+from hotops.ops.norm.call import Pooling
+from hotops.ops.norm.operators import CHAIN
+from hotops.ops.pool import function as pools
+from hotops.ops.support import each_axis
+from hotops.rewrite import effects, nodes
+from hotops.rewrite.patterns.batch_norm import call_of, norms
+from hotops.runtime import device
+from hotops.runtime.dynamo import example, example_geometry, inherit
+from hotops.tuner.operator import NoKernel
+
+ABSORBED = "hotops_absorbed"
+"""The key under which a norm's node keeps the pooling that it took in, for `explain`."""
+
+
+@dataclass(eq=False)
+class _Reading:
+    """A piece, for as long as it holds the same values."""
+
+    piece: fx.Node
+    latest_reader: fx.Node
+    copy: fx.Node | None = None
+
+
+class _Reader(NamedTuple):
+    node: fx.Node
+    readings: list[_Reading]
+    link: fx.Node
+
+
+def apply(graph: fx.Graph) -> None:
+    candidates = [norm for norm in norms(graph) if _may_chain(norm)]
+    joined = _dissolve_cats(graph, candidates)
+    read_in_pieces = {piece for pieces in joined.values() for piece in pieces}
+    readings: dict[fx.Node, _Reading] = {}
+    readers: list[_Reader] = []
+    for norm in candidates:
+        x, *rest = call = call_of(norm)
+        pooling = _absorb_pooling(norm)
+        if norm in joined or pooling or x in read_in_pieces:
+            read = [_read(readings, piece, norm) for piece in joined.get(norm, [x])]
+            # Backward saves the pieces. Where PyTorch would not, the program may go on to overwrite them.
+            pieces = [_safe_to_save(each) for each in read] if norm in joined or call.frozen else [x]
+            with graph.inserting_before(norm):
+                link = graph.call_function(Link, _link_to_earlier(readers, read))
+            norm.target, norm.args = CHAIN, (pieces, pooling and tuple(pooling), *rest, link)
+            readers.append(_Reader(norm, read, link))
+            if nodes.calls(x, nodes.CAT) and not x.users:
+                graph.erase_node(x)
+
+
+def _may_chain(norm: fx.Node) -> bool:
+    value = example(norm)
+    return call_of(norm).residual is None and value is not None and device.obstacle(value.device) is None
+
+
+def _dissolve_cats(graph: fx.Graph, candidates: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+    """The pieces of each norm whose input need not be built. A later `cat` that reads it takes the pieces too."""
+    joined: dict[fx.Node, list[fx.Node]] = {}
+    for node in graph.nodes:
+        pieces = _pieces(node)
+        readers = [user for user in node.users if user in candidates and call_of(user).x is node] if pieces else []
+        others = [user for user in node.users if user not in readers]
+        if not readers or not all(map(_pieces, others)):
+            continue
+        if any(effects.may_change(piece, node, max(node.users)) for piece in pieces):
+            continue
+        joined |= dict.fromkeys(readers, pieces)
+        for other in others:
+            other.args = [each for piece in _pieces(other) for each in (pieces if piece is node else [piece])], 1
+            other.kwargs = {}
+    return joined
+
+
+def _pieces(node: fx.Node) -> list[fx.Node]:
+    """Of a plain concatenation of channels. Any other node has none."""
+    named = nodes.arguments_if_known(node, cat) if nodes.calls(node, nodes.CAT) else None
+    whole = example(node)
+    if not named or whole is None or named["out"] or not isinstance(named["tensors"], tuple | list):
+        return []
+    parts = map(example, named["tensors"])
+    alike = all(each is not None and (each.dim(), each.dtype) == (whole.dim(), whole.dtype) for each in parts)
+    return list(named["tensors"]) if alike and named["dim"] in (1, 1 - whole.dim()) else []
+
+
+def _read(readings: dict[fx.Node, _Reading], piece: fx.Node, norm: fx.Node) -> _Reading:
+    reading = readings.get(piece)
+    if reading is None or (
+        reading.latest_reader is not norm and effects.may_change(piece, reading.latest_reader, norm)
+    ):
+        reading = readings[piece] = _Reading(piece, norm)
+    reading.latest_reader = norm
+    return reading
+
+
+def _safe_to_save(reading: _Reading) -> fx.Node:
+    """The piece, or one copy of it for all its readers."""
+    piece, norm = reading.piece, reading.latest_reader
+    if not _needs_grad(norm) or effects.is_final(piece, norm):
+        return piece
+    if reading.copy is None:
+        with norm.graph.inserting_before(norm):
+            reading.copy = norm.graph.call_method("clone", (piece,))
+        inherit(reading.copy, piece)
+    return reading.copy
+
+
+def _link_to_earlier(readers: list[_Reader], read: list[_Reading]) -> tuple[Any, ...]:
+    """A `Link`'s arguments, for the earlier norm that has read the longest stretch of these pieces."""
+    for earlier in sorted(readers, key=lambda reader: (len(reader.readings), reader.node), reverse=True):
+        count = len(earlier.readings)
+        for start in range(len(read) - count + 1):
+            if read[start : start + count] == earlier.readings:
+                others = [each.piece for each in read[:start] + read[start + count :]]
+                # Only a norm that backward must pass anyway may carry the gradient.
+                return earlier.link, start, any(_depends_on(piece, earlier.node) for piece in others)
+    return ()
+
+
+def _depends_on(value: fx.Node, source: fx.Node) -> bool:
+    reached, frontier = set(), [value]
+    while frontier:
+        node = frontier.pop()
+        if node not in reached and node >= source and _needs_grad(node):
+            reached.add(node)
+            frontier += node.all_input_nodes
+    return source in reached
+
+
+def _needs_grad(node: fx.Node) -> bool:
+    value = example(node)
+    return value is not None and value.requires_grad
+
+
+def _absorb_pooling(norm: fx.Node) -> Pooling | None:
+    """Takes out the pooling that follows a norm. A mean may come after a 1 x 1 convolution, as the two commute."""
+    before, pool = norm, nodes.only_user(norm)
+    if pool and _is_pointwise(pool, norm) and effects.can_wait_for(norm, pool):
+        before, pool = pool, nodes.only_user(pool)
+    pooling = _pooling(pool) if pool else None
+    if not pool or not pooling or (before is not norm and pooling.fold != "avg"):
+        return None
+    if any(effects.writes(node) is None for node in effects.between(before, pool)):  # such as a change of grad mode
+        return None
+    inherit(before, pool)
+    norm.meta[ABSORBED] = [pool]
+    pool.replace_all_uses_with(before)
+    norm.graph.erase_node(pool)
+    return pooling
+
+
+def _is_pointwise(node: fx.Node, input: fx.Node) -> bool:
+    named = nodes.arguments_if_known(node, conv2d) if nodes.calls(node, {torch.conv2d}) else None
+    weight = example(named["weight"]) if named and named["input"] is input else None
+    if not named or weight is None:
+        return False
+    return (example_geometry(weight)[0][2:], _pair(named["stride"]), _pair(named["padding"])) == (
+        (1, 1),
+        (1, 1),
+        (0, 0),
+    )
+
+
+def _pooling(node: fx.Node) -> Pooling | None:
+    fold = "max" if nodes.calls(node, {F.max_pool2d, torch.max_pool2d}) else "avg"
+    named = nodes.arguments_if_known(node, getattr(pools, f"{fold}_pool2d"))
+    output = example(node)
+    if not named or output is None or output.dim() != 4 or (fold == "avg" and not nodes.calls(node, {F.avg_pool2d})):
+        return None
+    taps, strides, padding = map(
+        _pair, (named["kernel_size"], named["stride"] or named["kernel_size"], named["padding"])
+    )
+    is_plain = _pair(named.get("dilation", 1)) == (1, 1) and named.get("divisor_override") is None
+    if not (taps and strides and padding and is_plain and isinstance(named["ceil_mode"], bool)):
+        return None
+    pooling = Pooling(fold, taps, strides, padding, named["ceil_mode"])
+    return pooling if pooling.has_kernel else None
+
+
+def _pair(value: Any) -> Any:
+    """None for what is not constant."""
+    try:
+        return each_axis(value, 2, 0)
+    except NoKernel:
+        return None

@@ -1,0 +1,27 @@
+"""A batch norm with several users returns its output twice, so that its backward kernel adds their gradients."""
+
+import operator
+
+from torch import fx
+
+from hotops.rewrite import effects
+from hotops.rewrite.patterns.batch_norm import norms, update
+from hotops.runtime.dynamo import example
+
+
+def apply(graph: fx.Graph) -> None:
+    for norm in list(filter(_can_fork, norms(graph))):
+        *others, last = sorted(norm.users)
+        update(norm, fork=True)
+        for i, users in enumerate((others, [last])):
+            with graph.inserting_after(norm):
+                handle = graph.call_function(operator.getitem, (norm, i))
+            for user in users:
+                user.replace_input_with(norm, handle)
+
+
+def _can_fork(norm: fx.Node) -> bool:
+    """Whether two handles on one memory may stand for it: no user writes it, views it or lets it out."""
+    is_only_read = all(effects.writes(user) is not None and effects.viewed(user) is not norm for user in norm.users)
+    value = example(norm)
+    return len(norm.users) > 1 and is_only_read and value is not None and value.requires_grad
