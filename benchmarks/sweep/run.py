@@ -125,6 +125,9 @@ def made_repeatable(model: nn.Module) -> nn.Module:
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 1e-9
+    for parameter in model.parameters():
+        if not parameter.any():  # a layer that starts at zero would hide those before it
+            nn.init.normal_(parameter, std=0.02)
     if hasattr(model, "rpn"):
         model.rpn.score_thresh = 2.0  # leaves the true boxes alone to train on
     return tame(model)

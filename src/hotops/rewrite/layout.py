@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, fx
 
-from hotops.rewrite import effects, nodes
+from hotops.rewrite import effects, nodes, weights
 from hotops.runtime import device, layouts
-from hotops.runtime.dynamo import example, example_geometry, inherit, is_size
+from hotops.runtime.dynamo import example, example_geometry, inherit, is_size, needs_grad
 from hotops.runtime.modes import convolutions_may_use_tf32
 from hotops.tuner.settings import current_backend
 
@@ -44,10 +44,11 @@ class _Region:
 
 def apply(graph: fx.Graph) -> None:
     # What follows a channels-last input may have other strides than Dynamo expects.
-    if not any(map(_is_channels_last, graph.find_nodes(op="placeholder"))):
-        for region in _regions(graph):
-            if region.pays:
-                _turn(graph, region)
+    is_contiguous = not any(map(_is_channels_last, graph.find_nodes(op="placeholder")))
+    regions = [region for region in _regions(graph) if region.pays] if is_contiguous else []
+    prepared = weights.prepare(graph, {node for region in regions for node in region.convolutions})
+    for region in regions:
+        _turn(graph, region, prepared)
 
 
 def turned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -96,11 +97,11 @@ def _regions(graph: fx.Graph) -> list[_Region]:
     return regions
 
 
-def _turn(graph: fx.Graph, region: _Region) -> None:
+def _turn(graph: fx.Graph, region: _Region, prepared: set[fx.Node]) -> None:
     for node in region.convolutions:
         output = example(node)
         assert output is not None
-        for position in (0, 1) if node in region.entries else (1,):
+        for position in [0] * (node in region.entries) + [1] * _is_left_to_turn(node, prepared):
             with graph.inserting_before(node):
                 node.update_arg(position, graph.call_function(turned, (node.args[position], output.dtype)))
     for node in region.exits:
@@ -110,6 +111,15 @@ def _turn(graph: fx.Graph, region: _Region) -> None:
         inherit(restored, node)
         for user in users:
             user.replace_input_with(node, restored)
+
+
+def _is_left_to_turn(convolution: fx.Node, prepared: set[fx.Node]) -> bool:
+    """A weight with one tap, or one input, lies right already. Only its gradient would need other strides."""
+    weight = example(convolution.args[1])
+    if weight is None or convolution.args[1] in prepared:
+        return False
+    _, channels, *taps = example_geometry(weight)[0]
+    return (weight.requires_grad and needs_grad(convolution)) or min(channels, math.prod(taps)) > 1
 
 
 def _cannot_tell(user: fx.Node) -> bool:

@@ -7,6 +7,9 @@ from torch import Tensor
 
 _empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
+copy_each = torch._foreach_copy_
+"""One launch, if each target lies as its source does."""
+
 
 class Buffer:
     """Makes uninitialised tensors of one shape, layout, dtype and device."""

@@ -196,6 +196,11 @@ def example_geometry(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, 
     return hints(tensor.shape), hints(tensor.stride() if tensor.layout is torch.strided else ())
 
 
+def needs_grad(node: fx.Node) -> bool:
+    value = example(node)
+    return value is not None and value.requires_grad
+
+
 def is_size(node: fx.Node) -> bool:
     """Whether a node's value is a size, or arithmetic on sizes."""
     return isinstance(node.meta.get("example_value"), int | torch.Size | torch.SymInt | torch.SymFloat | torch.SymBool)

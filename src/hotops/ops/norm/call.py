@@ -84,10 +84,10 @@ class Pooling(NamedTuple):
     @property
     def has_kernel(self) -> bool:
         """Small windows, of which at most four cover a pixel. An average's must lie side by side, and be whole."""
-        if self.fold == "avg":
-            return self.taps == self.strides and max(self.taps) <= 3 and not (any(self.padding) or self.ceil_mode)
+        if self.fold == "avg" and (self.taps != self.strides or any(self.padding) or self.ceil_mode):
+            return False
         axes = zip(self.taps, self.strides, self.padding, strict=True)
-        return all(2 * padding <= taps <= min(3, 2 * stride) and stride <= 3 for taps, stride, padding in axes)
+        return all(2 * padding <= taps <= stride + 1 and stride <= 2 for taps, stride, padding in axes)
 
     @property
     def arguments(self) -> tuple[object, ...]:

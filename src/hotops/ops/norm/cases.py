@@ -212,13 +212,13 @@ SUITES = [
             _chain("FrozenBatchNorm2d stem", (2, 6, 5), (8,), _STEM, BF16, frozen="promoted", **_FROZEN),
             _chain("transition", (2, 7, 6), (16, 8), _HALVED, FLOATS, cross_compile=True),
             _chain("last window cut short", (2, 8, 6), (5,), _pooling("max", 3, 2, ceil_mode=True), activation="silu"),
-            _chain("gaps between windows", (2, 7, 8), (8,), _pooling("max", 2, 3, 1), activation=""),
-            _chain("overlapping pairs", (2, 4, 5), (8,), _pooling("max", 2, 1), activation="leaky_relu"),
+            _chain("gaps between windows", (2, 7, 8), (8,), _pooling("max", 1, 2), activation=""),
+            _chain("overlapping pairs", (2, 4, 5), (8,), _pooling("max", 2, 1, 1), activation="leaky_relu"),
             _chain(
                 "oblong windows", (2, 7, 9), (8,), Pooling("max", (1, 3), (2, 2), (0, 1), False), activation="relu6"
             ),
             _chain(
-                "oblong means", (2, 7, 9), (8,), Pooling("avg", (3, 2), (3, 2), (0, 0), False), activation="hardswish"
+                "oblong means", (2, 7, 9), (8,), Pooling("avg", (1, 2), (1, 2), (0, 0), False), activation="hardswish"
             ),
         ],
         workloads=[

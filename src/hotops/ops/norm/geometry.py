@@ -19,8 +19,9 @@ from hotops.runtime.layouts import ceil_div, elements_per_load, next_power_of_tw
 
 INTERPRETED_SIDE = 64
 """The interpreter pays by the program, so its tiles are wide; it adds rows one by one, so they are not tall."""
-FOLDED_PARTIALS = 1024
-"""How many of a channel's partial results are combined at a time, where each of its columns has its own."""
+PARTIALS = 64, 512
+"""How many of a channel's partial results are combined at a time. Only a folded matrix can have more."""
+MAX_WASTE = 1.15
 MIN_SLOTS = 4
 
 
@@ -28,6 +29,7 @@ class Tile(NamedTuple):
     """What one program holds at a time. The rest is for kernels that loop."""
 
     columns: int
+    """At most. Planes have several only where their elements are loaded one by one, to share that arithmetic."""
     warps: int
     loads: int
     """For each lane."""
@@ -68,6 +70,28 @@ class Scheme:
         """The maximum of the activations is then the activation of the maximum."""
         return self.pool == "max" and self.activation in RELUS
 
+    @property
+    def before(self) -> tuple[int, ...]:
+        """Along each axis, how many windows before a cell's own reach it."""
+        return tuple(
+            (taps - 1 - pad) // stride for taps, stride, pad in zip(self.taps, self.strides, self.padding, strict=True)
+        )
+
+    @property
+    def after(self) -> tuple[int, ...]:
+        """And how many from its own on."""
+        return tuple((stride - 1 + pad) // stride + 1 for stride, pad in zip(self.strides, self.padding, strict=True))
+
+    def window(self, a: int, b: int, i: int, j: int) -> int:
+        """Which of those windows has its tap `i, j` at a cell's pixel `a, b`."""
+        down, across = (
+            (int(pixel) + pad - int(tap)) // stride + before
+            for pixel, tap, pad, stride, before in zip(
+                (a, b), (i, j), self.padding, self.strides, self.before, strict=True
+            )
+        )
+        return down * (self.before[1] + self.after[1]) + across
+
 
 def features(problem: Problem) -> dict[str, Any]:
     """The part of a `Scheme` that says what follows the norm."""
@@ -103,7 +127,9 @@ class Tiling:
         fills_bytes = problem.notes == "bits" and matrix.view != "planes"
         widest = max(next_power_of_two(matrix.width), 8 if fills_bytes else 1)
         loads = tile.loads if self._deep else min(tile.loads, 2)
-        self.columns = min(tile.columns, widest)
+        self.columns = min(tile.columns if matrix.view != "planes" or matrix.vector == 1 else 1, widest)
+        while self.columns > 32 and ceil_div(matrix.width, self.columns) * self.columns > MAX_WASTE * matrix.width:
+            self.columns //= 2
         self.rows = (
             tile.warps * facts.lanes * loads * elements_per_load(matrix.vector, problem.out_dtype) // self.columns
         )
@@ -135,13 +161,14 @@ class Tiling:
 
     def combination(self, kernel: Any, fixed: dict[str, Any] | None = None, **scheme: Any) -> Launch:
         """A program for each channel. One warp needs no shared memory."""
-        is_folded, columns = self.matrix.view == "folded", INTERPRETED_SIDE if device.interpreting() else 1
-        splits = (columns if device.interpreting() else FOLDED_PARTIALS) if is_folded else self.tile.max_splits
-        built = Scheme(
-            "folded" if is_folded else "pixels", columns=columns, splits=splits, precise=self._precise, **scheme
-        )
-        grid = (ceil_div(self.matrix.channels, columns),)
-        return self._launch(kernel, grid, 4 if is_folded else 1, built, **fixed or {})
+        matrix, columns = self.matrix, INTERPRETED_SIDE if device.interpreting() else 1
+        fixed = {"splits": self.splits} | (fixed or {})
+        results = fixed["splits"] * (matrix.width // matrix.channels)
+        splits = PARTIALS[results > PARTIALS[0] and not device.interpreting()]
+        view = "folded" if matrix.view == "folded" else "pixels"
+        built = Scheme(view, columns=columns, splits=splits, precise=self._precise, **scheme)
+        warps = 4 if view == "folded" and splits > PARTIALS[0] else 1
+        return self._launch(kernel, (ceil_div(matrix.channels, columns),), warps, built, **fixed)
 
     def _scheme(self, **scheme: Any) -> Scheme:
         matrix, joined = self.matrix, len(self.problem.widths) > 1

@@ -60,6 +60,18 @@ def natural(problem: Problem) -> Matrix:
     return Matrix("pixels", values, channels, channels, 1, vector_width(math.gcd(channels, *problem.widths)))
 
 
+def pooled(problem: Problem) -> Matrix:
+    """With a row for each window."""
+    return natural(problem)._replace(rows=math.prod(problem.out_shape) // problem.channels)
+
+
+def cells(problem: Problem) -> Matrix:
+    """With a row for each stride down and across."""
+    assert problem.pooling is not None
+    sides = map(ceil_div, problem.shape[2:], problem.pooling.strides)
+    return natural(problem)._replace(rows=problem.shape[0] * math.prod(sides))
+
+
 def folded(problem: Problem) -> Matrix | None:
     """None where that cannot be done, or would align nothing."""
     plain = natural(problem)

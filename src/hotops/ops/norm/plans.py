@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hotops.ops.norm.geometry import Tile, Tiling, addresses, features
-from hotops.ops.norm.matrix import Matrix, natural
+from hotops.ops.norm.matrix import Matrix, cells, natural, pooled
 from hotops.ops.norm.problem import Problem
 from hotops.runtime import device
 from hotops.runtime.buffers import Buffer
@@ -18,17 +18,15 @@ from hotops.runtime.layouts import Shape
 
 SWEEPS = {
     "pixels": Tile(columns=64, warps=4, loads=2),
-    "planes": Tile(columns=1, warps=4, loads=2),
-    "folded": Tile(columns=64, warps=4, loads=4),
-    "joined": Tile(columns=32, warps=4, loads=4),
+    "planes": Tile(columns=4, warps=4, loads=2),
+    "folded": Tile(columns=64, warps=4, loads=8),
+    "joined": Tile(columns=64, warps=4, loads=4),
     "pooled": Tile(columns=64, warps=4, loads=1),
 }
 MOMENTS_STAGES = 5
 STAGES = 3
 """The moments read one tensor and the other loops up to three, in about the same shared memory."""
-GATHER = Tile(columns=64, warps=4, loads=1, max_splits=512, programs=4)
-GATHER_STAGES = 2
-"""Behind a maximum, the gradient's sums read up to nine."""
+CELLS = Tile(columns=64, warps=4, loads=1, max_splits=512, programs=3)
 
 Pointers = tuple[Tensor | None, ...]
 Forward = Callable[[Pointers, float, Sequence[Tensor], Tensor | None], None]
@@ -98,11 +96,10 @@ class Plan(ABC):
 
     def _sweeping(self, output: bool) -> Tiling:
         problem, matrix = self.problem, self.matrix
-        kind = "joined" if len(problem.widths) > 1 and matrix.view == "pixels" else matrix.view
-        if problem.pooling and output:
-            batch, _, height, width = problem.out_shape
-            return Tiling(problem, matrix._replace(rows=batch * height * width), SWEEPS["pooled"])
-        return Tiling(problem, matrix, SWEEPS[kind])
+        if problem.pooling:
+            return Tiling(problem, pooled(problem) if output else cells(problem), SWEEPS["pooled"])
+        is_joined = len(problem.widths) > 1 and matrix.view == "pixels"
+        return Tiling(problem, matrix, SWEEPS["joined" if is_joined else matrix.view])
 
     def _running_forward(self) -> Forward:
         from hotops.ops.norm.kernels.forward import normalize
@@ -132,7 +129,7 @@ class Plan(ABC):
 class OneLaunch(Plan):
     """Programs own whole columns. There are few of them, which suits only short matrices."""
 
-    TILES = {"pixels": Tile(columns=16, warps=8, loads=2), "planes": Tile(columns=1, warps=8, loads=2)}  # noqa: RUF012
+    TILES = {"pixels": Tile(columns=16, warps=8, loads=2), "planes": Tile(columns=2, warps=8, loads=4)}  # noqa: RUF012
 
     def _training_forward(self, known: range) -> Forward:
         from hotops.ops.norm.kernels.forward import forward_by_columns
@@ -187,10 +184,9 @@ class Split(Plan):
     def _reducing_backward(self) -> Backward:
         from hotops.ops.norm.kernels.backward import partial_gradient_sums
 
-        tiling, stages, dense = self.tiling, STAGES, self.matrix.pitch
-        if self.problem.notes == "taps":
-            tiling, stages = Tiling(self.problem, self.matrix, GATHER), GATHER_STAGES
-        reduce = tiling.loop(partial_gradient_sums, stages, admits=self._overlap, **self._features)
+        problem, dense = self.problem, self.matrix.pitch
+        tiling = Tiling(problem, cells(problem), CELLS) if problem.pooling else self.tiling
+        reduce = tiling.loop(partial_gradient_sums, STAGES, admits=self._overlap, **self._features)
         new_partials, finish = tiling.partials(), self._finish_backward(tiling, self._features)
         finish_plainly = self._finish_backward(tiling, {})
 
@@ -219,7 +215,7 @@ class TwoLaunches(Split):
 
     TILES = {  # noqa: RUF012
         "pixels": Tile(columns=32, warps=4, loads=2, max_splits=64),
-        "planes": Tile(columns=1, warps=4, loads=2, max_splits=64, programs=8),
+        "planes": Tile(columns=2, warps=4, loads=2, max_splits=64, programs=4),
     }
 
     def _finish_forward(self, fixed: dict[str, Any], overlap: bool) -> Callable[..., None]:
@@ -245,8 +241,8 @@ class ThreeLaunches(Split):
 
     TILES = {  # noqa: RUF012
         "pixels": Tile(columns=64, warps=4, loads=4, max_splits=512),
-        "planes": Tile(columns=1, warps=4, loads=2, max_splits=512, programs=8),
-        "folded": Tile(columns=64, warps=4, loads=2, max_splits=128),
+        "planes": Tile(columns=4, warps=4, loads=2, max_splits=512, programs=8),
+        "folded": Tile(columns=128, warps=4, loads=4, max_splits=128),
     }
 
     def _finish_forward(self, fixed: dict[str, Any], overlap: bool) -> Callable[..., None]:

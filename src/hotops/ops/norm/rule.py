@@ -1,11 +1,15 @@
 """Which plans a batch norm problem has, and which is the default."""
 
+import math
+
 from hotops.ops.norm.matrix import folded, natural
 from hotops.ops.norm.plans import OneLaunch, Plan, ThreeLaunches, TwoLaunches
 from hotops.ops.norm.problem import Problem
 
 MAX_TURNS = 32
 """Loops this short keep the GPU busy for less time than the host takes over the call."""
+MAX_NARROW = 1 << 22
+"""Elements past which loads of less than 16 bytes take longer than that."""
 HOPELESS_TURNS = 1024
 """One launch with a longer loop takes milliseconds, and its sums gather more rounding than is allowed."""
 
@@ -22,11 +26,16 @@ def plans(problem: Problem) -> dict[str, Plan]:
             found["triton-1"] = one
         found["triton-2"] = TwoLaunches(problem, matrix)
     found["triton-3"] = ThreeLaunches(problem, matrix)
-    default = next((name for name, plan in found.items() if plan.tiling.turns <= MAX_TURNS), "triton-3")
     if aligned := folded(problem):
         found["triton-folded"] = ThreeLaunches(problem, aligned)
-        if default == "triton-3" and matrix.vector * problem.dtype.itemsize < 16:
-            default = "triton-folded"
+
+    default = next(
+        (name for name in ("triton-1", "triton-2") if name in found and found[name].tiling.turns <= MAX_TURNS),
+        "triton-3",
+    )
+    is_narrow = matrix.vector * problem.dtype.itemsize < 16
+    if is_narrow and (default == "triton-3" or math.prod(problem.shape) > MAX_NARROW):
+        default = "triton-folded" if aligned else "triton-3"
     return {default: found.pop(default), **found}
 
 

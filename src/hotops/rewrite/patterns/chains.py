@@ -20,7 +20,7 @@ from hotops.ops.support import each_axis
 from hotops.rewrite import effects, nodes
 from hotops.rewrite.patterns.batch_norm import call_of, norms
 from hotops.runtime import device
-from hotops.runtime.dynamo import example, example_geometry, inherit
+from hotops.runtime.dynamo import example, example_geometry, inherit, needs_grad
 from hotops.tuner.operator import NoKernel
 
 ABSORBED = "hotops_absorbed"
@@ -44,13 +44,13 @@ class _Reader(NamedTuple):
 
 def apply(graph: fx.Graph) -> None:
     candidates = [norm for norm in norms(graph) if _may_chain(norm)]
+    poolings = {norm: _absorb_pooling(norm) for norm in candidates}
     joined = _dissolve_cats(graph, candidates)
     read_in_pieces = {piece for pieces in joined.values() for piece in pieces}
     readings: dict[fx.Node, _Reading] = {}
     readers: list[_Reader] = []
-    for norm in candidates:
+    for norm, pooling in poolings.items():
         x, *rest = call = call_of(norm)
-        pooling = _absorb_pooling(norm)
         if norm in joined or pooling or x in read_in_pieces:
             read = [_read(readings, piece, norm) for piece in joined.get(norm, [x])]
             # Backward saves the pieces. Where PyTorch would not, the program may go on to overwrite them.
@@ -110,7 +110,7 @@ def _read(readings: dict[fx.Node, _Reading], piece: fx.Node, norm: fx.Node) -> _
 def _safe_to_save(reading: _Reading) -> fx.Node:
     """The piece, or one copy of it for all its readers."""
     piece, norm = reading.piece, reading.latest_reader
-    if not _needs_grad(norm) or effects.is_final(piece, norm):
+    if not needs_grad(norm) or effects.is_final(piece, norm):
         return piece
     if reading.copy is None:
         with norm.graph.inserting_before(norm):
@@ -135,15 +135,10 @@ def _depends_on(value: fx.Node, source: fx.Node) -> bool:
     reached, frontier = set(), [value]
     while frontier:
         node = frontier.pop()
-        if node not in reached and node >= source and _needs_grad(node):
+        if node not in reached and node >= source and needs_grad(node):
             reached.add(node)
             frontier += node.all_input_nodes
     return source in reached
-
-
-def _needs_grad(node: fx.Node) -> bool:
-    value = example(node)
-    return value is not None and value.requires_grad
 
 
 def _absorb_pooling(norm: fx.Node) -> Pooling | None:

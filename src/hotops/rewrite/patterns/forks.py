@@ -6,7 +6,7 @@ from torch import fx
 
 from hotops.rewrite import effects
 from hotops.rewrite.patterns.batch_norm import norms, update
-from hotops.runtime.dynamo import example
+from hotops.runtime.dynamo import needs_grad
 
 
 def apply(graph: fx.Graph) -> None:
@@ -23,5 +23,4 @@ def apply(graph: fx.Graph) -> None:
 def _can_fork(norm: fx.Node) -> bool:
     """Whether two handles on one memory may stand for it: no user writes it, views it or lets it out."""
     is_only_read = all(effects.writes(user) is not None and effects.viewed(user) is not norm for user in norm.users)
-    value = example(norm)
-    return len(norm.users) > 1 and is_only_read and value is not None and value.requires_grad
+    return len(norm.users) > 1 and is_only_read and needs_grad(norm)

@@ -5,6 +5,7 @@ least-squares line through `g` against `x - mean`: that part of `g` would only m
 statistics. Running statistics do not move, so in eval mode there is no fit.
 
 `carried` is what later readers of the same pieces found for the input's gradient. It is added in.
+Behind pooling, the matrix's rows are cells: see `windows.cells`.
 """
 
 import triton
@@ -12,21 +13,18 @@ import triton.language as tl
 
 from hotops.ops.norm.kernels import channels, tiles
 from hotops.ops.norm.kernels.activations import through, through_cut
-from hotops.ops.norm.kernels.windows import unpooled
+from hotops.ops.norm.kernels.windows import cells
 from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, kernel
 
 
 @triton.jit
 def _before_activation(
     grad: Pointer, other_grad: Pointer, notes: Pointer, centred: tl.tensor, entries: tl.tuple,
-    first_row: int, block: int, pitch: int, slope: float, images: tl.tuple, extent: tl.tuple, S: tl.constexpr,
+    first_row: int, block: int, pitch: int, slope: float, extent: tl.tuple, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A tile of `g`, from the output's one or two gradients."""
     tile = tiles.tile_at(first_row, tiles.columns(block, S), extent[0], extent[1], S)
-    if S.pool == "":
-        g = tiles.load(grad, tile, extent, S, pitch)
-    else:
-        g = unpooled(grad, pitch, notes, tile, images, extent, S)
+    g = tiles.load(grad, tile, extent, S, pitch)
     if other_grad is not None:
         g += tiles.load(other_grad, tile, extent, S)
     if S.notes == "bits":
@@ -49,13 +47,15 @@ def _sums(
     moment = tl.zeros((S.rows, S.columns), tl.float32)
     for first_row in tl.range(tl.program_id(1) * S.rows, extent[0], tl.num_programs(1) * S.rows, num_stages=S.stages):
         tile = tiles.tile_at(first_row, tiles.columns(block, S), extent[0], extent[1], S)
-        centred = tiles.load_input(source, tile, extent, S) - entries[0]
-        g = _before_activation(
-            grad, other_grad, notes, centred, entries, first_row, block, pitch, slope, images, extent, S
-        )
-        tiles.store(residual_grad, tile, g, extent, S)
-        total += g
-        moment += g * centred
+        if S.pool == "":
+            centred = tiles.load_input(source, tile, extent, S) - entries[0]
+            g = _before_activation(grad, other_grad, notes, centred, entries, first_row, block, pitch, slope, extent, S)
+            tiles.store(residual_grad, tile, g, extent, S)
+            total, moment = total + g, moment + g * centred
+        else:
+            places = cells(source, grad, pitch, notes, entries, tile, images, slope, extent, S)
+            for i in tl.static_range(len(places)):
+                total, moment = total + places[i][2], moment + places[i][2] * places[i][1]
     return tl.sum(total, 0, keep_dims=True), tl.sum(moment, 0, keep_dims=True)
 
 
@@ -129,21 +129,26 @@ def input_gradient(
     first_row, block = tiles.last_tile_first(extent[1], S)
     column = tiles.columns(block, S)
     c, tile = tiles.channels_of(column, extent, S), tiles.tile_at(first_row, column, extent[0], extent[1], S)
-    if x is None:
-        value = 0.0
-    else:
-        value = tiles.load_input(tiles.source_of(x, pieces, starts, column, extent, S), tile, extent, S)
+    value = 0.0
+    if x is not None:
+        source = tiles.source_of(x, pieces, starts, column, extent, S)
+        if S.pool == "":
+            value = tiles.load_input(source, tile, extent, S)
 
     await_previous_kernel(S.overlap)
     entries = channels.load_table(table, c, extent[2])
-    centred = value - entries[0]
-    g = _before_activation(grad, other_grad, notes, centred, entries, first_row, block, pitch, slope, images, extent, S)
-    if fit is not None:
-        fitted = channels.load(fit, c, extent[2]) + centred * channels.load(fit + extent[2], c, extent[2])
+    if S.pool == "":
+        centred = value - entries[0]
+        g = _before_activation(grad, other_grad, notes, centred, entries, first_row, block, pitch, slope, extent, S)
+        places = ((tile, centred, g),)
     else:
-        fitted = 0.0
-    tiles.store(residual_grad, tile, g, extent, S)
-    _store_input_gradient(x_grad, (g - fitted) * entries[2], carried, carried_pitch, tile, extent, S)
+        places = cells(source, grad, pitch, notes, entries, tile, images, slope, extent, S)
+    if fit is not None:
+        intercept, incline = channels.load(fit, c, extent[2]), channels.load(fit + extent[2], c, extent[2])
+    tiles.store(residual_grad, tile, places[0][2], extent, S)
+    for i in tl.static_range(len(places)):
+        rest = places[i][2] if fit is None else places[i][2] - (intercept + places[i][1] * incline)
+        _store_input_gradient(x_grad, rest * entries[2], carried, carried_pitch, places[i][0], extent, S)
 
 
 @kernel
@@ -173,7 +178,7 @@ def backward_by_columns(
             tile = tiles.tile_at(last_row - back, c, extent[0], extent[1], S)
             centred = tiles.load_input(source, tile, extent, S) - entries[0]
             g = _before_activation(
-                grad, other_grad, notes, centred, entries, last_row - back, block, pitch, slope, None, extent, S
+                grad, other_grad, notes, centred, entries, last_row - back, block, pitch, slope, extent, S
             )
             if S.training:
                 g -= intercept + centred * incline

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from hotops.ops.norm.kernels import tiles
-from hotops.ops.norm.kernels.activations import activated
+from hotops.ops.norm.kernels.activations import activated, through
 from hotops.runtime.jit import Pointer, quotient, within
 
 
@@ -49,26 +49,42 @@ def pooled(
 
 
 @triton.jit
-def unpooled(
-    grad: Pointer, pitch: int, notes: Pointer, tile: tl.tuple, images: tl.tuple, extent: tl.tuple, S: tl.constexpr
-) -> tl.tensor:
-    """The gradient at a tile of the activation's output, gathered from the windows that cover it."""
-    out_height, out_width = tiles.size(images[2]), tiles.size(images[3])
-    image, h, w = _pixel(tile[0], tiles.size(images[0]), tiles.size(images[1]))
-    h, w = h + S.padding[0], w + S.padding[1]
-    last_h, last_w = quotient(h, S.strides[0]), quotient(w, S.strides[1])
-    last = (image * out_height + last_h) * out_width + last_w
+def cells(
+    source: tl.tuple, grad: Pointer, pitch: int, notes: Pointer, entries: tl.tuple, tile: tl.tuple, images: tl.tuple,
+    slope: float, extent: tl.tuple, S: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """For each place in a tile of cells: the input's tile there, `x - mean` and the gradient before the activation.
 
-    g = tl.zeros(tile[2].shape, tl.float32)
-    for up in tl.static_range((S.taps[0] - 1) // S.strides[0] + 1):
-        for back in tl.static_range((S.taps[1] - 1) // S.strides[1] + 1):
-            i, j = h - (last_h - up) * S.strides[0], w - (last_w - back) * S.strides[1]
-            covers = (i < S.taps[0]) & (j < S.taps[1]) & within(last_h - up, out_height)
-            window = last - up * out_width - back, tile[1], tile[2] & covers & within(last_w - back, out_width)
-            share = tiles.load(grad, window, extent, S, pitch)
+    A *cell* is one stride down and across, so which windows reach its pixels, and with which taps, is known.
+    """
+    height, width = tiles.size(images[0]), tiles.size(images[1])
+    out_height, out_width = tiles.size(images[2]), tiles.size(images[3])
+    image, h, w = _pixel(tile[0], tl.cdiv(height, S.strides[0]), tl.cdiv(width, S.strides[1]))
+
+    windows: tl.tuple = ()
+    for down in tl.static_range(-S.before[0], S.after[0]):
+        for across in tl.static_range(-S.before[1], S.after[1]):
+            row = (image * out_height + h) * out_width + w + (down * out_width + across)
+            exists = tile[2] & within(h + down, out_height) & within(w + across, out_width)
+            share, winner = tiles.load(grad, (row, tile[1], exists), extent, S, pitch), 0
             if S.pool == "max":
-                winner = tl.load(notes + (window[0].to(tl.int64) * extent[1] + tile[1]), window[2], other=0)
-                g = tl.where(winner.to(tl.int32) == i * S.taps[1] + j, g + share, g)
-            else:
-                g += share * (1 / (S.taps[0] * S.taps[1]))
-    return g
+                winner = tl.load(notes + (row.to(tl.int64) * extent[1] + tile[1]), exists, other=0).to(tl.int32)
+            windows += ((share, winner),)
+
+    found: tl.tuple = ()
+    top, left = h * S.strides[0], w * S.strides[1]
+    for a in tl.static_range(S.strides[0]):
+        for b in tl.static_range(S.strides[1]):
+            exists = tile[2] & (top + a < height) & (left + b < width)
+            pixel = (image * height + top) * width + left + (a * width + b), tile[1], exists
+            centred = tiles.load_input(source, pixel, extent, S) - entries[0]
+            g = tl.zeros(centred.shape, tl.float32)
+            for i in tl.static_range((a + S.padding[0]) % S.strides[0], S.taps[0], S.strides[0]):
+                for j in tl.static_range((b + S.padding[1]) % S.strides[1], S.taps[1], S.strides[1]):
+                    share, winner = windows[S.window(a, b, i, j)]
+                    if S.pool == "max":
+                        g = tl.where(winner == i * S.taps[1] + j, g + share, g)
+                    else:
+                        g = share * (1 / (S.taps[0] * S.taps[1]))
+            found += ((pixel, centred, through(g, tl.fma(centred, entries[2], entries[3]), slope, S)),)
+    return found
