@@ -202,6 +202,7 @@ def reporting_failure(row: Row) -> Iterator[None]:
 
 def work(jobs: Any, rows: Any, gpu_turn: Any, all_checked: Any, timing_turn: Any) -> None:
     torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = False  # it corrupts the heap on a strided 1 x 1 convolution of a few channels
     to_time = []
     for name, layout in iter(jobs.get, None):
         row, trainers = Row(name, layout), []

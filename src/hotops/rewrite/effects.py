@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from hotops.ops.norm.autograd import Link
 from hotops.ops.norm.operators import BATCH_NORM, CHAIN
 from hotops.rewrite.nodes import CAT, POOL_NAMES, argument, calls, spellings
-from hotops.runtime.dynamo import example, is_module_state, is_size
+from hotops.runtime.dynamo import ANNOUNCEMENTS, example, is_module_state, is_size
 
 _ARITHMETIC = "add", "sub", "mul", "div", "truediv", "neg", "pow", "abs", "exp", "sqrt", "rsqrt", "clamp", "tanh"
 _INPLACE_AT = {
@@ -30,7 +31,8 @@ _IN_PLACE = spellings(*(f"{name}_" for name in _ELEMENTWISE_NAMES), "iadd", "isu
 DROPOUT = spellings("dropout")
 VIEWS = {*DROPOUT, *spellings("permute", "transpose", "chunk", "split", "getitem", "dropout2d", "dropout3d")}
 """They may return their first argument's memory, and whether they do does not depend on its strides."""
-VIEWS |= {"to", "float", "type_as"}
+VIEWS |= {"to", "float", "type_as", "expand_as"}
+_INERT = {Link, *ANNOUNCEMENTS}
 
 
 def is_in_place(node: fx.Node) -> bool:
@@ -47,7 +49,7 @@ def is_fresh(node: fx.Node) -> bool:
 
 def writes(node: fx.Node) -> list[Any] | None:
     """The inputs that a node overwrites; None if that is unknown, or it may have other effects."""
-    if node.op in ("placeholder", "get_attr") or (is_size(node) and node.target != "item"):
+    if node.op in ("placeholder", "get_attr") or calls(node, _INERT) or (is_size(node) and node.target != "item"):
         return []
     if calls(node, (BATCH_NORM, CHAIN)):
         mean, variance, _, _, training, _, _, _, _, batches = node.args[1 + (node.target is CHAIN) :][:10]

@@ -6,13 +6,14 @@ value is turned back as soon as it is made, so that all its users see the same t
 """
 
 import math
+import operator
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, fx
 
 from hotops.rewrite import effects, nodes, weights
-from hotops.runtime import device, layouts
+from hotops.runtime import layouts
 from hotops.runtime.dynamo import example, example_geometry, inherit, is_size, needs_grad
 from hotops.runtime.modes import convolutions_may_use_tf32
 from hotops.tuner.settings import current_backend
@@ -127,7 +128,8 @@ def _cannot_tell(user: fx.Node) -> bool:
     if nodes.calls(user, effects.DROPOUT):  # it draws its numbers in the order of memory
         return not nodes.argument(user, 2, "training", True) or nodes.argument(user, 1, "p", 0.5) == 0
     if nodes.calls(user, effects.VIEWS):
-        return sum(not is_size(each) for each in user.all_input_nodes) == 1 and "memory_format" not in user.kwargs
+        gathers = user.target is operator.getitem and not all(map(is_size, user.all_input_nodes[1:]))
+        return not gathers and "memory_format" not in user.kwargs
     is_blind = nodes.calls(user, {*effects.CONTIGUOUS, "size"}) or effects.is_in_place(user)
     return is_blind or _is_convolution(user) or _passes_layout_on(user)
 
@@ -141,13 +143,15 @@ def _is_convolution(node: fx.Node) -> bool:
     if not nodes.calls(node, effects.CONVOLUTIONS) or len(node.args) < 2 or not _is_contiguous(node):
         return False
     output, weight = example(node), example(node.args[1])
-    if output is None or weight is None or output.dim() != weight.dim() or device.obstacle(output.device):
-        return False
-    # Only the matrix units want channels-last, and an AMD GPU has it only by a setting.
+    return output is not None and weight is not None and output.dim() == weight.dim() and _is_faster_turned(output)
+
+
+def _is_faster_turned(output: Tensor) -> bool:
+    """Only the matrix units want channels-last, and MIOpen has it only by a setting."""
     uses_tf32 = output.dtype is torch.float32 and convolutions_may_use_tf32() and torch.version.hip is None
-    return (uses_tf32 or output.dtype.itemsize == 2) and layouts.has_channels_last_convolution(
-        output.dim(), output.dtype, output.device
-    )
+    if not (output.is_cuda and (uses_tf32 or output.dtype.itemsize == 2)):
+        return False
+    return layouts.has_channels_last_convolution(output.dim(), output.dtype, output.device)
 
 
 def _is_contiguous(node: fx.Node) -> bool:

@@ -27,6 +27,9 @@ CONFIG = {
 # They print tracebacks about fake tensors, and advice for users of torch.compile.
 NOISY_LOGGERS = ("torch._subclasses.fake_tensor", "torch._dynamo.variables.tensor")
 
+ANNOUNCEMENTS = torch._assert, torch._C._log_api_usage_once
+"""Calls that a graph keeps, although they touch no tensor."""
+
 CUMULATIVE = -(2.0**100)
 """The momentum that a graph has for a batch norm whose own is None. Reading its counter would break the graph."""
 
