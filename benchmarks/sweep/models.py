@@ -20,6 +20,12 @@ TIMM = """
     rexnet_100 selecsls42 skresnet18
 """.split()  # noqa: SIM905
 SIDES = {"inception_v3": 299, "legacy_xception": 299, "mobilevit_xxs": 256}
+LARGE = """
+    convmixer_768_32 convnext_tiny cspdarknet53 densenet121 dpn68 ecaresnet26t efficientnet_v2_s inception_v3
+    legacy_xception maxvit_t nf_resnet26 res2net50_26w_4s resnest14d resnet50 resnetv2_50 resnext50_32x4d swin_t
+    swin_v2_t vgg11_bn wide_resnet50_2 RegNet ResNet
+""".split()  # noqa: SIM905
+"""They get half of the usual batch of 256, so that several fit on a GPU at once."""
 FIXED_SIZE = "inception_v3", "levit_128s", "maxvit_t", "vit_b_32"
 
 
@@ -104,7 +110,9 @@ def _detect(model: nn.Module, images: Tensor) -> Any:
 
 def _classifier(name: str, build: Callable[[], nn.Module]) -> Subject:
     side = SIDES.get(name, 224)
-    return Subject(build, (128, 3, side, side), (4, 3, *[side if name in FIXED_SIZE else 96] * 2))
+    return Subject(
+        build, (128 if name in LARGE else 256, 3, side, side), (4, 3, *[side if name in FIXED_SIZE else 96] * 2)
+    )
 
 
 def subjects() -> dict[str, Subject]:

@@ -10,12 +10,13 @@ Usage: python benchmarks/sweep/run.py [--json FILE] [--workers N] [MODEL...]. It
 
 import argparse
 import copy
+import gc
 import json
 import multiprocessing
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from queue import Empty
@@ -25,12 +26,14 @@ from unittest.mock import patch
 import torch
 from models import Subject, loss_of, subjects
 from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
 
 import hotops
 from hotops.ops.norm.operators import APART, BATCH_NORM, CHAIN
 from hotops.report import timing
 from hotops.report.model_bench import tame
 from hotops.report.table import table
+from hotops.runtime.layouts import contiguous_view
 from hotops.tuner.arguments import tensors
 from hotops.tuner.log import one_line
 from hotops.tuner.task import is_kernel
@@ -39,8 +42,8 @@ LAYOUTS = "contiguous", "channels-last"
 REWRITTEN = 0.95
 NO_SLOWER = 0.97
 STEPS, ROUNDS, REPEATED_ROUNDS = 2, 5, 15
-GPU_TURNS = 5
-"""How many workers may hold activations at once."""
+WORKERS_A_TURN = 5
+"""The higher-precision run takes twice the memory, so only some workers make it at once."""
 
 
 @dataclass
@@ -50,7 +53,8 @@ class Row:
     faults: list[str] = field(default_factory=list)
     norms: int = 0
     rewritten: int = 0
-    """On a GPU, those that a kernel ran."""
+    kernels: int = 0
+    """Those of the rewritten that a kernel ran."""
     errors: dict[str, tuple[float, float]] = field(default_factory=dict)
     """Relative to the higher-precision run: stock's, then hotops'."""
     step_ms: tuple[float, float] | None = None
@@ -64,6 +68,7 @@ class Row:
             self.layout,
             "; ".join(self.faults) or "ok",
             f"{self.rewritten}/{self.norms}",
+            str(self.kernels),
             f"{worst:.2f}",
             *speed,
         ]
@@ -83,6 +88,11 @@ class Trainer:
         self.optimizer.step()
         return outputs
 
+    def move(self, device: torch.device) -> None:
+        self.optimizer.zero_grad()
+        self.optimizer.state.clear()
+        self.model, self.images = self.model.to(device), self.images.to(device)
+
     def results(self) -> dict[str, list[Tensor]]:
         torch.manual_seed(0)
         outputs = [each.detach() for each in self.step()]
@@ -99,19 +109,20 @@ def counting_norms(model: nn.Module, row: Row) -> Iterator[None]:
     def count(*_: object) -> None:
         row.norms += 1
 
-    layers = [each for each in model.modules() if hasattr(each, "running_var") and "BatchNorm" in type(each).__name__]
-    hooks = [layer.register_forward_pre_hook(count) for layer in layers]
-    yield
+    hooks = [each.register_forward_pre_hook(count) for each in model.modules() if isinstance(each, FrozenBatchNorm2d)]
+    with patch.object(torch, "batch_norm", lambda *args, stock=torch.batch_norm: count() or stock(*args)):
+        yield
     for hook in hooks:
         hook.remove()
 
 
 @contextmanager
-def counting_rewritten(row: Row, on_gpu: bool) -> Iterator[None]:
+def counting_rewritten(row: Row) -> Iterator[None]:
     def counted(operator: Any) -> Any:
         def choose(args: Any, original: Any = operator.choose) -> Any:
             choice = original(args)
-            row.rewritten += is_kernel(choice.name) if on_gpu else choice.name != APART
+            row.rewritten += choice.name != APART
+            row.kernels += is_kernel(choice.name)
             return choice
 
         return patch.object(operator, "choose", choose)
@@ -151,7 +162,7 @@ def checked(row: Row, subject: Subject, gpu_turn: Any) -> list[Trainer]:
     stock, ours = (Trainer(subject, copy.deepcopy(model), images, on_gpu) for _ in range(2))
     hotops.accelerate(ours.model)
 
-    with counting_rewritten(row, on_gpu), warnings.catch_warnings():
+    with counting_rewritten(row), warnings.catch_warnings():
         warnings.filterwarnings("error", "hotops")
         found = ours.results()
     torch.cuda.empty_cache()
@@ -159,16 +170,24 @@ def checked(row: Row, subject: Subject, gpu_turn: Any) -> list[Trainer]:
         with counting_norms(stock.model, row):
             expected = stock.results()
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            exact = Trainer(subject, model.to(wider), images.to(wider), autocast=False).results()
+            # Contiguous, as PyTorch's channels-last average pooling has a wrong gradient.
+            for parameter in model.to(wider).parameters():
+                parameter.data = contiguous_view(parameter.data)
+            exact = Trainer(subject, model, images.to(wider).contiguous(), autocast=False).results()
         torch.cuda.empty_cache()
 
     for name in filter(exact.get, exact):
         errors = row.errors[name] = distance(expected[name], exact[name]), distance(found[name], exact[name])
         if not errors[1] <= max(2 * errors[0], 1e-6):
             row.faults.append(f"{name} are less accurate")
-        if [(each.dtype, each.stride()) for each in found[name]] != [
-            (each.dtype, each.stride()) for each in expected[name]
-        ]:
+        # A gradient may have its parameter's strides where stock's has not.
+        owners = (
+            [each for each in ours.model.parameters() if each.grad is not None]
+            if name == "gradients"
+            else expected[name]
+        )
+        triples = zip(found[name], expected[name], owners, strict=True)
+        if any(a.dtype != b.dtype or a.stride() not in (b.stride(), owner.stride()) for a, b, owner in triples):
             row.faults.append(f"{name} have other dtypes or strides")
     if row.rewritten < REWRITTEN * row.norms:
         row.faults.append("too few norms are rewritten")
@@ -177,6 +196,7 @@ def checked(row: Row, subject: Subject, gpu_turn: Any) -> list[Trainer]:
 
 def time_steps(row: Row, trainers: list[Trainer]) -> None:
     for each in trainers:
+        each.move(timing.default_device())
         if hasattr(each.model, "rpn"):
             each.model.rpn.score_thresh = 0.0
             for _ in range(4):  # its sizes vary with the data, so it is captured again at first
@@ -191,33 +211,51 @@ def time_steps(row: Row, trainers: list[Trainer]) -> None:
     row.faults.append("slower")
 
 
-@contextmanager
-def reporting_failure(row: Row) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        row.faults.append(f"failed: {one_line(error)}")
-    torch.cuda.empty_cache()
+class Job:
+    def __init__(self, name: str, layout: str, gpu_turn: Any) -> None:
+        self.row, self.trainers, self._gpu_turn = Row(name, layout), list[Trainer](), gpu_turn
+
+    def check(self) -> None:
+        self.row.norms = self.row.rewritten = self.row.kernels = 0
+        self.trainers = checked(self.row, subjects()[self.row.model], self._gpu_turn)
+        for each in self.trainers:
+            each.move(torch.device("cpu"))
+
+    def time(self) -> None:
+        trainers, self.trainers = self.trainers, []
+        if trainers and torch.cuda.is_available():
+            time_steps(self.row, trainers)
+
+    def attempt(self, step: Callable[[], None]) -> bool:
+        """False if the GPU had no room for it. Any other failure is the row's."""
+        had_room = True
+        try:
+            step()
+        except torch.OutOfMemoryError:
+            had_room = False
+        except Exception as error:
+            self.row.faults.append(f"failed: {one_line(error)}")
+        gc.collect()
+        torch.cuda.empty_cache()
+        return had_room
 
 
-def work(jobs: Any, rows: Any, gpu_turn: Any, all_checked: Any, timing_turn: Any) -> None:
+def work(wanted: Any, rows: Any, gpu_turn: Any, all_checked: Any, timing_turn: Any) -> None:
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # it corrupts the heap on a strided 1 x 1 convolution of a few channels
-    to_time = []
-    for name, layout in iter(jobs.get, None):
-        row, trainers = Row(name, layout), []
-        with reporting_failure(row):
-            trainers = checked(row, subjects()[name], gpu_turn)
-        if trainers and torch.cuda.is_available():
-            to_time.append((row, trainers))
-        else:
-            rows.put(row)
+    jobs = []
+    for name, layout in iter(wanted.get, None):
+        job = Job(name, layout, gpu_turn)
+        jobs.append((job, job.attempt(job.check)))
+        if not torch.cuda.is_available():
+            rows.put(jobs.pop()[0].row)
     all_checked.wait()
     with timing_turn:
-        for row, trainers in to_time:
-            with reporting_failure(row):
-                time_steps(row, trainers)
-            rows.put(row)
+        gc.freeze()  # or each collection would walk every graph that this worker has captured
+        for job, is_checked in jobs:
+            if not ((is_checked or job.attempt(job.check)) and job.attempt(job.time)):
+                job.row.faults.append("does not fit the GPU")
+            rows.put(job.row)
     all_checked.wait()  # a process that ends keeps the host busy
 
 
@@ -236,7 +274,13 @@ def main() -> None:
     wanted = [(name, layout) for layout in LAYOUTS for name in names]
     for job in [*wanted, *[None] * options.workers]:
         jobs.put(job)
-    shared = jobs, finished, context.Semaphore(GPU_TURNS), context.Barrier(options.workers), context.Lock()
+    shared = (
+        jobs,
+        finished,
+        context.Semaphore(1 + options.workers // WORKERS_A_TURN),
+        context.Barrier(options.workers),
+        context.Lock(),
+    )
     workers = [context.Process(target=work, args=shared, daemon=True) for _ in range(options.workers)]
     for worker in workers:
         worker.start()
@@ -249,7 +293,7 @@ def main() -> None:
             print(*rows[-1].cells(), file=sys.stderr)
 
     rows.sort(key=lambda row: (names.index(row.model), row.layout))
-    header = "model", "layout", "verdict", "norms", "error / stock's", "PyTorch, ms", "hotops, ms", "speed"
+    header = "model", "layout", "verdict", "norms", "kernels", "error / stock's", "PyTorch, ms", "hotops, ms", "speed"
     machine = timing.describe(timing.default_device())
     print(machine, table(header, map(Row.cells, rows), left=3), sep="\n")
     if options.json:

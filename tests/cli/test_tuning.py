@@ -82,6 +82,8 @@ def test_calls_as_format_1_first_stored_them_can_be_tuned(hotops, recorded):
     plain, weight = x.removesuffix(".grad"), f"float32[8, 1, 1, 1]{place}"
     others = {
         "avg_pool2d": f"{plain}, 2, None, 0, False, True, None",
+        "batch_norm_chain": f"[{plain}], ('max', (2, 2), (2, 2), (0, 0), False), None, None, None, None, True, "
+        "0.1, 1e-05, 'leaky_relu', None, None, False, 0.2, ''",
         "mean": f"{plain}, (2, 3), True, None, None",
         "amax": f"{plain}, (2, 3), True, None",
         "cat": f"[{plain}, {plain}], 1, None",
@@ -90,7 +92,7 @@ def test_calls_as_format_1_first_stored_them_can_be_tuned(hotops, recorded):
         "conv_weight_grad": f"{plain}, {plain}, {weight}, True, (1, 1), (0, 0), (1, 1), 8",
     }
     calls += [pool | {"operator": operator, "call": call} for operator, call in others.items()]
-    assert "9 of 9 problems are tuned" in hotops("tune", write(recorded, *calls))[1]
+    assert "10 of 10 problems are tuned" in hotops("tune", write(recorded, *calls))[1]
 
 
 def test_tuning_that_could_come_to_nothing_does_not_start(hotops, recorded, monkeypatch):

@@ -24,7 +24,7 @@ from hotops.tuner.task import is_kernel
 SHARED_MEMORY_KIB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "sm_80": 163, "sm_90": 227}
 WORKLOAD_TARGETS = "gfx942", "sm_90"
 """The workloads' default kernels take minutes for all targets, so they are built for one of each make."""
-SURVEYS = "cat-configurations", "timm-layers", "large-kernels"
+SURVEYS = "norm-forms", "cat-configurations", "timm-layers", "large-kernels"
 
 
 def resources(compiled):

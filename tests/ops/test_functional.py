@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import hotops
 import hotops.functional as H
 from hotops.ops.norm.operators import BATCH_NORM
+from hotops.ops.suites import Maker
 from tests.support import DEVICE, assert_close, images, outcome
 
 
@@ -95,7 +96,7 @@ def test_what_has_no_kernel_runs_in_pytorch_or_is_refused(reason, launches):
 def test_a_refusal_leaves_running_statistics_alone(triton_backend):
     mean = vector()
     with pytest.raises(NotImplementedError):
-        H.batch_norm(images(2, 8, 4, 4).contiguous(), mean, vector(), training=True)
+        H.batch_norm(images(2, 8, 4, 4).view(2, 8, 4, 4, 1, 1), mean, vector(), training=True)
     assert torch.equal(mean, vector())
 
 
@@ -156,7 +157,7 @@ def test_autocast_changes_no_dtype(dtype, triton_backend):
     torch.testing.assert_close(found, both(F, x.cpu().double()).to(found))
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize("activation", [None, "relu", "relu6", "leaky_relu", "silu", "gelu", "hardswish", "mish"])
 def test_activations(activation, triton_backend):
     x, shortcut = images(2, 8, 4, 4), images(2, 8, 4, 4).contiguous()
     expected = F.batch_norm(x, vector(), vector()) + shortcut
@@ -254,20 +255,51 @@ def test_a_constant_channel_gives_exactly_its_bias(rows, triton_backend):
 
 def test_a_frozen_norm_reduces_nothing(launches, triton_backend):
     H.batch_norm_act(images(2, 8, 4, 4, grad=True), vector(), vector(), vector(), vector()).sum().backward()
-    assert launches == ["normalize_by_running", "input_gradient"]
+    assert launches == ["normalize", "input_gradient"]
+
+
+def test_a_frozen_norm_keeps_a_bit_an_element(triton_backend):
+    x = images(2, 8, 4, 4, grad=True)
+    assert saved_bytes(lambda: H.batch_norm_act(x, vector(), vector())) == x.numel() // 8 + 5 * vector().nbytes
+
+
+def test_a_residual_and_a_bias_may_change_before_backward(triton_backend):
+    x, grads = images(2, 8, 4, 4, grad=True), []
+    for library in (H, F):
+        shortcut, bias = x.detach().cos(), vector()
+        if library is H:
+            y = H.batch_norm_act(x, None, None, None, bias, True, activation="silu", residual=shortcut)
+        else:
+            y = F.silu(F.batch_norm(x, None, None, vector(), bias, True) + shortcut)
+        shortcut.zero_(), bias.zero_()
+        grads.append(torch.autograd.grad(y.sin().sum(), x))
+    assert_close(*grads)
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_a_slice_of_a_wider_gradient_is_read_where_it_lies(layout, triton_backend, monkeypatch):
+    x, wide = (images(2, channels, 4, 4).contiguous(memory_format=layout) for channels in (8, 24))
+    y, expected = (f.batch_norm(x.requires_grad_(), None, None, training=True) for f in (H, F))
+    monkeypatch.setattr(torch.Tensor, "copy_", None)
+    assert_close(*(torch.autograd.grad(each, x, wide[:, 8:16]) for each in (y, expected)))
 
 
 @pytest.mark.parametrize(
-    ("shape", "expected"),
+    ("shape", "planar", "activation", "expected"),
     [
-        ((2, 64, 7, 7), "triton-1"),
-        ((8, 64, 32, 33), "triton-2"),
-        ((64, 64, 56, 56), "triton-3"),
-        ((64, 35, 56, 56), "torch"),
+        ((2, 64, 7, 7), False, "relu", "triton-1"),
+        ((8, 64, 32, 33), False, "relu", "triton-2"),
+        ((8, 64, 32, 33), False, "", "torch"),
+        ((64, 64, 56, 56), False, "", "triton-3"),
+        ((64, 35, 56, 56), False, "", "triton-folded"),
+        ((64, 64, 24, 24), True, "relu", "triton-1"),
+        ((128, 1024, 7, 7), True, "relu", "triton-folded"),
+        ((1, 3, 151, 151, 151), True, "relu", "triton-3"),
     ],
 )
-def test_the_default_rule_on_an_h200(shape, expected, h200):
-    args = images(*shape, dtype=torch.bfloat16), None, None, None, None, True, 0.1, 1e-5, False, None, None, False
+def test_the_default_rule_on_an_h200(shape, planar, activation, expected, h200):
+    x = Maker(DEVICE, torch.bfloat16).images(*shape, planar=planar).requires_grad_()
+    args = x, None, None, None, None, True, 0.1, 1e-5, activation, None, None, False
     assert type(BATCH_NORM)().choose(args).name == expected
 
 

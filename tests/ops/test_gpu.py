@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import hotops.functional as H
-from hotops.ops.norm.operators import BATCH_NORM
+from hotops.ops.norm.cases import SUITES as NORM_SUITES
+from hotops.ops.norm.operators import BATCH_NORM, CHAIN
 from hotops.ops.pool import operators
 from hotops.ops.suites import Maker
-from hotops.tuner import reference
 from hotops.tuner.limits import Deadline, Limits
 from hotops.tuner.task import Task, is_kernel
 from hotops.tuner.trial import Trial
@@ -34,15 +34,36 @@ def needs_gib(gib):
 @pytest.mark.parametrize(
     "shape", [(32, 64, 56, 57), (7, 200, 61, 47), (64, 1000, 13, 11), (300, 3, 64, 64), (8, 520, 28, 28)]
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_batch_norm_on_grids_that_fill_the_gpu(shape, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "planar", "activation"),
+    [
+        (torch.float32, False, "relu"),
+        (torch.bfloat16, False, "relu"),
+        (torch.float32, True, "silu"),
+        (torch.bfloat16, True, "relu6"),
+    ],
+)
+def test_batch_norm_on_grids_that_fill_the_gpu(shape, dtype, planar, activation):
     make = Maker(DEVICE, dtype)
     mean, variance, weight, bias = (make.normal(shape[1], dtype=torch.float32).abs() for _ in range(4))
-    x, shortcut, *grads = (make.images(*shape) for _ in range(4))
+    x, shortcut, *grads = (make.images(*shape, planar=planar) for _ in range(4))
     leaves = [each.requires_grad_() for each in (x.add_(30), weight, bias, shortcut)]
-    args = leaves[0], mean, variance, *leaves[1:3], True, 0.1, 1e-5, True, leaves[3], None, True
-    for name, run in BATCH_NORM.candidates(BATCH_NORM.problem(*args)).items():
-        assert reference.Reference(BATCH_NORM.stock, BATCH_NORM.stock).fault(run, args, grads) is None, name
+    assert_right(
+        BATCH_NORM, (leaves[0], mean, variance, *leaves[1:3], True, 0.1, 1e-5, activation, leaves[3], None, True), grads
+    )
+
+
+@pytest.mark.parametrize("workload", range(4))
+def test_chains_on_grids_that_fill_the_gpu(workload):
+    make = Maker(DEVICE, torch.bfloat16, max_batch=19)
+    args = NORM_SUITES[-1].workloads[workload].build(make)
+    assert_right(CHAIN, args, [make.like(CHAIN.stock(*args))])
+
+
+def assert_right(operator, args, grads):
+    problem = operator.problem(*args)
+    for name, run in operator.candidates(problem).items():
+        assert operator.reference(problem, operator.stock, DEVICE).fault(run, args, grads) is None, name
 
 
 def test_results_repeat_bit_for_bit():
@@ -52,9 +73,10 @@ def test_results_repeat_bit_for_bit():
         assert all(map(torch.equal, step(x, shortcut), first))
 
 
-def test_more_than_2_to_the_31_elements():
+@pytest.mark.parametrize("planar", [False, True])
+def test_more_than_2_to_the_31_elements(planar):
     needs_gib(40)
-    x = Maker(DEVICE, torch.bfloat16).images(190, 64, 64, 2933).requires_grad_()
+    x = Maker(DEVICE, torch.bfloat16).images(190, 64, 64, 2933, planar=planar).requires_grad_()
     last = x[-1:].detach().clone().requires_grad_()
     statistics = torch.zeros(64, device=DEVICE), torch.ones(64, device=DEVICE)
 
@@ -141,8 +163,9 @@ def test_pooling_extreme_proportions(shape, planar):
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 2, 600_000), (1, 8, 600_000, 2), (70_000, 8, 2, 2), (2, 70_000, 2, 2)])
-def test_batch_norm_of_extreme_proportions(shape):
-    x = images(*shape, grad=True)
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_batch_norm_of_extreme_proportions(shape, layout):
+    x = images(*shape, grad=True).contiguous(memory_format=layout)
     assert_close(
         H.batch_norm(x, None, None, training=True).cpu(),
         F.batch_norm(x.cpu().double(), None, None, training=True).float(),

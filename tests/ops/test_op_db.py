@@ -9,12 +9,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import hotops.functional as H
 from hotops.ops.pool.arguments import spatial_rank
 from hotops.tuner.arguments import differentiable, map_tensors, tensors
 from tests.ops.convolving import LAYOUTS, assert_convolves
-from tests.support import DEVICE
+from tests.support import DEVICE, outcome
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
 
@@ -99,6 +100,29 @@ def test_grouped_samples(name, dtype, layout, launches):
         launches.clear()
         assert_convolves(function, (LAYOUTS[layout](x), *rest))
         assert launches
+
+
+@pytest.mark.parametrize("layout", [lambda _, tensor: tensor, channels_last], ids=["as given", "channels-last"])
+@pytest.mark.parametrize("dtype", [torch.float32] + [torch.bfloat16] * (DEVICE.type == "cuda"), ids=str)
+def test_batch_norm_samples(dtype, layout, launches):
+    def results(function, args, kwargs, grad):
+        y = function(*args, **kwargs)
+        leaves = list(differentiable((args, kwargs)).values())
+        return y, *torch.autograd.grad(y, leaves, grad.to(y)), *tensors(args[1:3]).values()
+
+    for sample in info("batch_norm").reference_inputs(DEVICE, dtype, requires_grad=True):
+        call = map_tensors(functools.partial(layout, "batch_norm"), ((sample.input, *sample.args), sample.kwargs))
+        grad = torch.randn_like(sample.input)
+        stock, wide = map_tensors(torch.clone, call), map_tensors(lambda tensor: tensor.cpu().double(), call)
+        if isinstance(expected := outcome(results, F.batch_norm, *stock, grad), Exception):
+            assert str(outcome(results, H.batch_norm, *call, grad)) == str(expected)
+            continue
+        launches.clear()
+        ours, exact = results(H.batch_norm, *call, grad), results(F.batch_norm, *wide, grad)
+        assert bool(launches) == bool(grad.numel()), sample
+        assert (ours[0].dtype, ours[0].stride()) == (expected[0].dtype, expected[0].stride()), sample
+        for found, truth in zip(ours, exact, strict=True):
+            torch.testing.assert_close(found.cpu(), truth.to(found.dtype), msg=lambda text, at=sample: f"{at}: {text}")
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES + CONVOLUTIONS if name != "stack"])

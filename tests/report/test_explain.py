@@ -23,16 +23,23 @@ def test_each_layer_is_named_with_what_ran_it(launches, triton_backend):
     assert launches == NET_FORWARD
 
 
-def test_a_fall_back_has_its_reason_and_advice():
-    report = hotops.explain(Net().to(images().device), images().contiguous())
-    assert rows(report, "runs", "reason")[1:] == [("torch", "the input is not channels-last")] * 2
-    assert "memory_format=torch.channels_last" in str(report)
+def test_a_fall_back_has_its_reason():
+    report = hotops.explain(Net().to(images().device, torch.float64), images(dtype=torch.float64))
+    assert rows(report, "runs", "reason") == [("torch", "there is no kernel for torch.float64")] * 3
+
+
+def test_a_chain_is_one_row_or_its_steps(triton_backend):
+    model = twins(nn.Sequential(nn.BatchNorm2d(3), nn.SiLU(), nn.MaxPool2d(2)))[0]
+    fused, apart = hotops.explain(model, images()), hotops.explain(model, images().contiguous())
+    assert rows(fused, "layer", "operator") == [("0", "batch_norm+silu+max_pool2d")]
+    assert rows(apart, "operator") == [("batch_norm+silu",), ("max_pool2d",)]
+    assert "In no captured graph" not in str(fused)
 
 
 def test_layers_outside_the_graph_are_listed():
     model = Net()
-    model.block.norm.momentum = None
-    assert "(as with momentum=None): " in str(hotops.explain(twins(model)[0], images()))
+    model.spare = nn.BatchNorm2d(3)
+    assert "could not trace them: spare." in str(hotops.explain(twins(model)[0], images()))
 
 
 def test_the_models_own_hooks_run():

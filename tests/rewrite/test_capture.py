@@ -77,7 +77,7 @@ def test_one_model_in_more_than_eight_states(launches, graphs):
                 with mode():
                     ours.train(training)(images(dtype=dtype))
     assert len(graphs) > 8
-    assert launches == ["forward_by_columns"] * 6 + ["normalize_by_running"] * 6
+    assert launches == ["forward_by_columns"] * 6 + ["normalize"] * 6
 
 
 def test_varying_sizes_stop_being_captured(launches, graphs):
@@ -184,12 +184,13 @@ def test_a_changed_momentum_is_seen(launches):
     assert launches == (NET_FORWARD + NET_BACKWARD) * 4
 
 
-def test_a_cumulative_average():
+def test_a_cumulative_average(launches):
     model = Net()
     model.block.norm.momentum = None
     stock, ours = twins(model)
     for _ in range(3):
         assert_same_step(stock, ours, images())
+    assert launches.count("forward_by_columns") == 6
 
 
 def test_an_outer_compiler_gets_the_whole_stock_graph(launches):

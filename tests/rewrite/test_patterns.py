@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from hotops.ops.norm.call import Call
 from hotops.ops.norm.operators import BATCH_NORM
-from hotops.ops.norm.problem import Call
 from tests.support import assert_close, assert_same_step, images, twins
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
@@ -30,6 +30,12 @@ def in_place_into_norm(m, x, r):
 def in_place_into_residual(m, x, r):
     r += m.a(x)
     return r.relu(), r
+
+
+def relu_as_a_statement(m, x, r):
+    y = m.a(x)
+    y.relu_()
+    return y
 
 
 def norm_escapes(m, x, r):
@@ -83,7 +89,17 @@ NORMS = {
     "F.relu in place": (lambda m, x, r: F.relu(m.a(x), inplace=True), ["relu"]),
     "torch.relu": (lambda m, x, r: torch.relu(input=m.a(x)), ["relu"]),
     "F.relu_": (lambda m, x, r: F.relu_(m.a(x)), ["relu"]),
-    "other activation": (lambda m, x, r: F.silu(m.a(x)), [""]),
+    "relu as a statement": (relu_as_a_statement, ["relu"]),
+    "relu6": (lambda m, x, r: F.relu6(m.a(x)), ["relu6"]),
+    "hardtanh from 0 to 6": (lambda m, x, r: F.hardtanh(m.a(x), 0.0, 6.0, True), ["relu6"]),
+    "another hardtanh": (lambda m, x, r: F.hardtanh(m.a(x), 0.0, 1.0), [""]),
+    "leaky": (lambda m, x, r: F.leaky_relu(m.a(x) + r, negative_slope=0.3), ["add leaky_relu"]),
+    "leaky, falling": (lambda m, x, r: F.leaky_relu(m.a(x), -0.3), [""]),
+    "silu": (lambda m, x, r: F.silu(m.a(x), inplace=True), ["silu"]),
+    "gelu": (lambda m, x, r: F.gelu(m.a(x) + r), ["add gelu"]),
+    "gelu by tanh": (lambda m, x, r: F.gelu(m.a(x), approximate="tanh"), ["gelu_tanh"]),
+    "hardswish": (lambda m, x, r: F.hardswish(m.a(x)), ["hardswish"]),
+    "other activation": (lambda m, x, r: F.mish(m.a(x)), [""]),
     "residual": (lambda m, x, r: (m.a(x) + r).relu(), ["add relu"]),
     "residual first": (lambda m, x, r: torch.add(r, m.a(x)).relu(), ["add relu"]),
     "residual is the input": (lambda m, x, r: m.a(x).add(x), ["add"]),
@@ -114,9 +130,43 @@ def test_batch_norm(body, expected, monkeypatch):
 
     assert_same_step(*twins(Layers(body)), images(2, 3, 4, 4))
 
-    fused = [["add"] * (call.residual is not None) + ["relu"] * call.relu + ["fork"] * call.fork for call in calls]
+    fused = [
+        ["add"] * (call.residual is not None) + [call.activation] * bool(call.activation) + ["fork"] * call.fork
+        for call in calls
+    ]
     assert list(map(" ".join, fused)) == expected
     assert all(call.batches is not None for call in calls)
+
+
+class Frozen(nn.Module):
+    def __init__(self, eps):
+        super().__init__()
+        frozen = pytest.importorskip("torchvision.ops").FrozenBatchNorm2d
+        self.convs, self.norms = (
+            nn.ModuleList(nn.Conv2d(3, 3, 1) for _ in range(3)),
+            nn.ModuleList(frozen(3, eps) for _ in range(3)),
+        )
+        for buffer in self.buffers():
+            buffer.uniform_(0.5, 2)
+
+    def forward(self, x):
+        x = F.max_pool2d(self.norms[0](self.convs[0](x)).relu_(), 3, 2, 1)
+        y = self.norms[1](self.convs[1](x)).relu_()
+        return (self.norms[2](self.convs[2](y)) + x).relu()
+
+
+@pytest.mark.parametrize("eps", [1e-5, 0.0])
+def test_frozen_batch_norm(eps, launches):
+    assert_same_step(*twins(Frozen(eps)), images())
+    assert launches == ["normalize"] * 3 + ["input_gradient"] * 3
+
+
+def test_frozen_batch_norm_promotes_under_autocast(launches):
+    stock, ours = twins(Frozen(1e-5))
+    x = images()
+    with torch.autocast(x.device.type, torch.float16):
+        torch.testing.assert_close(ours(x), stock(x), rtol=5e-3, atol=5e-3, check_stride=True)
+    assert launches == ["normalize"] * 3
 
 
 class Aliased(nn.BatchNorm2d):

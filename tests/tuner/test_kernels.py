@@ -90,8 +90,8 @@ def test_a_scripted_child_keeps_its_statistics(look):
 
 
 def test_a_model_with_nothing_to_choose_says_why():
-    report = hotops.tune(Net().to(DEVICE), images().contiguous())
-    assert "2 of the calls to batch_norm: the input is not channels-last" in str(report)
+    report = hotops.tune(Net().to(DEVICE, torch.float64), images(dtype=torch.float64))
+    assert "2 of the calls to batch_norm: there is no kernel for torch.float64" in str(report)
 
 
 def test_capture_stops_when_the_budget_is_spent(monkeypatch):

@@ -49,9 +49,14 @@ def rehearse(model: nn.Module, inputs: tuple[Any, ...], keyword_inputs: dict[str
 
 def _deep_copy(model: nn.Module, *inputs: Any) -> tuple[Any, ...]:
     """Attributes that cannot be copied, such as locks and open files, are shared."""
+    # A lazy module's buffers cannot copy themselves.
+    shared: dict[int, Any] = {
+        id(each): nn.UninitializedBuffer(device=each.device, dtype=each.dtype)  # type: ignore[call-arg]
+        for each in model.buffers()
+        if nn.parameter.is_lazy(each)
+    }
     with suppress(TypeError):
-        return copy.deepcopy((model, *inputs))
-    shared = {}
+        return copy.deepcopy((model, *inputs), dict(shared))
     for module in model.modules():
         for value in (value for name, value in vars(module).items() if name != "_modules"):
             try:

@@ -18,7 +18,7 @@ from hotops.runtime.layouts import Shape
 
 SWEEPS = {
     "pixels": Tile(columns=64, warps=4, loads=2),
-    "planes": Tile(columns=4, warps=4, loads=2),
+    "planes": Tile(columns=2, warps=4, loads=2),
     "folded": Tile(columns=64, warps=4, loads=8),
     "joined": Tile(columns=64, warps=4, loads=4),
     "pooled": Tile(columns=64, warps=4, loads=1),
@@ -26,7 +26,7 @@ SWEEPS = {
 MOMENTS_STAGES = 5
 STAGES = 3
 """The moments read one tensor and the other loops up to three, in about the same shared memory."""
-CELLS = Tile(columns=64, warps=4, loads=1, max_splits=512, programs=3)
+CELLS = Tile(columns=64, warps=4, loads=1, max_splits=512)
 
 Pointers = tuple[Tensor | None, ...]
 Forward = Callable[[Pointers, float, Sequence[Tensor], Tensor | None], None]
@@ -241,8 +241,8 @@ class ThreeLaunches(Split):
 
     TILES = {  # noqa: RUF012
         "pixels": Tile(columns=64, warps=4, loads=4, max_splits=512),
-        "planes": Tile(columns=4, warps=4, loads=2, max_splits=512, programs=8),
-        "folded": Tile(columns=128, warps=4, loads=4, max_splits=128),
+        "planes": Tile(columns=2, warps=4, loads=2, max_splits=512, programs=8),
+        "folded": Tile(columns=64, warps=4, loads=4, max_splits=128),
     }
 
     def _finish_forward(self, fixed: dict[str, Any], overlap: bool) -> Callable[..., None]:

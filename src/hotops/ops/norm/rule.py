@@ -5,11 +5,14 @@ import math
 from hotops.ops.norm.matrix import folded, natural
 from hotops.ops.norm.plans import OneLaunch, Plan, ThreeLaunches, TwoLaunches
 from hotops.ops.norm.problem import Problem
+from hotops.runtime import device
 
 MAX_TURNS = 32
 """Loops this short keep the GPU busy for less time than the host takes over the call."""
 MAX_NARROW = 1 << 22
 """Elements past which loads of less than 16 bytes take longer than that."""
+SMALL = 12 << 20
+"""Bytes from which the kernels save the device about 40 us."""
 HOPELESS_TURNS = 1024
 """One launch with a longer loop takes milliseconds, and its sums gather more rounding than is allowed."""
 
@@ -40,4 +43,9 @@ def plans(problem: Problem) -> dict[str, Plan]:
 
 
 def prefers_pytorch(problem: Problem) -> str | None:
+    """With nothing fused, a kernel spares the host no call that would pay for a backward in Python."""
+    is_alone = not (problem.activation or problem.residual or problem.widths or problem.cumulative)
+    is_small = math.prod(problem.shape) * problem.dtype.itemsize < SMALL and not device.interpreting()
+    if is_alone and is_small and problem.training and problem.differentiable:
+        return "so small a call, with nothing fused, costs the host less in PyTorch"
     return None

@@ -24,8 +24,9 @@ def apply(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if nodes.calls(node, TARGETS):
             _retarget(node)
+    doubtful = _of_doubtful_dtype(graph)
     for norm in norms(graph):
-        if (add := nodes.only_user(norm)) and _is_residual_add(add, norm):
+        if (add := nodes.only_user(norm)) and add not in doubtful and _is_residual_add(add, norm):
             _absorb(norm, add, residual=next(arg for arg in add.args if arg is not norm))
         if (user := nodes.only_user(norm)) and (activation := _activation(user, norm)):
             _absorb(norm, user, **activation)
@@ -76,6 +77,17 @@ def _absorb(norm: fx.Node, user: fx.Node, **fields: Any) -> None:
         inherit(norm, user)
         update(norm, **fields)
         norm.graph.erase_node(user)
+
+
+def _of_doubtful_dtype(graph: fx.Graph) -> set[fx.Node]:
+    """Autocast resizes images in float32, which Dynamo's examples do not show. The next convolution settles it."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        value = example(node)
+        resizes = nodes.calls(node, {F.interpolate}) and value is not None and value.dtype.itemsize == 2
+        if resizes or not (found.isdisjoint(node.all_input_nodes) or nodes.calls(node, effects.CONVOLUTIONS)):
+            found.add(node)
+    return found
 
 
 def _is_residual_add(add: fx.Node, norm: fx.Node) -> bool:

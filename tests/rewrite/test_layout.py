@@ -1,0 +1,116 @@
+"""A contiguous model runs channels-last inside, and nothing outside can tell."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import hotops
+from hotops.ops.norm.operators import BATCH_NORM
+from hotops.rewrite import layout
+from tests.support import DEVICE, assert_close, assert_same_step, images
+
+pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
+
+
+@pytest.fixture(autouse=True)
+def _always_faster(monkeypatch):
+    monkeypatch.setattr(layout, "_is_faster_turned", lambda _: True)
+
+
+@pytest.fixture
+def turned(monkeypatch):
+    """For each norm that has run, whether its input was channels-last."""
+    seen, choose = [], BATCH_NORM.choose
+    monkeypatch.setattr(BATCH_NORM, "choose", lambda args: seen.append(args[0].stride(1) == 1) or choose(args))
+    return seen
+
+
+class Stack(nn.Module):
+    def __init__(self, between, conv=nn.Conv2d, norm=nn.BatchNorm2d):
+        super().__init__()
+        self.first = nn.Sequential(conv(3, 8, 3, padding=1), norm(8), nn.ReLU(), conv(8, 8, 1))
+        self.second = nn.Sequential(conv(8, 8, 3, padding=1, groups=8), norm(8), nn.ReLU(), conv(8, 4, 3, padding=1))
+        self.between = between
+
+    def forward(self, x):
+        y, *others = self.between(self.first(x))
+        return self.second(y), *others
+
+
+def pair(model):
+    return model.to(DEVICE), hotops.accelerate(copy.deepcopy(model))
+
+
+def overwritten_through_a_view(y):
+    y.view(len(y), -1)[:, 0] = 1
+    return (y,)
+
+
+def overwritten_through_a_slice(y):
+    y[:, :2].mul_(2)
+    return (y,)
+
+
+BETWEEN = {
+    "nothing": lambda y: (y,),
+    "escapes": lambda y: (y, y),
+    "a slice escapes": lambda y: (y, y[:, :3]),
+    "a mean escapes": lambda y: (y, y.mean((2, 3), keepdim=True), F.adaptive_avg_pool2d(y, 1).view(2, 8)),
+    "shuffled": lambda y: (y.view(2, 2, 4, 6, 6).transpose(1, 2).contiguous().view(2, 8, 6, 6),),
+    "raw strides": lambda y: (y + y.as_strided((1,), (1,), 5),),
+    "dropout": lambda y: (F.dropout(y, 0.5),),
+    "resized": lambda y: (F.interpolate(torch.cat(y.chunk(2, 1)[::-1], 1), scale_factor=2.0),),
+    "a view is overwritten": overwritten_through_a_view,
+    "a slice is overwritten": overwritten_through_a_slice,
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN.values(), ids=BETWEEN)
+def test_values_and_strides_are_pytorchs(between, turned):
+    assert_same_step(*pair(Stack(between)), images(2, 3, 6, 6).contiguous())
+    assert turned == [True, True]
+
+
+def test_volumes(turned):
+    model = Stack(BETWEEN["nothing"], nn.Conv3d, nn.BatchNorm3d)
+    assert_same_step(*pair(model), torch.randn(2, 3, 4, 4, 4, device=DEVICE))
+    assert turned[0] or DEVICE.type == "cpu"
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_gradients_have_their_tensors_strides(autocast, create_graph, turned):
+    _, ours = pair(Stack(BETWEEN["nothing"]))
+    leaves = images(2, 3, 6, 6).contiguous().requires_grad_(), *ours.parameters()
+    with torch.autocast(DEVICE.type, torch.float16, enabled=autocast):
+        (y,) = ours(leaves[0])
+    grads = torch.autograd.grad(y.sum(), leaves, create_graph=create_graph)
+    assert [(each.dtype, each.stride()) for each in grads] == [(each.dtype, each.stride()) for each in leaves]
+    assert turned == [True, True]
+
+
+def test_a_gradient_passes_through_what_escapes():
+    x, maps = images(2, 3, 6, 6).contiguous(), []
+    for model in pair(Stack(BETWEEN["escapes"])):
+        y, features = model(x)
+        maps.append(torch.autograd.grad(y.sin().sum(), features))
+    assert_close(*maps)
+
+
+def test_weights_are_read_anew_on_every_call(turned):
+    stock, ours = pair(Stack(BETWEEN["nothing"]).eval())
+    x = images(2, 3, 6, 6).contiguous()
+    with torch.no_grad():
+        for _ in range(2):
+            assert_close(ours(x), stock(x))
+            for parameter in (*stock.parameters(), *ours.parameters()):
+                parameter.data.mul_(0.5)
+    assert all(turned)
+
+
+def test_a_lone_convolution_is_not_worth_turning(turned):
+    assert_same_step(*pair(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))), images().contiguous())
+    assert turned == [False]
