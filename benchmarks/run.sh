@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Writes the raw results behind docs/benchmarks.md into a folder. Run `make demo` first, for .venv.
+# Writes the raw results behind docs/benchmarks.md into a folder. Run `make test` first, for .venv, and add transformers.
 set -euo pipefail
 folder=${1:-benchmarks/results}
 mkdir -p "$folder/operators"
@@ -13,6 +13,9 @@ for model in resnext50_32x4d convnext_tiny; do
 done
 .venv/bin/hotops bench resnet50 --batch 256 --compile --json > "$folder/resnet50-256.json"
 .venv/bin/hotops bench resnet50 --batch 32 --json > "$folder/resnet50-32.json"
+.venv/bin/hotops bench densenet121 --batch 256 --json > "$folder/densenet121-256.json"
+.venv/bin/python benchmarks/layouts.py > "$folder/layouts.json"
+.venv/bin/python benchmarks/sweep/run.py --json "$folder/sweep.json" || true  # its faults are among its results
 .venv/bin/python benchmarks/first_step.py > "$folder/first-step.json"
 for name in choices budgets results_file; do
   .venv/bin/python "benchmarks/tuner/$name.py" > "$folder/tuner-${name/_/-}.json"

@@ -193,6 +193,52 @@ def test_a_cumulative_average(launches):
     assert launches.count("forward_by_columns") == 6
 
 
+def test_a_cumulative_average_with_a_changing_eps(launches):
+    stock, ours = twins(nn.BatchNorm2d(3, momentum=None))
+    for stock.eps in (0.1, 0.2, 0.3):
+        ours.eps = stock.eps
+        assert_same_step(stock, ours, images())
+    assert launches.count("forward_by_columns") == 3
+
+
+def test_a_replaced_batch_norm_gets_the_true_momentum(monkeypatch):
+    def replacement(x, mean, variance, weight, bias, *rest):
+        return torch.batch_norm(x, weight, bias, mean, variance, *rest, False)
+
+    monkeypatch.setattr(nn.functional, "batch_norm", replacement)
+    assert_same_step(*twins(nn.BatchNorm2d(3, momentum=None)), images())
+
+
+class Driver(nn.Module):
+    """It forwards what it lacks, and has children that manage their own classes, and one that leads back to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.graph = Net(), torch.fx.symbolic_trace(nn.Sequential(nn.ReLU()))
+        self.conv = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 3, 1))
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(self.net, name)
+
+    def training_step(self, x):
+        return self.net(self.graph(self.conv(x)))
+
+
+def test_a_module_that_drives_awkward_children(launches):
+    stock, ours = (Driver().to(DEVICE, memory_format=torch.channels_last) for _ in range(2))
+    hotops.accelerate(ours).load_state_dict(stock.state_dict())
+    for model in (stock, ours):
+        parametrize.remove_parametrizations(model.conv, "weight")
+        model.graph.recompile()
+    assert_same_step(stock, ours, images(), lambda model, x: model.training_step(x))
+    assert launches.count("forward_by_columns") == 2
+    ours.back = nn.ModuleList([ours])
+    assert type(hotops.restore(ours).net) is Net
+
+
 def test_an_outer_compiler_gets_the_whole_stock_graph(launches):
     stock, ours = twins(Net())
     targets = []

@@ -126,6 +126,13 @@ def one_layer_without_gradients(m, x):
     return m.layers[2](torch.cat([x, y, z], 1))
 
 
+def cat_without_gradients(m, x):
+    y = m.layers[0](x)
+    with torch.no_grad():
+        whole = torch.cat([x, y], 1)
+    return m.layers[1](whole)
+
+
 def same_piece_twice(m, x):
     return m.layers[2](torch.cat([x, x], 1))
 
@@ -152,7 +159,7 @@ def maximum_after_a_convolution(m, x):
     [
         overwritten_afterwards, overwritten_between, overwritten_before_the_norm, cat_escapes, read_twice,
         one_layer_without_gradients, same_piece_twice, mixed_layouts, checkpointed, pooled_with_two_users,
-        maximum_after_a_convolution,
+        maximum_after_a_convolution, cat_without_gradients,
     ],
 )  # fmt: skip
 def test_nobody_can_tell(body, launches):

@@ -114,3 +114,26 @@ def test_weights_are_read_anew_on_every_call(turned):
 def test_a_lone_convolution_is_not_worth_turning(turned):
     assert_same_step(*pair(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))), images().contiguous())
     assert turned == [False]
+
+
+class TwoHeads(Stack):
+    def __init__(self):
+        super().__init__(None)
+        self.mask = nn.Conv2d(8, 1, 3, padding=1)
+
+    def forward(self, x, skip):
+        y = self.first(x) + skip
+        return self.second(y), self.mask(y)
+
+
+def test_a_skip_connection_and_an_unused_head(turned):
+    _, ours = pair(TwoHeads())
+    x, skip = (images(2, channels, 6, 6).contiguous().requires_grad_() for channels in (3, 8))
+    seen = []
+    for tensor in (skip, ours.mask.weight):
+        tensor.register_hook(lambda grad: seen.append(grad.stride()))
+    y, mask = ours(x, skip)
+    y.sum().backward()
+    assert seen == [skip.stride()]
+    assert mask.detach_().stride() == (36, 36, 6, 1)
+    assert turned == [True, True]

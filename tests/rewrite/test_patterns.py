@@ -161,6 +161,27 @@ def test_frozen_batch_norm(eps, launches):
     assert launches == ["normalize"] * 3 + ["input_gradient"] * 3
 
 
+def test_frozen_buffers_may_be_rewritten_before_backward():
+    def call(model, x):
+        y = model(x)
+        for buffer in model.buffers():
+            buffer.mul_(2)
+        return y
+
+    assert_same_step(*twins(Frozen(1e-5)), images(), call)
+
+
+def test_a_size_that_is_multiplied_in_place_keeps_its_value():
+    def body(m, x, r):
+        count = x.shape[0]
+        count *= r.sum()
+        return count, m.a(x) / x.shape[0]
+
+    stock, ours = twins(Layers(body))
+    for batch in (2, 3):
+        assert_same_step(stock, ours, images(batch, 3, 2, 2))
+
+
 def test_frozen_batch_norm_promotes_under_autocast(launches):
     stock, ours = twins(Frozen(1e-5))
     x = images()

@@ -74,7 +74,7 @@ def logits(output: Any) -> Tensor:
     raise TypeError(f"the model returned a {type(output).__name__}, which holds no tensor to train on")
 
 
-class _Trainer:
+class Trainer:
     def __init__(self, model: nn.Module, images: Tensor, autocast: bool) -> None:
         self.model, self.images, self.autocast = model, images, autocast
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
@@ -132,7 +132,7 @@ def bench_model(name: str, model: nn.Module, images: Tensor, with_compile: bool)
     sides: dict[str, Any] = {"PyTorch": copy.deepcopy(model), "hotops": accelerate(copy.deepcopy(model))}
     if with_compile:
         sides["torch.compile"] = torch.compile(copy.deepcopy(model))
-    trainers = {side: _Trainer(each, images, autocast=on_gpu) for side, each in sides.items()}
+    trainers = {side: Trainer(each, images, autocast=on_gpu) for side, each in sides.items()}
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         first = {side: timing.wall_timer([each.step], device)() for side, each in trainers.items()}
@@ -169,12 +169,12 @@ def tame(model: nn.Module) -> nn.Module:
     return model
 
 
-def _errors(model: nn.Module, trainers: dict[str, _Trainer]) -> dict[str, dict[str, float]]:
+def _errors(model: nn.Module, trainers: dict[str, Trainer]) -> dict[str, dict[str, float]]:
     """Compares each trainer with `model` in the next wider dtype. Uses `model` up."""
     state = copy.deepcopy(tame(model).state_dict())
     images = trainers["PyTorch"].images
     wider = torch.float32 if images.is_cuda else torch.float64
-    exact = _Trainer(model.to(wider), images.to(wider), autocast=False).results_from(state)
+    exact = Trainer(model.to(wider), images.to(wider), autocast=False).results_from(state)
     found = {side: trainer.results_from(state) for side, trainer in trainers.items()}
     return {
         name: {side: float((results[name] - value).norm() / value.norm()) for side, results in found.items()}

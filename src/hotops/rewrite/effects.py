@@ -1,5 +1,6 @@
 """What a graph node does to memory. Of any call that is not named here, assume the worst."""
 
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -28,6 +29,10 @@ CONTIGUOUS = spellings("linear", "layer_norm", "new_empty", "new_zeros", "new_on
 _FRESH = {*ELEMENTWISE, *CONVOLUTIONS, *SPATIAL, *CONTIGUOUS, torch.conv1d, torch.stack}
 
 _IN_PLACE = spellings(*(f"{name}_" for name in _ELEMENTWISE_NAMES), "iadd", "isub", "imul", "itruediv")
+_PLAIN = {
+    getattr(operator, f"i{name.strip('_')}"): getattr(operator, name)
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and_", "or_", "xor")
+}
 DROPOUT = spellings("dropout")
 VIEWS = {*DROPOUT, *spellings("permute", "transpose", "chunk", "split", "getitem", "dropout2d", "dropout3d")}
 """They may return their first argument's memory, and whether they do does not depend on its strides."""
@@ -105,6 +110,9 @@ def can_wait_for(node: fx.Node, target: fx.Node) -> bool:
 def follow_writes(graph: fx.Graph) -> None:
     """After `y.relu_()`, later users of `y` take that call's result, so that each value has one meaning."""
     for node in graph.nodes:
+        # As written, `size *= y` would rebind the size for the rest of the graph.
+        if calls(node, _PLAIN) and isinstance(node.args[0], fx.Node) and is_size(node.args[0]):
+            node.target = _PLAIN[node.target]
         if is_in_place(node) and example(node) is not None:
             target = node.all_input_nodes[0]
             for user in [user for user in target.users if user > node and target.op != "placeholder"]:

@@ -37,9 +37,22 @@ class _Region:
     inside: list[fx.Node] = field(default_factory=list)
 
     @property
+    def side_entries(self) -> list[tuple[fx.Node, fx.Node]]:
+        """Other calls, each with an operand from outside that would get a channels-last gradient."""
+        inside, convolutions = set(self.inside), set(self.convolutions)
+        return [
+            (node, operand)
+            for node in (*self.inside, *self.exits)
+            if node not in convolutions and not nodes.calls(node, effects.VIEWS)
+            for operand in node.all_input_nodes
+            if operand not in inside and needs_grad(operand) and _is_image(operand) and _is_contiguous(operand)
+        ]
+
+    @property
     def pays(self) -> bool:
         spared = sum(_elements(node) + _elements(node.args[0]) for node in self.convolutions)
         edges = sum(map(_elements, [*self.exits, *(node.args[0] for node in self.entries)]))
+        edges += sum(_elements(operand) for _, operand in self.side_entries) // 2
         return SAVING * spared > COST * edges
 
 
@@ -57,18 +70,17 @@ def turned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if current_backend() == "torch":
         return tensor
     if tensor.is_contiguous():
-        outer, channels, *sizes = shape = tensor.shape
+        outer, channels, *sizes = tensor.shape
         if channels == 1 or math.prod(sizes) == 1:  # it lies right already
             return tensor.view(outer, *sizes, channels).movedim(-1, 1).to(dtype)
         if tensor.requires_grad:
-            tensor = tensor.view(-1).view(shape)
+            tensor = layouts.contiguous_view(tensor)
     return tensor.to(dtype, memory_format=_CHANNELS_LAST[tensor.dim()])
 
 
 def turned_back(tensor: Tensor) -> Tensor:
-    if not tensor.is_contiguous():
-        return tensor.contiguous()
-    return tensor if tensor.stride() == layouts.contiguous_strides(tensor.shape) else layouts.contiguous_view(tensor)
+    is_exact = tensor.stride() == layouts.contiguous_strides(tensor.shape)
+    return tensor if is_exact else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _regions(graph: fx.Graph) -> list[_Region]:
@@ -112,6 +124,9 @@ def _turn(graph: fx.Graph, region: _Region, prepared: set[fx.Node]) -> None:
         inherit(restored, node)
         for user in users:
             user.replace_input_with(node, restored)
+    for node, operand in region.side_entries:
+        with graph.inserting_before(node):  # a view's backward makes the gradient contiguous
+            node.replace_input_with(operand, graph.call_function(layouts.contiguous_view, (operand,)))
 
 
 def _is_left_to_turn(convolution: fx.Node, prepared: set[fx.Node]) -> bool:
@@ -162,11 +177,16 @@ def _is_contiguous(node: fx.Node) -> bool:
     return strides == layouts.contiguous_strides(shape)
 
 
+def _is_image(node: fx.Node) -> bool:
+    value = example(node)
+    return value is not None and value.dim() in _CHANNELS_LAST
+
+
 def _is_channels_last(node: fx.Node) -> bool:
     value = example(node)
-    if value is None or value.dim() not in _CHANNELS_LAST or _is_contiguous(node):
-        return False
-    return example_geometry(value)[1][1:2] == (1,)
+    return (
+        value is not None and _is_image(node) and not _is_contiguous(node) and example_geometry(value)[1][1:2] == (1,)
+    )
 
 
 def _elements(node: object) -> int:

@@ -8,11 +8,13 @@ the captured graphs. Nothing is stored on the instance, so its state, its replic
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import fx, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from hotops.rewrite.backend import backend
 from hotops.rewrite.capture import Capture
@@ -38,14 +40,12 @@ def accelerate(model: M) -> M:
     check_settings()
     if reason := capture_obstacle(model):
         _warn_unaccelerated(model, reason)
-    elif not is_accelerated(model):
+        return model
+    for module in filterfalse(is_accelerated, _with_driven(model)):
         try:
-            model.__class__ = _accelerated_class(type(model))
+            module.__class__ = _accelerated_class(type(module))
         except Exception as error:  # from the class's own `__init_subclass__` or metaclass
-            _warn_unaccelerated(model, f"its class cannot be subclassed ({error!r})")
-    for child in _driven(model):
-        if not capture_obstacle(child):
-            accelerate(child)
+            _warn_unaccelerated(module, f"its class cannot be subclassed ({error!r})")
     return model
 
 
@@ -55,16 +55,15 @@ accelerate.__module__ = "hotops"  # pickles name this function, and only the pub
 def restore(model: M) -> M:
     """Undoes `accelerate`, in place, and returns the model. Other models are left as they are."""
     require_module(model)
-    for child in _driven(model):
-        restore(child)
-    for cls in type(model).__mro__:
-        if _ORIGINAL not in vars(cls):
-            continue
-        if cls is type(model):
-            model.__class__ = getattr(cls, _ORIGINAL)
-        else:  # FSDP or a parametrization has subclassed it since
-            for name in (_ORIGINAL, *_entries(getattr(cls, _ORIGINAL)), "__reduce_ex__", "__prepare_scriptable__"):
-                delattr(cls, name)
+    for module in _with_driven(model):
+        for cls in type(module).__mro__:
+            if _ORIGINAL not in vars(cls):
+                continue
+            if cls is type(module):
+                module.__class__ = getattr(cls, _ORIGINAL)
+            else:  # FSDP or a parametrization has subclassed it since
+                for name in (_ORIGINAL, *_entries(getattr(cls, _ORIGINAL)), "__reduce_ex__", "__prepare_scriptable__"):
+                    delattr(cls, name)
     return model
 
 
@@ -89,14 +88,21 @@ def _warn_unaccelerated(model: nn.Module, reason: str) -> None:
     warnings.warn(f"hotops: {type(model).__name__} runs unaccelerated: {reason}", RuntimeWarning, stacklevel=3)
 
 
-def _driven(model: nn.Module) -> Iterator[nn.Module]:
-    """The networks that a model calls from outside its own `forward`."""
-    if hasattr(model, "training_step") or not _has_forward(model):
-        for child in vars(model).get("_modules", {}).values():  # an unpickled model has none yet
-            if child is not None and not _has_forward(child):
-                yield from _driven(child)
-            elif child is not None and any(True for _ in child.children()):
-                yield child
+def _with_driven(model: nn.Module) -> list[nn.Module]:
+    """The model, and the networks that it calls from outside its own `forward`."""
+    found = [model]
+    for module in found:
+        if hasattr(type(module), "training_step") or not _has_forward(module):
+            children = vars(module).get("_modules", {}).values()  # an unpickled model has none yet
+            found += [child for child in dict.fromkeys(children) if _is_network(child) and child not in found]
+    return [model, *filter(_has_forward, found[1:])]
+
+
+def _is_network(child: nn.Module | None) -> bool:
+    """Parametrized layers and FX graphs manage their own classes."""
+    if child is None or capture_obstacle(child) or is_parametrized(child) or isinstance(child, fx.GraphModule):
+        return False
+    return any(True for _ in child.children())
 
 
 def _has_forward(module: nn.Module) -> bool:
@@ -133,8 +139,7 @@ def _accelerated_class(original: Any) -> Any:
         return accelerate, (_Rebuilt(build, args),), *state
 
     def prepare_scriptable(self: nn.Module) -> nn.Module:
-        plain = object.__new__(original)
-        vars(plain).update(vars(self), _modules=dict(self._modules))  # scripting replaces the children too
+        plain = _shell(self, original)
         return plain.__prepare_scriptable__() if hasattr(original, "__prepare_scriptable__") else plain
 
     failures: list[str] = []
@@ -147,6 +152,17 @@ def _accelerated_class(original: Any) -> Any:
     }
     accelerated = type(original)(original.__name__, (original,), members)
     return accelerated
+
+
+def _shell(module: nn.Module, cls: Any) -> Any:
+    """Shares a module's state but not its containers, in which scripting replaces the children."""
+    shell = object.__new__(cls)
+    children = {
+        name: child if child is None or _has_forward(child) else _shell(child, type(child))
+        for name, child in module._modules.items()
+    }
+    vars(shell).update(vars(module), _modules=children)
+    return shell
 
 
 class _Rebuilt:

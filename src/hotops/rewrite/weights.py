@@ -13,7 +13,7 @@ from hotops.ops.casts import Casts
 from hotops.rewrite import effects, nodes
 from hotops.runtime import device
 from hotops.runtime.buffers import Buffer
-from hotops.runtime.dynamo import example, is_module_state, is_size
+from hotops.runtime.dynamo import example, is_module_state, is_size, needs_grad
 from hotops.runtime.layouts import channels_last_strides, is_dense, lies_as
 
 MAX_TENSORS = 32
@@ -37,6 +37,7 @@ def prepare(graph: fx.Graph, turned: set[fx.Node]) -> set[fx.Node]:
     """The convolutions in `turned` get channels-last weights. Returns the nodes that stand for parameters."""
     batches: list[_Batch] = []
     filling: dict[object, _Batch] = {}
+    reached = _outputs_reached(graph)
     for node in graph.nodes:
         if effects.writes(node) is None and example(node) is None and not is_size(node):
             filling.clear()  # it may change the grad mode, or the stream
@@ -44,13 +45,27 @@ def prepare(graph: fx.Graph, turned: set[fx.Node]) -> set[fx.Node]:
             parameter = node.args[position] if position < len(node.args) else None
             if isinstance(parameter, fx.Node) and (found := _forms(parameter, node, node in turned and position == 1)):
                 source, target, learns = found
-                kind = source.dtype, target.dtype, source.device, learns, node in turned
+                kind = source.dtype, target.dtype, source.device, learns, node in turned, reached[node]
                 if kind not in filling or (filling[kind].is_full and parameter not in filling[kind].members):
                     filling[kind] = _Batch()
                     batches.append(filling[kind])
                 filling[kind].members[parameter] = source, target
                 filling[kind].uses.append((node, position))
     return {handle for batch in batches for handle in _insert(graph, batch)}
+
+
+def _outputs_reached(graph: fx.Graph) -> dict[fx.Node, int]:
+    """A bit for each output whose gradient passes through a node.
+
+    A batch's members must agree in this, or a parameter that a loss leaves out would have its hooks called.
+    """
+    reached = dict.fromkeys(graph.nodes, 0)
+    reached |= {node: 1 << i for i, node in enumerate(graph.output_node().all_input_nodes)}
+    for node in reversed(graph.nodes):
+        if needs_grad(node) or (example(node) is None and not is_size(node)):
+            for source in node.all_input_nodes:
+                reached[source] |= reached[node]
+    return reached
 
 
 def _forms(parameter: fx.Node, convolution: fx.Node, turns: bool) -> tuple[Buffer, Buffer, bool] | None:

@@ -13,6 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -154,14 +155,22 @@ def _leave_to_autograd(*_: object, **__: object) -> None:
 def _marking_cumulative(call: Callable[..., None]) -> Callable[..., None]:
     from torch._dynamo.variables import ConstantVariable
 
+    norm = torch.nn.BatchNorm2d.forward.__code__
+
     def call_or_mark(translator: Any, function: Any, *arguments: Any) -> None:
-        is_in_norm = translator.f_code is torch.nn.BatchNorm2d.forward.__code__
-        if is_in_norm and vars(function.realize()).get("fn") is float:
+        code = translator.f_code  # which may be a fresh twin
+        is_in_norm = (code.co_filename, code.co_firstlineno) == (norm.co_filename, norm.co_firstlineno)
+        # A program's own replacement for the function might take the mark for a momentum.
+        if is_in_norm and _is_pytorchs(F.batch_norm) and vars(function.realize()).get("fn") is float:
             translator.push(ConstantVariable.create(1 / CUMULATIVE))
         else:
             call(translator, function, *arguments)
 
     return call_or_mark
+
+
+def _is_pytorchs(function: object) -> bool:
+    return isinstance(function, FunctionType) and function.__globals__ is vars(F)
 
 
 def seconds_to_load() -> float:

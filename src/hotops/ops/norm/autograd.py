@@ -48,7 +48,9 @@ class _Norm(torch.autograd.Function):
         if batches is not None:
             torch.autograd.graph.increment_version(batches)
         if ctx is not None:
-            ctx.save_for_backward(x if problem.keeps_input else None, weight, table, notes)
+            ctx.save_for_backward(
+                x if problem.keeps_input else None, weight if problem.keeps_weight else None, table, notes
+            )
             ctx.set_materialize_grads(False)
             ctx.plan, ctx.bias = plan, bias
             if plan.new_notes is plan.new_output:
@@ -148,7 +150,7 @@ class _ChainedNorm(torch.autograd.Function):
         link.table = table if problem.training else None
         if ctx is None:
             return y, None
-        ctx.save_for_backward(weight, table, notes, *pieces)
+        ctx.save_for_backward(weight if problem.keeps_weight else None, table, notes, *pieces)
         ctx.set_materialize_grads(False)
         ctx.plan, ctx.bias, ctx.widths = plan, bias, [each.shape[1] for each in inputs]
         if True in ctx.needs_input_grad[3:]:

@@ -39,9 +39,10 @@ def gradients(
         variance, rest = torch.var_mean(centred, pixels, correction=0, keepdim=True)
         centred, inverse_deviation = centred - rest, torch.rsqrt(variance + problem.eps)
     normalized = centred * inverse_deviation
-    gain = 1.0 if weight is None else weight.float().view(along)
+    if problem.keeps_weight:
+        scale = inverse_deviation if weight is None else inverse_deviation * weight.float().view(along)
     if recomputes and z is None:
-        z = normalized * gain + shift + (0 if bias is None else (bias - bias.detach()).view(along))
+        z = centred * scale + shift + (0 if bias is None else (bias - bias.detach()).view(along))
 
     terms = [] if notes_grad is None else [notes_grad.float()]
     if grad is not None:
@@ -55,7 +56,7 @@ def gradients(
 
     bias_grad, weight_grad = g.sum(pixels, keepdim=True), (g * centred).sum(pixels, keepdim=True) * inverse_deviation
     x_grad = g - (bias_grad + normalized * weight_grad) / problem.values if problem.training else g
-    x_grad = x_grad * (inverse_deviation * gain)
+    x_grad = x_grad * scale
     if not problem.planar:
         x_grad = x_grad.movedim(1, -1).contiguous().movedim(-1, 1)
     return x_grad, weight_grad.view(-1), bias_grad.view(-1), g

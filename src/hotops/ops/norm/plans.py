@@ -129,7 +129,7 @@ class Plan(ABC):
 class OneLaunch(Plan):
     """Programs own whole columns. There are few of them, which suits only short matrices."""
 
-    TILES = {"pixels": Tile(columns=16, warps=8, loads=2), "planes": Tile(columns=2, warps=8, loads=4)}  # noqa: RUF012
+    TILES = {"pixels": Tile(columns=16, warps=8, loads=2), "planes": Tile(columns=2, warps=4, loads=2)}  # noqa: RUF012
 
     def _training_forward(self, known: range) -> Forward:
         from hotops.ops.norm.kernels.forward import forward_by_columns

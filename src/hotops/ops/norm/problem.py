@@ -39,6 +39,8 @@ class Problem:
     differentiable: bool
     keeps_input: bool
     """A frozen norm's backward has no use for it, but for the activation's sake."""
+    keeps_weight: bool
+    """Nor for the weight, as the table has its scale."""
     widths: Shape = ()
     """The channels of each tensor that the input is a concatenation of."""
     pooling: Pooling | None = None
@@ -169,6 +171,7 @@ def _unlaid(call: Call, pieces: Sequence[Tensor]) -> Problem:
         residual=call.residual is not None,
         differentiable=torch.is_grad_enabled() and needs_grad,
         keeps_input=call.training or learns,
+        keeps_weight=call.training or learns,
     )
 
 

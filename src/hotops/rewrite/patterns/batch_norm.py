@@ -9,7 +9,7 @@ from torch import fx
 from hotops.ops.norm.call import Call
 from hotops.ops.norm.operators import BATCH_NORM
 from hotops.rewrite import effects, nodes
-from hotops.runtime.dynamo import CUMULATIVE, example, example_geometry, inherit
+from hotops.runtime.dynamo import CUMULATIVE, example, example_geometry, inherit, is_size
 
 TARGETS = {F.batch_norm}
 
@@ -63,6 +63,8 @@ def _retarget(norm: fx.Node) -> None:
 def _count_before(norm: fx.Node) -> fx.Node | None:
     """The `num_batches_tracked.add_(1)` that nn.BatchNorm makes just before a training call."""
     count = norm.prev
+    while is_size(count):  # a momentum or eps that has changed is read here
+        count = count.prev
     if not nodes.calls(count, {"add_"}) or count.args[1:] != (1,) or count.kwargs or count.users:
         return None
     counter = example(count.args[0])

@@ -75,7 +75,7 @@ def _dissolve_cats(graph: fx.Graph, candidates: list[fx.Node]) -> dict[fx.Node, 
         pieces = _pieces(node)
         readers = [user for user in node.users if user in candidates and call_of(user).x is node] if pieces else []
         others = [user for user in node.users if user not in readers]
-        if not readers or not all(map(_pieces, others)):
+        if not readers or not all(map(_pieces, others)) or needs_grad(node) != any(map(needs_grad, pieces)):
             continue
         if any(effects.may_change(piece, node, max(node.users)) for piece in pieces):
             continue
