@@ -10,6 +10,7 @@ from hotops.runtime.layouts import aligned
 from hotops.tuner import reference
 from hotops.tuner.arguments import differentiable, map_tensors, tensors
 from hotops.tuner.limits import Deadline
+from hotops.tuner.operator import PYTORCH
 from hotops.tuner.task import is_kernel
 from tests.support import DEVICE
 
@@ -26,7 +27,13 @@ def combinations(cases=lambda suite: suite.cases, dtypes=lambda case: case.dtype
         for dtype in dtypes(case)
         for name, run in candidates(suite, case.build(Maker(DEVICE, dtype))).items()
         if not (DEVICE.type == "cpu" and run == suite.operator.stock)  # which is the reference itself
+        and not (name == PYTORCH and is_rough_in_pytorch(suite, case))
     ]
+
+
+def is_rough_in_pytorch(suite, case):
+    """Its GPU kernels for contiguous batch norm round more than its CPU's: in bfloat16, each term of a sum."""
+    return suite.operator.name.startswith("batch_norm") and ("contiguous" in case.name or "sequences" in case.name)
 
 
 def stock_outputs(suite, case, dtype):
@@ -87,6 +94,23 @@ def test_candidate_conforms(suite, case, dtype, name, launches):
     for i, output in enumerate(stock_outputs(suite, case, dtype)):
         assert found[f"output {i}"].stride() == output.stride()
         assert found[f"output {i}"].requires_grad == output.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("suite", "case"),
+    [
+        pytest.param(suite, case, id=case.name)
+        for suite in suites()
+        for case in suite.cases
+        if is_rough_in_pytorch(suite, case)
+    ],
+)
+def test_pytorchs_rough_candidates_pass_the_tuners_check(suite, case):
+    for dtype in case.dtypes:
+        args = case.build(Maker(DEVICE, dtype))
+        run = candidates(suite, args)[PYTORCH]
+        check = suite.operator.reference(suite.operator.problem(*args), run, DEVICE)
+        assert check.fault(run, args, incoming_gradients(suite, case, dtype)) is None
 
 
 def with_gradients(suite):

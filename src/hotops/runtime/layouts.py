@@ -105,8 +105,8 @@ def contiguous_view(tensor: Tensor) -> Tensor:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """`tensor`, or a copy with the same strides if it is channels-last and starts off a 16-byte boundary."""
-    return tensor.clone() if tensor.data_ptr() % 16 and is_channels_last(tensor) else tensor
+    """`tensor`, or a copy with the same strides if it is dense and starts off a 16-byte boundary."""
+    return tensor.clone() if tensor.data_ptr() % 16 and is_dense(tensor) else tensor
 
 
 def vector_width(channels: int) -> int:

@@ -67,7 +67,7 @@ class _BatchNorm(_NormOperator):
         return {**kernels, PYTORCH: self._pytorch}
 
     def _pytorch(self, x: Tensor, *rest: Any) -> Any:
-        return self.stock(aligned(x), *rest)  # cuDNN faults on a channels-last view at an odd offset
+        return self.stock(aligned(x), *rest)  # cuDNN faults on a dense view at an odd offset
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         return self._family(problem, Call(*signature.args))

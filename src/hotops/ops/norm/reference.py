@@ -22,16 +22,16 @@ def make_realistic(pieces: list[Tensor], running_var: Tensor | None) -> None:
 
 def unsure(call: Call, pooling: Pooling | None, dtype: torch.dtype) -> Tensor:
     """The outputs whose gradient rounding in `dtype` could decide: near a kink, or between two maxima."""
-    z = call.before_activation()
+    z, rounding = call.before_activation(), max(TIE, torch.finfo(dtype).eps)
     near = torch.zeros_like(z, dtype=torch.bool)
     for kink in KINKS.get(call.activation_name, ()):
-        near |= (z - kink).abs() < max(TIE, torch.finfo(dtype).eps) * (1 + abs(kink))
+        near |= (z - kink).abs() < rounding * (1 + abs(kink))
     if pooling is None:
         return near
     near = pooling(near.to(z.dtype)) > 0
     if pooling.fold == "max":
-        y, (height, width) = call.activated(z), z.shape[2:]
-        tilt = TIE * (3 * torch.arange(height).to(z)[:, None] + torch.arange(width).to(z))
+        y, (height, width) = call.activated(z).asinh(), z.shape[2:]  # so that rounding is as large everywhere
+        tilt = 2 * rounding * (3 * torch.arange(height).to(z)[:, None] + torch.arange(width).to(z))
         first, last = (
             F.max_pool2d_with_indices(y + sign * tilt, *pooling[1:4], (1, 1), pooling.ceil_mode)[1] for sign in (-1, 1)
         )

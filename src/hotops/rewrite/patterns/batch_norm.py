@@ -1,5 +1,6 @@
 """Batch norm, with the count before it and the residual add and the activation after it."""
 
+import math
 from typing import Any
 
 import torch
@@ -73,12 +74,25 @@ def _count_before(norm: fx.Node) -> fx.Node | None:
 
 def _absorb(norm: fx.Node, user: fx.Node, **fields: Any) -> None:
     """The norm takes its only user's place, unless something between them would notice."""
-    if effects.can_wait_for(norm, user):
+    if effects.can_wait_for(norm, user) and not _would_show_other_strides(user, fields):
         user.prepend(norm)
         user.replace_all_uses_with(norm)
         inherit(norm, user)
         update(norm, **fields)
         norm.graph.erase_node(user)
+
+
+def _would_show_other_strides(user: fx.Node, fields: dict[str, Any]) -> bool:
+    """With one channel or one pixel, a call in place keeps channels-last strides, and any other drops them.
+
+    The operator's strides are those of a ReLU in place, and of the rest not in place.
+    """
+    value = example(user)
+    if value is None or effects.is_in_place(user) == (fields.get("activation") == "relu"):
+        return False
+    shape = example_geometry(value)[0]
+    is_ambiguous = len(shape) > 3 and 1 in (shape[1], math.prod(shape[2:]))
+    return is_ambiguous and not effects.is_final(user, user.graph.output_node())
 
 
 def _of_doubtful_dtype(graph: fx.Graph) -> set[fx.Node]:
