@@ -43,7 +43,7 @@ def test_a_pretrained_resnet_gives_the_same_top_five(launches):
         for name, top in zip(names, found.indices.tolist(), strict=True)
         if name in PHOTOGRAPHS
     )
-    assert (launches.count("normalize_by_running"), launches.count("patch_forward")) == (20, 1)
+    assert (launches.count("normalize"), launches.count("patch_forward")) == (20, 0)  # the stem's norm pools
 
 
 def small_resnet():

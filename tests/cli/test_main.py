@@ -74,7 +74,10 @@ def test_explain(hotops):
         (["bench", "tests.support:images"], "gave a Tensor, not a torch.nn.Module"),
         (["bench", "tests.support:twins"], "cannot build tests.support:twins: TypeError"),
         (["bench", "tests.support:Block"], "failed on images of shape"),
-        (["bench", "--ops", "batchnorm"], "no operator named 'batchnorm'; did you mean batch_norm?"),
+        (
+            ["bench", "--ops", "batchnorm"],
+            "no operator named 'batchnorm'; did you mean batch_norm or batch_norm_chain?",
+        ),
         (["bench", "--ops", "--batch", "2"], "are for models"),
         (["bench", "resnet50", "--batch", "0"], "--batch"),
         (["bench"], "name a model"),

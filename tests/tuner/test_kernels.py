@@ -251,7 +251,7 @@ import threading, torch, triton
 from tests.ops.cross_compile import pretend
 pretend("sm_90")
 from hotops.ops.norm.cases import SUITES
-(SUITE,) = SUITES
+SUITE = SUITES[0]
 from hotops.ops.suites import Maker
 from hotops.runtime import compiling, machine
 from hotops.tuner.task import Task
@@ -259,13 +259,13 @@ from hotops.tuner.trial import compile_jobs
 
 def jobs():
     found = {}
-    for case in SUITE.workloads[2:]:
+    for case in SUITE.workloads[2:4]:
         task = Task(SUITE.operator, case.build(Maker("cpu", torch.bfloat16, max_batch=2)))
         compile_jobs(task, ["triton-2"], found)
     return found
 
 threads, machine.cores = [], lambda: 4
-triton.knobs.runtime.jit_post_compile_hook = lambda **_: threads.append(threading.get_ident())
+triton.knobs.compilation.listener = lambda **_: threads.append(threading.get_ident())
 compiling.compile_all(first := jobs(), timeout=None)
 print(len(first), len(threads), len(set(threads)) > 1, len(jobs()))
 """

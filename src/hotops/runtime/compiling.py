@@ -39,8 +39,9 @@ def defer(launch: Any, tensors: Sequence[Tensor | None], scalars: Sequence[objec
     from hotops.runtime.jit import constant
 
     kernel, dtypes = launch.kernel, tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+    constants = {parameter.name for parameter in getattr(kernel, "params", ()) if parameter.is_constexpr}
     built_in = {
-        name: repr(value)
+        name: repr(value if name in constants else _form(value))
         for name, value in launch.fixed.items()
         if name not in kernel.do_not_specialize or isinstance(value, constant)
     }
@@ -55,6 +56,13 @@ def defer(launch: Any, tensors: Sequence[Tensor | None], scalars: Sequence[objec
     if key not in _compiled:
         jobs[key] = build
     return True
+
+
+def _form(value: object) -> object:
+    """What the compiler sees of a run-time argument: not a float's value, nor a hidden integer's."""
+    if isinstance(value, tuple):
+        return tuple(map(_form, value))
+    return type(value) if type(value) is float or (type(value) is int and value > 2**61) else value
 
 
 def compile_all(jobs: Jobs, timeout: float | None) -> None:

@@ -195,6 +195,7 @@ SUITES = [
         ],
         traffic=_traffic,
         table="norm-forms",
+        compiles=False,
     ),
     Suite(
         CHAIN,
@@ -235,5 +236,6 @@ SUITES = [
         ],
         traffic=_traffic,
         table="norm-forms",
+        compiles=False,
     ),
 ]
