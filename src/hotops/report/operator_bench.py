@@ -50,6 +50,7 @@ class Row:
     floor: float
     backward_floor: float
     times: dict[str, Times]
+    fault: str | None
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class OperatorBench:
             rows = [row for row in self.rows if row.table == name]
             for title, clock, floor in _CLOCKS if rows[0].backward_floor else _FORWARD_CLOCKS:
                 lines += ["", table((f"{name}: {title}", "floor", *rows[0].times), _cells(rows, clock, floor))]
-        wrong = [row.workload for row in self.rows if not row.correct]
+        wrong = [f"{row.workload} {row.fault}" for row in self.rows if not row.correct]
         verdict = f"WRONG: {'; '.join(wrong)}." if wrong else "Outputs and gradients match float64."
         return "\n".join([*lines, "", verdict])
 
@@ -117,10 +118,10 @@ def _row(suite: Suite, case: Case, device: torch.device, rates: tuple[float, flo
 
     args, grads = operands(0)
     choice, reference = operator.choose(args), _reference(operator, args)
-    correct = not reference.fault(operator, args, grads)
+    fault = reference.fault(operator, args, grads)
     if choice.replay and is_kernel(choice.replay):
         with backend("triton"):
-            correct = correct and not reference.fault(operator, args, grads)
+            fault = fault or reference.fault(operator, args, grads)
     size = sum(tensor.nbytes for tensor in tensors(args[0]).values())
     copies = min(CALLS, ceil_div(ROTATED_BYTES, size)) if on_gpu else 1
     times = _times(sides, [(args, grads), *map(operands, range(1, copies))], device)
@@ -129,9 +130,8 @@ def _row(suite: Suite, case: Case, device: torch.device, rates: tuple[float, flo
     forward, backward = (1e6 * max(size / rates[0], flops / rates[1]) for size, flops in demands)
     workload = f"{case.name} {tuple(args[0].shape)}" if isinstance(args[0], Tensor) else case.name
     runs = choice.name + f"; in a graph, {choice.replay}" * bool(choice.replay)
-    return Row(
-        suite.table or operator.name, operator.name, workload, runs, correct, forward + backward, backward, times
-    )
+    name = suite.table or operator.name
+    return Row(name, operator.name, workload, runs, not fault, forward + backward, backward, times, fault)
 
 
 def _reference(operator: Operator[Any], args: Arguments) -> Reference:
