@@ -20,7 +20,7 @@ _INPLACE_AT = {
 _SWITCHED = {spelling: position for name, position in _INPLACE_AT.items() for spelling in spellings(name)}
 _ELEMENTWISE_NAMES = *_ARITHMETIC, *(name for name in _INPLACE_AT if "dropout" not in name), "sigmoid", "gelu"
 
-# The first three groups return new tensors and do nothing else, unless they are told `inplace`.
+# These four groups return new tensors and do nothing else, unless they are told `inplace`.
 ELEMENTWISE = spellings(*_ELEMENTWISE_NAMES, "softplus", "prelu", "maximum", "minimum", "square", "clone")
 CONVOLUTIONS = spellings("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d")
 SPATIAL = {BATCH_NORM, CHAIN, *CAT, *spellings(*POOL_NAMES, "interpolate", "pad", "mean", "sum", "amax")}
