@@ -60,7 +60,7 @@ def _sums(
 
 
 @triton.jit
-def _add_partials(partials: Pointer, c: tl.tensor, extent: tl.tuple, splits: int, S: tl.constexpr) -> tl.tuple:
+def add_partials(partials: Pointer, c: tl.tensor, extent: tl.tuple, splits: int, S: tl.constexpr) -> tl.tuple:
     total, moment, _ = channels.load_partials(partials, 0, c, extent, splits, S)
     if S.view == "folded":
         for skipped in range(S.splits, splits * (extent[1] // extent[2]), S.splits):
@@ -114,7 +114,7 @@ def combine_gradient_sums(
     entries = channels.load_table(table, c, extent[2])
 
     await_previous_kernel(S.overlap)
-    total, moment = _add_partials(partials, c, extent, splits, S)
+    total, moment = add_partials(partials, c, extent, splits, S)
     channels.store(fit, _finish(total, moment, entries, weight_grad, bias_grad, values, c, extent[2]), c, extent[2])
 
 
@@ -168,7 +168,7 @@ def backward_by_columns(
     if partials is None:
         total, moment = _sums(source, grad, other_grad, notes, residual_grad, entries, pitch, slope, None, extent, S)
     else:
-        total, moment = _add_partials(partials, c, extent, splits, S)
+        total, moment = add_partials(partials, c, extent, splits, S)
     owned = tl.where(tl.program_id(1) == 0, extent[2], 0)  # one split writes the parameters' gradients
     intercept, incline = _finish(total, moment, entries, weight_grad, bias_grad, extent[0], c, owned)
 

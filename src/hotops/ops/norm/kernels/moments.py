@@ -40,11 +40,11 @@ def of_share(source: tl.tuple, origin: tl.tensor, column: tl.tensor, extent: tl.
         squares += delta * (delta * (1 - 1 / turn))
     in_last_tile = tl.minimum(rows - tiles.last_row_of_share(rows, S), S.rows)
     count = tl.where(tl.arange(0, S.rows)[:, None] < in_last_tile, turn, turn - 1)
-    return _merge((turn - 1) * S.rows + in_last_tile, count, mean, squares)
+    return merge((turn - 1) * S.rows + in_last_tile, count, mean, squares)
 
 
 @triton.jit
-def _merge(total: tl.tensor, count: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
+def merge(total: tl.tensor, count: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
     """Pools the moments of a group in each row. An empty group must hold zeros."""
     estimate = tl.sum(count * mean, 0, keep_dims=True) / total
     gap = mean - estimate
@@ -81,7 +81,7 @@ def of_partials(partials: Pointer, c: tl.tensor, extent: tl.tuple, splits: int, 
             more, more_mean, more_squares = _load(partials, skipped, c, extent, splits, S)
             share, gap = more / (count + more), tl.where(more > 0, more_mean - mean, 0.0)
             count, mean, squares = count + more, mean + gap * share, squares + more_squares + gap * gap * share * count
-    count, mean, squares = _merge(tl.sum(count, 0, keep_dims=True), count, mean, squares)
+    count, mean, squares = merge(tl.sum(count, 0, keep_dims=True), count, mean, squares)
     if S.precise:
         mean += channels.load(partials + (2 * extent[1] + 1) * splits, c, extent[2])
     return mean, squares / count
