@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass
+from functools import partial
 from typing import Any
 
 from torch import fx, nn
@@ -12,9 +13,12 @@ from hotops.report.report import Report
 from hotops.report.table import table
 from hotops.rewrite import layout
 from hotops.rewrite.backend import rewrite
-from hotops.rewrite.model import capture_obstacle, require_module
+from hotops.rewrite.model import capture_obstacle, require_module, shelves
 from hotops.rewrite.patterns.chains import ABSORBED
+from hotops.rewrite.replay.segment import Segment
+from hotops.rewrite.replay.shelf import Shelf, why_not_recorded
 from hotops.runtime import dynamo
+from hotops.runtime.modes import capturing
 from hotops.tuner.arguments import tensors
 from hotops.tuner.operator import Operator
 from hotops.tuner.signature import dtype_name
@@ -42,7 +46,7 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
     """Runs a copy of `model` once, as `accelerate` would, and reports on each call that hotops handles.
 
     Call it under the autocast and grad mode that you train or infer in. The model, the inputs and the
-    random state stay as they are.
+    random state stay as they are. For a model with `graphs=True`, it also tells what cannot be replayed, and why.
     """
     require_module(model)
     name = type(model).__name__
@@ -50,11 +54,11 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
         return _report(name, [], [f"It runs unaccelerated: {reason}."])
 
     with rehearse(model, inputs, keyword_inputs) as rehearsal:
-        observer = _Observer(rehearsal.model)
+        observer = _Observer(rehearsal.model, records=bool(shelves(model)))
         failure = rehearsal.run_captured(observer.backend)
     if failure:
         return _report(name, [], [f"It runs unaccelerated: its graph could not be captured ({failure})."])
-    return _report(name, observer.calls, observer.notes())
+    return _report(name, observer.calls, observer.notes() + _replay_notes(observer.obstacles, shelves(model)))
 
 
 def _report(model: str, calls: list[_Call], notes: list[str]) -> Report:
@@ -64,6 +68,20 @@ def _report(model: str, calls: list[_Call], notes: list[str]) -> Report:
         table(("layer", "operator", "input", "runs", "why"), map(astuple, calls), left=5) if calls else "",
         {"model": model, "calls": list(map(asdict, calls)), "notes": notes},
     )
+
+
+def _replay_notes(obstacles: list[str | None], in_use: list[Shelf]) -> list[str]:
+    if not in_use:
+        return []
+    count = len(obstacles)
+    notes = [f"Graphs that replay: {obstacles.count(None)} of {count}."]
+    if count > 1:
+        notes.append("Dynamo cuts the model where it cannot trace. The Python between its graphs runs as written.")
+    notes += [f"Graph {i} runs plainly: {reason}." for i, reason in enumerate(obstacles, 1) if reason]
+    if calls := sum(shelf.calls for shelf in in_use):
+        notes.append(f"So far, {sum(shelf.replays for shelf in in_use)} of {calls} calls to a graph were replays.")
+    refusals = dict.fromkeys(reason for shelf in in_use for reason in shelf.refusals.values())
+    return notes + [f"A graph has run plainly: {reason}." for reason in refusals if reason not in obstacles]
 
 
 def _has_kernel(module: nn.Module) -> bool:
@@ -79,15 +97,32 @@ def _described(input: Any) -> str:
 class _Observer:
     """A backend whose graphs note each operator's choice as they run."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, records: bool) -> None:
         self.calls: list[_Call] = []
+        self.obstacles: list[str | None] = []
+        """With `records`, why each graph that ran cannot be replayed, or None."""
+        self._records = records
         self._turns = False
         self._absorbed: set[str] = set()
         self._modules = dict(model.named_modules())
         self._names = {str(id(module)): name for name, module in self._modules.items()}
 
     def backend(self, module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        return rewrite(module, self._instrument).forward
+        segment = Segment(rewrite(module))
+        for each in module.modules():
+            if isinstance(each, fx.GraphModule):
+                self._instrument(each.graph)
+                each.recompile()
+        return partial(self._run_and_record, segment) if self._records else segment.run
+
+    def _run_and_record(self, segment: Segment, *inputs: Any) -> Any:
+        """Keeps the calls of the run that the model would repeat."""
+        start = len(self.calls)
+        outputs = segment.run(*inputs)
+        middle = len(self.calls)
+        self.obstacles.append(why_not_recorded(segment, inputs))
+        del self.calls[slice(middle, None) if self.obstacles[-1] else slice(start, middle)]
+        return outputs
 
     def _instrument(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
@@ -105,7 +140,10 @@ class _Observer:
             if choice.name == APART:
                 return CHAIN.apart(*args, through=lambda part: self._observed(part, layer))
             input = _described(args[0])
-            self.calls.append(_Call(layer or "(model)", operator.describe(*args), input, choice.name, choice.reason))
+            runs, reason = choice.name, choice.reason
+            if choice.replay and capturing():
+                runs, reason = choice.replay, "it is faster where the host's time does not count"
+            self.calls.append(_Call(layer or "(model)", operator.describe(*args), input, runs, reason))
             return choice.run(*args)
 
         return observed

@@ -7,6 +7,8 @@ from torch import fx
 
 from hotops.rewrite import checkpoints, effects, layout
 from hotops.rewrite.patterns import batch_norm, cat, chains, conv, forks, frozen, pool
+from hotops.rewrite.replay.segment import Segment
+from hotops.rewrite.replay.shelf import replayable
 
 PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
     effects.follow_writes, frozen.apply, batch_norm.apply, chains.apply, layout.apply, forks.apply,
@@ -22,14 +24,14 @@ def may_rewrite(function: object, args: tuple[Any, ...], keywords: dict[str, Any
 
 
 def backend(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-    return rewrite(module).forward
+    return replayable(Segment(rewrite(module)))
 
 
-def rewrite(module: fx.GraphModule, *further: Callable[[fx.Graph], None]) -> fx.GraphModule:
-    """Rewrites a graph and the checkpointed graphs inside it, with the patterns and then `further`."""
+def rewrite(module: fx.GraphModule) -> fx.GraphModule:
+    """Rewrites a graph, and the checkpointed graphs inside it."""
     for body in checkpoints.make_real(module):
-        rewrite(body, *further)
-    for step in (*PATTERNS, *further):
+        rewrite(body)
+    for step in PATTERNS:
         step(module.graph)
     module.graph.lint()
     module.recompile()

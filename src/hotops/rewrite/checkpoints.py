@@ -22,6 +22,10 @@ def make_real(module: fx.GraphModule) -> list[fx.GraphModule]:
     return list(bodies.values())
 
 
+def is_real(node: fx.Node) -> bool:
+    return getattr(node.target, "__module__", None) == __name__
+
+
 def _checkpointed(state: set[int], options: dict[str, Any]) -> Callable[..., Any]:
     """Closes over the inputs at the positions `state`, as the model's own function did.
 

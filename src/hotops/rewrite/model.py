@@ -8,6 +8,7 @@ the captured graphs. Nothing is stored on the instance, so its state, its replic
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable
 from itertools import filterfalse
 from typing import Any, TypeVar
@@ -18,16 +19,34 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from hotops.rewrite.backend import backend
 from hotops.rewrite.capture import Capture
+from hotops.rewrite.replay.shelf import Shelf, replaying_from
 from hotops.runtime.dynamo import with_fresh_code
 from hotops.runtime.modes import has_global_module_hooks, interception
 from hotops.tuner.settings import check_settings
 
 M = TypeVar("M", bound=nn.Module)
 
-_ORIGINAL = "_hotops_original"
+_ORIGINAL, _STATE = "_hotops_original", "_hotops_state"
+_MEMBERS = _ORIGINAL, _STATE, "_apply", "__reduce_ex__", "__prepare_scriptable__"
 
 
-def accelerate(model: M) -> M:
+class _State:
+    """What a model's captured methods share."""
+
+    def __init__(self) -> None:
+        self.has_failed = False
+        self.shelf: Shelf | None = None
+
+    def replay(self, module: nn.Module, wanted: bool) -> None:
+        if self.shelf and not wanted:
+            self.shelf.clear()
+            self.shelf = None
+        elif wanted and not self.shelf:
+            self.shelf = Shelf()
+            weakref.finalize(module, self.shelf.clear).atexit = False  # the class may outlive the model
+
+
+def accelerate(model: M, graphs: bool = False) -> M:
     """Makes `model` run hotops' operators, in place, and returns it.
 
     Its class name, parameters and `state_dict` stay as they are. The first call captures the graph
@@ -35,8 +54,13 @@ def accelerate(model: M) -> M:
 
     That covers `forward` and methods such as `forward_features`. A module with a `training_step`, or with no `forward`,
     has its children accelerated.
+
+    With `graphs`, forward and backward replay as CUDA or HIP graphs from their third call on, which takes the host's
+    time out of the step. The graphs keep their memory between calls. What cannot be captured runs as without them.
     """
     require_module(model)
+    if not isinstance(graphs, bool):
+        raise TypeError(f"graphs must be True or False, not {graphs!r}")
     check_settings()
     if reason := capture_obstacle(model):
         _warn_unaccelerated(model, reason)
@@ -46,6 +70,8 @@ def accelerate(model: M) -> M:
             module.__class__ = _accelerated_class(type(module))
         except Exception as error:  # from the class's own `__init_subclass__` or metaclass
             _warn_unaccelerated(module, f"its class cannot be subclassed ({error!r})")
+    for module in filter(is_accelerated, _with_driven(model)):
+        getattr(type(module), _STATE).replay(module, graphs)
     return model
 
 
@@ -59,16 +85,23 @@ def restore(model: M) -> M:
         for cls in type(module).__mro__:
             if _ORIGINAL not in vars(cls):
                 continue
+            getattr(cls, _STATE).replay(module, False)
             if cls is type(module):
                 module.__class__ = getattr(cls, _ORIGINAL)
             else:  # FSDP or a parametrization has subclassed it since
-                for name in (_ORIGINAL, *_entries(getattr(cls, _ORIGINAL)), "__reduce_ex__", "__prepare_scriptable__"):
+                for name in (*_MEMBERS, *_entries(getattr(cls, _ORIGINAL))):
                     delattr(cls, name)
     return model
 
 
 def is_accelerated(model: nn.Module) -> bool:
     return hasattr(type(model), _ORIGINAL)
+
+
+def shelves(model: nn.Module) -> list[Shelf]:
+    """Of the model and the networks that it drives, where they replay graphs."""
+    states = (getattr(type(module), _STATE) for module in filter(is_accelerated, _with_driven(model)))
+    return [state.shelf for state in states if state.shelf]
 
 
 def require_module(model: object) -> None:
@@ -115,16 +148,16 @@ def _entries(cls: type) -> list[str]:
     return ["forward", *(name for name in others if inspect.isfunction(inspect.getattr_static(cls, name)))]
 
 
-def _captured(method: Callable[..., Any], failures: list[str]) -> Callable[..., Any]:
-    """A model's methods share their `failures`, so that it warns once."""
+def _captured(method: Callable[..., Any], state: _State) -> Callable[..., Any]:
     capture = Capture(method, backend)
 
     def captured(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if interception() or failures or has_global_module_hooks():
+        if interception() or state.has_failed or has_global_module_hooks():
             return method(self, *args, **kwargs)
-        output = capture(self, *args, **kwargs)
-        if capture.failure and not failures:
-            failures.append(capture.failure)
+        with replaying_from(state.shelf):
+            output = capture(self, *args, **kwargs)
+        if capture.failure and not state.has_failed:
+            state.has_failed = True
             _warn_unaccelerated(self, f"its graph could not be captured ({capture.failure})")
         return output
 
@@ -134,18 +167,26 @@ def _captured(method: Callable[..., Any], failures: list[str]) -> Callable[..., 
 def _accelerated_class(original: Any) -> Any:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Protocol 1 passes the class as a plain argument, so the original can take its place.
-        build, args, *state = original.__reduce_ex__(self, 1)
+        build, args, *contents = original.__reduce_ex__(self, 1)
         args = tuple(original if arg is accelerated else arg for arg in args)
-        return accelerate, (_Rebuilt(build, args),), *state
+        return accelerate, (_Rebuilt(build, args), state.shelf is not None), *contents
 
     def prepare_scriptable(self: nn.Module) -> nn.Module:
         plain = _shell(self, original)
         return plain.__prepare_scriptable__() if hasattr(original, "__prepare_scriptable__") else plain
 
-    failures: list[str] = []
+    def apply(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        moved = original._apply(self, *args, **kwargs)
+        if state.shelf:  # so that `model.cpu()` frees the GPU
+            state.shelf.tidy()
+        return moved
+
+    state = _State()
     members = {
         _ORIGINAL: original,
-        **{name: _captured(getattr(original, name), failures) for name in _entries(original)},
+        _STATE: state,
+        "_apply": apply,
+        **{name: _captured(getattr(original, name), state) for name in _entries(original)},
         "__reduce_ex__": reduce,
         "__prepare_scriptable__": prepare_scriptable,
         **{name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")},

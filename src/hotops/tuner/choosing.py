@@ -14,7 +14,7 @@ from hotops.tuner.limits import Deadline, Limits, OutOfTime
 from hotops.tuner.results import best_known, shipped_results, users_results
 from hotops.tuner.session import current_watch
 from hotops.tuner.settings import mode
-from hotops.tuner.task import Task, is_kernel
+from hotops.tuner.task import HostBound, Task, is_kernel
 from hotops.tuner.trial import NotTuned, compile_jobs, trial
 
 _BUSY = "cannot be checked during graph capture or another trial"
@@ -46,10 +46,11 @@ def verdict(task: Task, kernels_only: str | None) -> Verdict:
         found = Verdict(known[0].choice if known and is_kernel(known[0].choice) else task.first, kernels_only)
     elif known:
         found = _follow(task, *known)
-    elif _is_unproven(task):
+    elif task.operator.ours and is_kernel(task.default) and _is_unmeasured(task.device):
         found = _first_use(task)
     else:
-        found = Verdict(task.default, task.reason + f" (its result is stale: {stale})" * bool(stale))
+        replay = task.first if isinstance(task.reason, HostBound) and not _is_unmeasured(task.device) else None
+        found = Verdict(task.default, task.reason + f" (its result is stale: {stale})" * bool(stale), replay)
     return found._replace(final=found.final and settled)
 
 
@@ -76,10 +77,9 @@ def _follow(task: Task, entry: Entry, source: str) -> Verdict:
     return Verdict(name, source, replay, saving=saving)
 
 
-def _is_unproven(task: Task) -> bool:
-    """Whether the rule would run a kernel on a family of GPUs that hotops has never been measured on."""
-    runs_kernel = task.operator.ours and is_kernel(task.default)
-    return runs_kernel and machine.architecture(task.device) is not None and shipped_results(task.device) is None
+def _is_unmeasured(device: torch.device) -> bool:
+    """Whether it is of a family of GPUs that hotops has never been measured on."""
+    return machine.architecture(device) is not None and shipped_results(device) is None
 
 
 def _first_use(task: Task) -> Verdict:

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from hotops.tuner.operator import Operator
 
 
+class HostBound(str):
+    """A rule's reason to hand over that does not hold in a graph, where the host's time does not count."""
+
+
 def is_kernel(name: str) -> bool:
     """Whether a candidate of hotops' own is Triton's work, and not PyTorch's."""
     return name.startswith("triton")

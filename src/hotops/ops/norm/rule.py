@@ -6,6 +6,7 @@ from hotops.ops.norm.matrix import folded, natural
 from hotops.ops.norm.plans import OneLaunch, Plan, ThreeLaunches, TwoLaunches
 from hotops.ops.norm.problem import Problem
 from hotops.runtime import device
+from hotops.tuner.task import HostBound
 
 MAX_TURNS = 32
 """Loops this short keep the GPU busy for less time than the host takes over the call."""
@@ -47,5 +48,5 @@ def prefers_pytorch(problem: Problem) -> str | None:
     is_alone = not (problem.activation or problem.residual or problem.widths or problem.cumulative)
     is_small = math.prod(problem.shape) * problem.dtype.itemsize < SMALL and not device.interpreting()
     if is_alone and is_small and problem.training and problem.differentiable:
-        return "so small a call, with nothing fused, costs the host less in PyTorch"
+        return HostBound("so small a call, with nothing fused, costs the host less in PyTorch")
     return None

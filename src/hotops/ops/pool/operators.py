@@ -21,6 +21,7 @@ from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.operator import Operator
 from hotops.tuner.reference import Reference
 from hotops.tuner.signature import Signature, dtype_name, near
+from hotops.tuner.task import HostBound
 
 SMALL = 1 << 19
 """Elements below which a launch from Python costs the host more than the kernel saves the device."""
@@ -83,7 +84,8 @@ class Pool(Operator[Problem]):
         least = SMALL * AUTOGRAD_COST if problem.differentiable else SMALL
         if whole.fold == "mean" and whole.out_pixels == 1 and problem.windows.form != "sliding":
             least = least * 4 if whole.planar else SMALL_MEAN
-        return "so small a call costs the host less in PyTorch" if whole.elements * whole.reach < least else None
+        is_small = whole.elements * whole.reach < least
+        return HostBound("so small a call costs the host less in PyTorch") if is_small else None
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         whole, windows = problem.whole, problem.windows

@@ -1,0 +1,1 @@
+"""`accelerate(model, graphs=True)`: each graph that Dynamo captures is recorded on the device, and replayed."""
