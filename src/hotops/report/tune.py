@@ -13,6 +13,7 @@ from hotops.report.report import Report
 from hotops.report.table import table
 from hotops.rewrite.backend import backend, may_rewrite
 from hotops.rewrite.model import capture_obstacle, is_accelerated, require_module
+from hotops.rewrite.wrappers import unwrapped
 from hotops.runtime.dynamo import interruptible, seconds_to_load
 from hotops.runtime.modes import capturing, scratch_buffers
 from hotops.tuner.entry import FULL
@@ -32,8 +33,7 @@ def tune(model: nn.Module, *inputs: Any, budget: float = 60, **keyword_inputs: A
     start, deadline, results = time.perf_counter(), Deadline(checked_budget(budget)), users_results()
     session = Session(results)
     results.require_acceptable()
-    while isinstance(model, nn.parallel.DistributedDataParallel):  # a copy of the wrapper would communicate
-        model = model.module
+    model = unwrapped(model)
 
     survey, notes = _survey(model, inputs, keyword_inputs, deadline)
     sightings = survey.costliest_first()

@@ -9,8 +9,9 @@ from torch import fx
 
 from hotops.ops.norm.autograd import Link
 from hotops.ops.norm.operators import BATCH_NORM, CHAIN
+from hotops.ops.norm.sync.operator import SYNC_BATCH_NORM
 from hotops.rewrite.nodes import CAT, POOL_NAMES, argument, calls, spellings
-from hotops.runtime.dynamo import ANNOUNCEMENTS, example, is_module_state, is_size
+from hotops.runtime.dynamo import ANNOUNCEMENTS, example, is_module_state, is_size, needs_grad
 
 _ARITHMETIC = "add", "sub", "mul", "div", "truediv", "neg", "pow", "abs", "exp", "sqrt", "rsqrt", "clamp", "tanh"
 _INPLACE_AT = {
@@ -19,11 +20,12 @@ _INPLACE_AT = {
 }  # fmt: skip
 _SWITCHED = {spelling: position for name, position in _INPLACE_AT.items() for spelling in spellings(name)}
 _ELEMENTWISE_NAMES = *_ARITHMETIC, *(name for name in _INPLACE_AT if "dropout" not in name), "sigmoid", "gelu"
+_NORMS = BATCH_NORM, CHAIN, SYNC_BATCH_NORM
 
 # These four groups return new tensors and do nothing else, unless they are told `inplace`.
 ELEMENTWISE = spellings(*_ELEMENTWISE_NAMES, "softplus", "prelu", "maximum", "minimum", "square", "clone")
 CONVOLUTIONS = spellings("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d")
-SPATIAL = {BATCH_NORM, CHAIN, *CAT, *spellings(*POOL_NAMES, "interpolate", "pad", "mean", "sum", "amax")}
+SPATIAL = {*_NORMS, *CAT, *spellings(*POOL_NAMES, "interpolate", "pad", "mean", "sum", "amax")}
 CONTIGUOUS = spellings("linear", "layer_norm", "new_empty", "new_zeros", "new_ones", "new_full")
 """Their results are contiguous, whatever they are given."""
 _FRESH = {*ELEMENTWISE, *CONVOLUTIONS, *SPATIAL, *CONTIGUOUS, torch.conv1d, torch.stack}
@@ -56,7 +58,7 @@ def writes(node: fx.Node) -> list[Any] | None:
     """The inputs that a node overwrites; None if that is unknown, or it may have other effects."""
     if node.op in ("placeholder", "get_attr") or calls(node, _INERT) or (is_size(node) and node.target != "item"):
         return []
-    if calls(node, (BATCH_NORM, CHAIN)):
+    if calls(node, _NORMS):
         mean, variance, _, _, training, _, _, _, _, batches = node.args[1 + (node.target is CHAIN) :][:10]
         return [mean, variance, batches] if training else []
     if is_in_place(node):
@@ -101,10 +103,13 @@ def may_change(value: fx.Node, first: fx.Node, last: fx.Node) -> bool:
 
 def can_wait_for(node: fx.Node, target: fx.Node) -> bool:
     """Whether nothing would notice `node` running just before `target`, which is its only user."""
-    return not any(
-        _overwrites(node, other.all_input_nodes) or _overwrites(other, node.all_input_nodes)
-        for other in between(node, target)
-    )
+    if communicates(node) and _may_feed_a_bucket(target):
+        return False
+    return not any(_cannot_pass(node, other) or _cannot_pass(other, node) for other in between(node, target))
+
+
+def communicates(node: fx.Node) -> bool:
+    return getattr(node.target, "communicates", False)
 
 
 def follow_writes(graph: fx.Graph) -> None:
@@ -117,6 +122,17 @@ def follow_writes(graph: fx.Graph) -> None:
             target = node.all_input_nodes[0]
             for user in [user for user in target.users if user > node and target.op != "placeholder"]:
                 user.replace_input_with(target, node)
+
+
+def _cannot_pass(node: fx.Node, other: fx.Node) -> bool:
+    """Collectives keep the program's order, forward and backward, as another rank may be running it as written."""
+    keeps_order = communicates(node) and (communicates(other) or _may_feed_a_bucket(other))
+    return keeps_order or _overwrites(node, other.all_input_nodes)
+
+
+def _may_feed_a_bucket(node: fx.Node) -> bool:
+    """DistributedDataParallel starts a collective as soon as a bucket's last parameter has its gradient."""
+    return any(is_module_state(each) and needs_grad(each) for each in node.all_input_nodes)
 
 
 def _overwrites(writer: fx.Node, values: list[fx.Node]) -> bool:

@@ -9,7 +9,7 @@ import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import filterfalse
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from hotops.rewrite.backend import backend
 from hotops.rewrite.capture import Capture
 from hotops.rewrite.replay.shelf import Shelf, replaying_from
+from hotops.rewrite.wrappers import sharded_units, unwrapped
 from hotops.runtime.dynamo import with_fresh_code
 from hotops.runtime.modes import has_global_module_hooks, interception
 from hotops.tuner.settings import check_settings
@@ -35,6 +36,7 @@ class _State:
 
     def __init__(self) -> None:
         self.has_failed = False
+        self.called_as: type | None = None
         self.shelf: Shelf | None = None
 
     def replay(self, module: nn.Module, wanted: bool) -> None:
@@ -62,14 +64,10 @@ def accelerate(model: M, graphs: bool = False) -> M:
     if not isinstance(graphs, bool):
         raise TypeError(f"graphs must be True or False, not {graphs!r}")
     check_settings()
-    if reason := capture_obstacle(model):
+    if reason := capture_obstacle(unwrapped(model)):
         _warn_unaccelerated(model, reason)
         return model
-    for module in filterfalse(is_accelerated, _with_driven(model)):
-        try:
-            module.__class__ = _accelerated_class(type(module))
-        except Exception as error:  # from the class's own `__init_subclass__` or metaclass
-            _warn_unaccelerated(module, f"its class cannot be subclassed ({error!r})")
+    _subclass(_with_driven(model))
     for module in filter(is_accelerated, _with_driven(model)):
         getattr(type(module), _STATE).replay(module, graphs)
     return model
@@ -81,7 +79,7 @@ accelerate.__module__ = "hotops"  # pickles name this function, and only the pub
 def restore(model: M) -> M:
     """Undoes `accelerate`, in place, and returns the model. Other models are left as they are."""
     require_module(model)
-    for module in _with_driven(model):
+    for module in (*_with_driven(model), *sharded_units(model)):
         for cls in type(module).__mro__:
             if _ORIGINAL not in vars(cls):
                 continue
@@ -117,13 +115,21 @@ def capture_obstacle(model: nn.Module) -> str | None:
     return None
 
 
-def _warn_unaccelerated(model: nn.Module, reason: str) -> None:
-    warnings.warn(f"hotops: {type(model).__name__} runs unaccelerated: {reason}", RuntimeWarning, stacklevel=3)
+def _subclass(modules: Iterable[nn.Module]) -> None:
+    for module in filterfalse(is_accelerated, modules):
+        try:
+            module.__class__ = _accelerated_class(type(module))
+        except Exception as error:  # from the class's own `__init_subclass__` or metaclass
+            _warn_unaccelerated(module, f"its class cannot be subclassed ({error!r})", depth=4)
+
+
+def _warn_unaccelerated(model: nn.Module, reason: str, depth: int = 3) -> None:
+    warnings.warn(f"hotops: {type(model).__name__} runs unaccelerated: {reason}", RuntimeWarning, stacklevel=depth)
 
 
 def _with_driven(model: nn.Module) -> list[nn.Module]:
     """The model, and the networks that it calls from outside its own `forward`."""
-    found = [model]
+    found = [model := unwrapped(model)]
     for module in found:
         if hasattr(type(module), "training_step") or not _has_forward(module):
             children = vars(module).get("_modules", {}).values()  # an unpickled model has none yet
@@ -154,6 +160,9 @@ def _captured(method: Callable[..., Any], state: _State) -> Callable[..., Any]:
     def captured(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if interception() or state.has_failed or has_global_module_hooks():
             return method(self, *args, **kwargs)
+        if state.called_as is not type(self):  # `fully_shard` may come after `accelerate`, and changes the class
+            state.called_as = type(self)
+            _subclass(filter(_is_network, sharded_units(self)))  # else all blocks share a limit on graphs
         with replaying_from(state.shelf):
             output = capture(self, *args, **kwargs)
         if capture.failure and not state.has_failed:

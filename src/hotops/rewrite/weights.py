@@ -35,6 +35,8 @@ class _Batch:
 
 def prepare(graph: fx.Graph, turned: set[fx.Node]) -> set[fx.Node]:
     """The convolutions in `turned` get channels-last weights. Returns the nodes that stand for parameters."""
+    if any(map(effects.communicates, graph.nodes)):  # late gradients would reorder this rank's collectives
+        return set()
     batches: list[_Batch] = []
     filling: dict[object, _Batch] = {}
     reached = _outputs_reached(graph)

@@ -16,12 +16,16 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from hotops.runtime.collectives import SyncBatchNormFunction, peers_in
+from hotops.runtime.layouts import in_a_memory_format
+
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
 CONFIG = {
     "recompile_limit": 32,  # train, eval, no_grad, autocast and two sizes already take the default 8
     "skip_nnmodule_hook_guards": False,  # else a hook added after the first call never fires
     "allow_unspec_int_on_nn_module": True,  # else a step counter makes a graph on every step
+    "nested_graph_breaks": False,  # a call that breaks the graph must start afresh: see `_reads_batch_counter`
     "optimize_ddp": False,  # the graph runs eagerly, so DDP overlaps without having it cut up
 }
 
@@ -122,7 +126,7 @@ def _tracing_state() -> Iterator[None]:
             undo.callback(logger.removeFilter, quiet)
         # torch 2.11 divides pooled sizes with a test of the remainder, which makes a graph for each parity.
         undo.enter_context(patch.object(torch._meta_registrations, "div_rtn", operator.floordiv, create=True))
-        undo.enter_context(patch.object(AutogradFunctionVariable, "call_apply", _leave_to_autograd))
+        undo.enter_context(patch.object(AutogradFunctionVariable, "call_apply", _apply_function))
         undo.enter_context(patch.object(Translator, "call_function", _marking_cumulative(Translator.call_function)))
         if interrupt := _interrupt.get():
             step = Translator.step
@@ -145,28 +149,66 @@ def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
         _interrupt.reset(token)
 
 
-def _leave_to_autograd(*_: object, **__: object) -> None:
+def _apply_function(function: Any, translator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Breaks the graph. A traced backward would freeze the state that it reads, and lose second derivatives."""
     from torch._dynamo.exc import unimplemented
 
+    if function.fn_cls is SyncBatchNormFunction and not kwargs:
+        return _trace_sync_batch_norm(translator, *args)
     unimplemented(gb_type="autograd.Function", context="", explanation="hotops runs it as written", hints=[])
+
+
+def _trace_sync_batch_norm(translator: Any, *args: Any) -> Any:
+    """Makes one node of PyTorch's function, whose arguments these are."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.variables.builder import wrap_fx_proxy
+
+    x, weight, bias, running_mean, running_var, eps, momentum = (each.as_proxy() for each in args[:7])
+    group = args[7].realize()
+    if group.source:
+        install_guard(group.source.make_guard(GuardBuilder.ID_MATCH))
+    peers = peers_in(getattr(group.value, "real_obj", group.value))  # torch 2.14 wraps it
+    inputs = x, running_mean, running_var, weight, bias, True, momentum, eps, *peers
+    return wrap_fx_proxy(translator, translator.output.create_proxy("call_function", sync_batch_norm, inputs, {}))
+
+
+def sync_batch_norm(
+    input: torch.Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any,
+    training: bool, momentum: float, eps: float, group_id: int, size: int,
+) -> torch.Tensor:  # fmt: skip
+    """What a graph has for a synchronised norm until it is rewritten. It only gives fake tensors the output's form."""
+    output = in_a_memory_format(input).clone()
+    for vector in (running_mean, running_var, weight, bias):
+        if vector is not None:
+            output += vector.view(input.shape[1], *[1] * (input.dim() - 2))
+    return output
 
 
 def _marking_cumulative(call: Callable[..., None]) -> Callable[..., None]:
     from torch._dynamo.variables import ConstantVariable
 
-    norm = torch.nn.BatchNorm2d.forward.__code__
-
     def call_or_mark(translator: Any, function: Any, *arguments: Any) -> None:
-        code = translator.f_code  # which may be a fresh twin
-        is_in_norm = (code.co_filename, code.co_firstlineno) == (norm.co_filename, norm.co_firstlineno)
         # A program's own replacement for the function might take the mark for a momentum.
-        if is_in_norm and _is_pytorchs(F.batch_norm) and vars(function.realize()).get("fn") is float:
+        if _reads_batch_counter(translator, function) and _is_pytorchs(F.batch_norm):
             translator.push(ConstantVariable.create(1 / CUMULATIVE))
         else:
             call(translator, function, *arguments)
 
     return call_or_mark
+
+
+def _reads_batch_counter(translator: Any, function: Any) -> bool:
+    def is_in(layer: type[torch.nn.Module]) -> bool:
+        code, original = translator.f_code, layer.forward.__code__  # the first may be a fresh twin
+        return (code.co_filename, code.co_firstlineno) == (original.co_filename, original.co_firstlineno)
+
+    if is_in(torch.nn.BatchNorm2d):
+        return vars(function.realize()).get("fn") is float
+    # Much follows before the mark is used. Should that break the graph, only an inlined call starts afresh.
+    if not is_in(torch.nn.SyncBatchNorm) or translator is translator.output.root_tx:
+        return False
+    is_unpatched = vars(torch.nn.modules.batchnorm)["sync_batch_norm"] is SyncBatchNormFunction
+    return is_unpatched and vars(function.realize()).get("name") == "item"
 
 
 def _is_pytorchs(function: object) -> bool:

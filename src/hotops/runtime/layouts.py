@@ -104,6 +104,13 @@ def contiguous_view(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1).view(tensor.shape)
 
 
+def in_a_memory_format(tensor: Tensor) -> Tensor:
+    """`tensor` if it is contiguous, or channels-last as only images and volumes can be. Else a contiguous copy."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    is_interleaved = tensor.dim() in formats and tensor.is_contiguous(memory_format=formats[tensor.dim()])
+    return tensor if is_interleaved else tensor.contiguous()
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """`tensor`, or a copy with the same strides if it is dense and starts off a 16-byte boundary."""
     return tensor.clone() if tensor.data_ptr() % 16 and is_dense(tensor) else tensor

@@ -9,10 +9,13 @@ from torch import fx
 
 from hotops.ops.norm.call import Call
 from hotops.ops.norm.operators import BATCH_NORM
+from hotops.ops.norm.sync.operator import SYNC_BATCH_NORM
 from hotops.rewrite import effects, nodes
-from hotops.runtime.dynamo import CUMULATIVE, example, example_geometry, inherit, is_size
+from hotops.runtime.collectives import Peers
+from hotops.runtime.dynamo import CUMULATIVE, example, example_geometry, inherit, is_size, sync_batch_norm
 
-TARGETS = {F.batch_norm}
+TARGETS = {F.batch_norm, torch.batch_norm_stats}
+"""The second is the first that `nn.SyncBatchNorm` calls where it synchronises."""
 
 _ACTIVATIONS = {
     spelling: name
@@ -23,7 +26,7 @@ _ACTIVATIONS = {
 
 def apply(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
-        if nodes.calls(node, TARGETS):
+        if nodes.calls(node, (F.batch_norm, sync_batch_norm)):
             _retarget(node)
     doubtful = _of_doubtful_dtype(graph)
     for norm in norms(graph):
@@ -36,27 +39,31 @@ def apply(graph: fx.Graph) -> None:
 
 
 def norms(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if node.target is BATCH_NORM]
+    return [node for node in graph.nodes if nodes.calls(node, (BATCH_NORM, SYNC_BATCH_NORM))]
 
 
 def call_of(norm: fx.Node) -> Any:
     """A `Call`, with nodes for its tensors."""
-    return Call(*norm.args)  # type: ignore[arg-type]
+    return Call(*norm.args[: len(Call._fields)])  # type: ignore[arg-type]
 
 
 def update(norm: fx.Node, **fields: Any) -> None:
-    norm.args = tuple(call_of(norm)._replace(**fields))
+    norm.args = *call_of(norm)._replace(**fields), *norm.args[len(Call._fields) :]
 
 
 def _retarget(norm: fx.Node) -> None:
-    named = nodes.arguments(norm, F.batch_norm)
+    named = nodes.arguments(norm, norm.target)  # type: ignore[arg-type]
+    peers = Peers(named.pop("group_id"), named.pop("size")) if norm.target is sync_batch_norm else None
     count = _count_before(norm) if named["training"] is True else None
     if isinstance(named["momentum"], float) and named["momentum"] == CUMULATIVE:
         assert count is not None
         named["momentum"] = None
     batches: Any = count and count.args[0]
     call = Call(*named.values(), activation="", residual=None, batches=batches, fork=False)  # type: ignore[misc]
-    nodes.retarget(norm, BATCH_NORM, call._asdict())
+    if peers:
+        nodes.retarget(norm, SYNC_BATCH_NORM, call._asdict() | {"peers": peers})
+    else:
+        nodes.retarget(norm, BATCH_NORM, call._asdict())
     if count:
         norm.graph.erase_node(count)
 
@@ -117,7 +124,12 @@ def _is_residual_add(add: fx.Node, norm: fx.Node) -> bool:
     if add.args[0] is norm:
         return left_geometry[0] == right_geometry[0]
     # A sum takes its first operand's layout, and in place it overwrites that operand.
-    return nodes.calls(add, nodes.ADD) and left_geometry == right_geometry
+    return (nodes.calls(add, nodes.ADD) or _is_spent_norm(add.args[0])) and left_geometry == right_geometry
+
+
+def _is_spent_norm(node: Any) -> bool:
+    """A synchronised norm cannot wait for its shortcut's, which takes the sum instead. Nothing else sees its output."""
+    return node.target is SYNC_BATCH_NORM and len(node.users) == 1
 
 
 def _activation(node: fx.Node, norm: fx.Node) -> dict[str, Any] | None:

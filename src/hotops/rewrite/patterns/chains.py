@@ -65,7 +65,8 @@ def apply(graph: fx.Graph) -> None:
 
 def _may_chain(norm: fx.Node) -> bool:
     value = example(norm)
-    return call_of(norm).residual is None and value is not None and device.obstacle(value.device) is None
+    is_plain = not effects.communicates(norm) and call_of(norm).residual is None
+    return is_plain and value is not None and device.obstacle(value.device) is None
 
 
 def _dissolve_cats(graph: fx.Graph, candidates: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
