@@ -29,6 +29,7 @@ _LAYERS_WITH_KERNELS = (
     nn.BatchNorm1d,
     nn.BatchNorm2d,
     nn.BatchNorm3d,
+    nn.SyncBatchNorm,
     *(getattr(nn, f"{kind}Pool{rank}d") for kind in _POOLS for rank in (1, 2, 3)),
 )
 
