@@ -8,14 +8,19 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hotops.ops.norm.call import Call
+from hotops.ops.norm.operators import BATCH_NORM
+from hotops.ops.norm.sync.operator import KERNELS, SYNC_BATCH_NORM
 from hotops.ops.suites import Maker, suites
 from hotops.runtime import device, pacing
+from hotops.runtime.collectives import Peers
 from hotops.runtime.launch import Launch
 from hotops.tuner import reference
 from hotops.tuner.arguments import tensors
@@ -83,6 +88,19 @@ def pretend(name):
     )
 
 
+class SilentPeers(Peers):
+    def gather(self, message):
+        return message.new_empty(self.size, len(message))
+
+    def add_up(self, message):
+        pass
+
+
+def synchronized(ranks, *args):
+    args = *args, SilentPeers(0, ranks)
+    return SYNC_BATCH_NORM.candidates(SYNC_BATCH_NORM.problem(*args))[KERNELS](*args)
+
+
 def main(name):
     pretend(name)
     built = {}
@@ -107,6 +125,9 @@ def main(name):
             candidates = suite.operator.candidates(suite.operator.problem(*args))
             for candidate in list(filter(is_kernel, candidates))[: 1 if case in workloads else None]:
                 reference.evaluate(candidates[candidate], args, grads)
+            if suite.operator is BATCH_NORM and Call(*args).training and case not in workloads:
+                for ranks in (1, 2, 1000):
+                    reference.evaluate(partial(synchronized, ranks), args, grads)
     if flush := pacing.instruction_cache_flush(torch.device("cpu")):
         flush()
     print(json.dumps(list(built.values())))

@@ -1,11 +1,16 @@
 """Every candidate of every operator, on every case that the operator declares, against CPU float64."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from hotops.ops.norm.call import Call
+from hotops.ops.norm.operators import BATCH_NORM
+from hotops.ops.norm.sync.operator import KERNELS, SYNC_BATCH_NORM
 from hotops.ops.suites import Maker, suites
+from hotops.runtime.collectives import ALONE
 from hotops.runtime.layouts import aligned
 from hotops.tuner import reference
 from hotops.tuner.arguments import differentiable, map_tensors, tensors
@@ -111,6 +116,27 @@ def test_pytorchs_rough_candidates_pass_the_tuners_check(suite, case):
         run = candidates(suite, args)[PYTORCH]
         check = suite.operator.reference(suite.operator.problem(*args), run, DEVICE)
         assert check.fault(run, args, incoming_gradients(suite, case, dtype)) is None
+
+
+@pytest.mark.parametrize(
+    ("suite", "case"),
+    [
+        pytest.param(suite, case, id=case.name)
+        for suite in suites()
+        for case in suite.cases
+        if suite.operator is BATCH_NORM and Call(*case.build(Maker(DEVICE, case.dtypes[0]))).training
+    ],
+)
+def test_a_synchronised_norm_on_one_rank_is_batch_norm(suite, case, launches):
+    def kernels(problem):
+        return {KERNELS: lambda *args: SYNC_BATCH_NORM.candidates(problem)[KERNELS](*args, ALONE)}
+
+    alone = SimpleNamespace(
+        stock=BATCH_NORM.stock, problem=lambda *args: SYNC_BATCH_NORM.problem(*args, ALONE), candidates=kernels
+    )
+    grads = incoming_gradients(suite, case, case.dtypes[0])
+    assert_conforms(dataclasses.replace(suite, operator=alone), case, case.dtypes[0], KERNELS, grads)
+    assert "receive_moments" in launches
 
 
 def with_gradients(suite):

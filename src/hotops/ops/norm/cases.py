@@ -145,7 +145,7 @@ SUITES = [
             _case("NaN", _SMALL, FP32, alter=_one_nan),
             _case("odd storage offset", _SMALL, alter=_odd_offset),
             _case("gaps", _SMALL, FP32, alter=lambda x: x[:, 2:14, 1:]),
-            _case("cumulative average", _SMALL, FP32, momentum=None, present=_COUNTED),
+            _case("cumulative average", _SMALL, FP32, cross_compile=True, momentum=None, present=_COUNTED),
             *(
                 _case(f"{name}{form}", _SMALL, FP32 if form else FLOATS, activation=name, **options)
                 for name in list(ACTIVATIONS)[1:]

@@ -8,6 +8,8 @@ those are still in L2. On smaller matrices, one kernel does the last two steps, 
     forward     partial_moments        combine_moments        normalize       forward_by_columns
     backward    partial_gradient_sums  combine_gradient_sums  input_gradient  backward_by_columns
 
+Where ranks share their statistics, the kernels in `ranks.py` do the second step.
+
 `table` is five float32 rows of channels: mean, 1 / deviation, scale, shift and variance. Backward reads it in
 place of the parameters, so that it recomputes exactly what forward gave the activation. What it cannot
 recompute, forward leaves in `notes`.
