@@ -31,6 +31,14 @@ def test_bench_a_model(hotops, launches, triton_backend):
     assert ("No GPU found" in err) == (DEVICE.type == "cpu")
 
 
+def test_bench_and_explain_with_graphs(hotops):
+    status, out, _ = hotops("bench", *NET, "--graphs", "--json")
+    result = json.loads(out)
+    assert (status, list(result["sides"])) == (0, ["PyTorch", "hotops", "hotops, graphs"])
+    assert list(result["errors"]["gradients"]) == list(result["sides"])
+    assert f"Graphs that replay: {int(DEVICE.type == 'cuda')} of 1" in hotops("explain", *NET, "--graphs")[1]
+
+
 def test_bench_an_operator(hotops, launches, triton_backend):
     status, out, _ = hotops("bench", "--ops", "max_pool2d")
     assert status == 0

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hotops import ops
 from hotops.ops.support import FLOATS
-from hotops.runtime.layouts import Shape, channels_last_strides, contiguous_strides
+from hotops.runtime.layouts import Shape, dense_strides
 from hotops.tuner.arguments import Arguments
 from hotops.tuner.operator import Operator
 
@@ -33,7 +33,7 @@ class Maker:
         return self.filters(min(batch, self.max_batch or batch), *rest, planar=planar)
 
     def filters(self, *shape: int, planar: bool = False) -> Tensor:
-        return self._dense(shape, (contiguous_strides if planar else channels_last_strides)(shape), self.dtype)
+        return self._dense(shape, dense_strides(shape, planar), self.dtype)
 
     def like(self, output: Tensor) -> Tensor:
         """A gradient for a dense output."""

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from hotops.report import timing
 from hotops.report.table import table
-from hotops.rewrite.model import accelerate
+from hotops.rewrite.model import accelerate, shelves
 
 ROUNDS = 7
 STEPS = 10
+STEPS_TO_RECORD = 3
+"""With graphs, the first step is plain, and the next two capture forward and backward."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class ModelBench:
             [
                 f"{self.machine}\n{self.model}, training, batch {self.batch}, {self.size} x {self.size}, "
                 f"channels-last, {self.precision}",
-                table(("relative error", "PyTorch", "hotops"), errors),
+                table(("relative error", *self.errors["outputs"]), errors),
                 "hotops is as close to a higher-precision run as PyTorch is."
                 if self.correct
                 else "WRONG: hotops is further from a higher-precision run than PyTorch is.",
@@ -118,32 +120,37 @@ class Trainer:
         if not self.images.is_cuda:
             return None
         self.optimizer.zero_grad()
+        for shelf in shelves(self.model):  # their memory must count as its own
+            shelf.clear()
         momenta = [value for state in self.optimizer.state.values() for value in state.values()]
         own = sum(each.nbytes for each in (self.images, *self.model.state_dict().values(), *momenta))
         others = torch.cuda.memory_allocated() - own
         torch.cuda.reset_peak_memory_stats()
-        self.step()
+        for _ in range(STEPS_TO_RECORD):
+            self.step()
         return float(torch.cuda.max_memory_allocated() - others) / 2**30
 
 
-def bench_model(name: str, model: nn.Module, images: Tensor, with_compile: bool) -> ModelBench:
+def bench_model(name: str, model: nn.Module, images: Tensor, with_compile: bool, with_graphs: bool) -> ModelBench:
     device, on_gpu = images.device, images.is_cuda
     model.train()
     sides: dict[str, Any] = {"PyTorch": copy.deepcopy(model), "hotops": accelerate(copy.deepcopy(model))}
+    if with_graphs:
+        sides["hotops, graphs"] = accelerate(copy.deepcopy(model), graphs=True)
+    checked = list(sides)
     if with_compile:
         sides["torch.compile"] = torch.compile(copy.deepcopy(model))
     trainers = {side: Trainer(each, images, autocast=on_gpu) for side, each in sides.items()}
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         first = {side: timing.wall_timer([each.step], device)() for side, each in trainers.items()}
-    errors = _errors(model, {side: trainers[side] for side in ("PyTorch", "hotops")})
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         timers = {
             side: timing.wall_timer([each.step] * (STEPS if on_gpu else 1), device) for side, each in trainers.items()
         }
         timing.medians(timers, rounds=1)
         seconds = timing.medians(timers, ROUNDS)
         peaks = {side: each.peak_gib() for side, each in trainers.items()}
+        errors = relative_errors(model, {side: trainers[side] for side in checked})
 
     return ModelBench(
         machine=timing.describe(device),
@@ -152,7 +159,7 @@ def bench_model(name: str, model: nn.Module, images: Tensor, with_compile: bool)
         size=images.shape[-1],
         precision="bf16 autocast" if on_gpu else "fp32",
         errors=errors,
-        correct=all(each["hotops"] <= max(2 * each["PyTorch"], 1e-6) for each in errors.values()),
+        correct=all(error <= max(2 * each["PyTorch"], 1e-6) for each in errors.values() for error in each.values()),
         sides={
             side: Measurement(1e3 * seconds[side], len(images) / seconds[side], peaks[side], first[side])
             for side in trainers
@@ -169,12 +176,13 @@ def tame(model: nn.Module) -> nn.Module:
     return model
 
 
-def _errors(model: nn.Module, trainers: dict[str, Trainer]) -> dict[str, dict[str, float]]:
+def relative_errors(model: nn.Module, trainers: dict[str, Trainer]) -> dict[str, dict[str, float]]:
     """Compares each trainer with `model` in the next wider dtype. Uses `model` up."""
     state = copy.deepcopy(tame(model).state_dict())
     images = trainers["PyTorch"].images
     wider = torch.float32 if images.is_cuda else torch.float64
-    exact = Trainer(model.to(wider), images.to(wider), autocast=False).results_from(state)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # a search would not repay one step
+        exact = Trainer(model.to(wider), images.to(wider), autocast=False).results_from(state)
     found = {side: trainer.results_from(state) for side, trainer in trainers.items()}
     return {
         name: {side: float((results[name] - value).norm() / value.norm()) for side, results in found.items()}

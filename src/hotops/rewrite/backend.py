@@ -29,8 +29,9 @@ def backend(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., 
 
 def rewrite(module: fx.GraphModule) -> fx.GraphModule:
     """Rewrites a graph, and the checkpointed graphs inside it."""
-    for body in checkpoints.make_real(module):
+    for body in checkpoints.bodies(module):
         rewrite(body)
+    checkpoints.make_real(module)
     for step in PATTERNS:
         step(module.graph)
     module.graph.lint()

@@ -10,16 +10,20 @@ from hotops.runtime import dynamo
 from hotops.tuner.settings import keeping_backend
 
 
-def make_real(module: fx.GraphModule) -> list[fx.GraphModule]:
-    """Turns each tag into a call to `checkpoint`, and returns the checkpointed graphs."""
-    bodies: dict[str, Any] = {}
+def bodies(module: fx.GraphModule) -> list[Any]:
+    """The graphs that are tagged."""
+    names = (node.args[0].target for node in filter(dynamo.is_checkpoint, module.graph.nodes))
+    return list(map(module.get_submodule, dict.fromkeys(names)))
+
+
+def make_real(module: fx.GraphModule) -> None:
+    """Turns each tag into a call to `checkpoint`."""
     for node in filter(dynamo.is_checkpoint, module.graph.nodes):
         attribute, *inputs = node.args
-        body = bodies[attribute.target] = module.get_submodule(attribute.target)
+        body = module.get_submodule(attribute.target)
         state = {i for i, each in enumerate(inputs) if dynamo.is_module_state(each)}
         node.target = _checkpointed(state, dynamo.checkpoint_options(node, body))
         node.kwargs = {}
-    return list(bodies.values())
 
 
 def is_real(node: fx.Node) -> bool:

@@ -56,11 +56,12 @@ class _Region:
         return SAVING * spared > COST * edges
 
 
-def apply(graph: fx.Graph) -> None:
+def apply(graph: fx.Graph, batches_weights: bool = True) -> None:
     # What follows a channels-last input may have other strides than Dynamo expects.
     is_contiguous = not any(map(_is_channels_last, graph.find_nodes(op="placeholder")))
     regions = [region for region in _regions(graph) if region.pays] if is_contiguous else []
-    prepared = weights.prepare(graph, {node for region in regions for node in region.convolutions})
+    convolutions = {node for region in regions for node in region.convolutions}
+    prepared = weights.prepare(graph, convolutions) if batches_weights else set()
     for region in regions:
         _turn(graph, region, prepared)
 

@@ -20,6 +20,10 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def dense_strides(shape: Sequence[int], planar: bool) -> Shape:
+    return (contiguous_strides if planar else channels_last_strides)(shape)
+
+
 def lies_as(tensor: Tensor, strides: Shape) -> bool:
     """Whether the elements lie where `strides` put them. Axes of size 1 may have any stride."""
     return all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True))

@@ -2,15 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
+T = TypeVar("T")
+
 ORDINARY = Tensor, torch.nn.Parameter
+
+_is_apart = ContextVar("hotops.apart", default=False)
 
 
 def interception() -> str | None:
@@ -19,7 +25,7 @@ def interception() -> str | None:
         return "a compiler or exporter is tracing"
     if torch._C._is_tracing():
         return "torch.jit is tracing"
-    if is_fx_symbolic_tracing():
+    if is_fx_symbolic_tracing() and not _is_apart.get():
         return "torch.fx is tracing"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"
@@ -28,6 +34,14 @@ def interception() -> str | None:
     if torch._C._len_torch_dispatch_stack():
         return "a dispatch mode is active"
     return None
+
+
+def apart(work: Callable[[], T]) -> T:
+    """Calls `work` out of a tracer's reach. Most modes belong to a thread, so it gets one of its own."""
+    context = copy_context()
+    context.run(_is_apart.set, True)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(context.run, work).result()
 
 
 def has_global_module_hooks() -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hotops.runtime.modes import capturing, in_backward, interception
-from hotops.tuner import log, revision, state
+from hotops.tuner import log, lowering, revision, state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.choosing import Verdict, verdict
 from hotops.tuner.entry import Entry
@@ -74,6 +74,8 @@ class Operator(ABC, Generic[P]):
         """The calls and candidates that have run and been checked in this process."""
         self.host_times: dict[str, HostTimes] = defaultdict(dict)
         _operators.append(weakref.ref(self, _operators.remove))
+        if self.ours:
+            lowering.BY_NAME.setdefault(self.name, self)
 
     @abstractmethod
     def stock(self, *args: Any) -> Any:
@@ -133,9 +135,21 @@ class Operator(ABC, Generic[P]):
         """Keeps a trial from any state that candidates have besides their arguments."""
         return nullcontext()
 
+    def may_lower(self, *args: Any) -> bool:
+        """Whether a compiler might be given registered operators for the call. Dynamo traces this."""
+        return False
+
+    def lowered(self, problem: P, candidate: str, *args: Any) -> Any:
+        """The call on a compiler's tensors, through registered operators. `problem` has the sizes being traced."""
+        return self.stock(*args)
+
+    def left_to_compiler(self, *args: Any) -> Any:
+        return self.stock(*args)
+
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Dynamo would break its graph on the lookup
-            return self.stock(*args)
+            is_lowered = self.may_lower(*args) and lowering.is_wanted()
+            return lowering.call(self.name, *args) if is_lowered else self.stock(*args)
         return self.choose(args).run(*args)
 
     def choose(self, args: tuple[Any, ...]) -> Choice:

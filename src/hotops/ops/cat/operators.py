@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from hotops.ops.cat import autograd, rule
+from hotops.ops.cat import autograd, registered, rule
 from hotops.ops.cat.plans import Plan
 from hotops.ops.cat.problem import problem_of
 from hotops.runtime.layouts import fingerprints, matcher
@@ -108,6 +108,12 @@ class _JoinOperator(Operator[Plan]):
 
     def candidates(self, plan: Plan) -> dict[str, Candidate]:
         return {"triton": partial(autograd.run, plan), PYTORCH: self.stock}
+
+    def may_lower(self, *args: Any) -> bool:
+        return args[2] is None
+
+    def lowered(self, plan: Plan, candidate: str, *args: Any) -> Any:
+        return registered.lower(self, plan.problem, args[0])
 
     def prefers_pytorch(self, plan: Plan) -> str | None:
         return rule.reason_to_hand_over(plan)

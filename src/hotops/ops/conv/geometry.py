@@ -6,7 +6,12 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from hotops.runtime.layouts import Shape, ceil_div, channels_last_strides, contiguous_strides, next_power_of_two
+from hotops.runtime.layouts import (
+    Shape,
+    ceil_div,
+    dense_strides,
+    next_power_of_two,
+)
 
 Pass = Literal["forward", "input_grad", "weight_grad"]
 
@@ -72,7 +77,7 @@ class Geometry:
 
     def strides(self, shape: Shape) -> Shape:
         """Of the output or the input's gradient."""
-        return (contiguous_strides if self.planar else channels_last_strides)(shape)
+        return dense_strides(shape, self.planar)
 
     @property
     def products(self) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from hotops.ops.conv import rule
+from hotops.ops.conv import registered, rule
 from hotops.ops.conv.autograd import Call, Passes, Preparation
 from hotops.ops.conv.passes import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from hotops.ops.conv.problem import Settings, require_grouped
@@ -59,6 +59,12 @@ class Conv(Composite[Call]):
                 self._handed_over.clear()
             self._handed_over[glance] = choice, matcher((x, weight))
         return choice.run(*args)
+
+    def may_lower(self, *args: Any) -> bool:
+        return args[6] != 1
+
+    def lowered(self, call: Call, candidate: str, *args: Any) -> Any:
+        return registered.lower(call, *args[:3])
 
     def key(self, *args: Any) -> tuple[Any, ...]:
         autocast = any_autocast() and _autocast_dtype(args[0])

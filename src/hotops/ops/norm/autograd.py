@@ -1,4 +1,4 @@
-"""Runs a plan, forward and backward."""
+"""A plan's passes, as functions that autograd knows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.norm import differentiable
-from hotops.ops.norm.geometry import addresses
+from hotops.ops.norm import differentiable, passes
 from hotops.ops.norm.plans import NOTHING_KNOWN, Plan
-from hotops.runtime.layouts import lies_as, with_strides
+from hotops.ops.norm.problem import Problem
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply, is_plain
 
 
@@ -36,21 +35,12 @@ class _Norm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, rest: tuple[Any, ...]
     ) -> Any:
         plan, running_mean, running_var, batches, momentum, fork = rest
-        problem = plan.problem
-        dense = with_strides(x, problem.strides)
-        if residual is not None:
-            residual = with_strides(residual, problem.strides)
-        y = plan.new_output()
-        table = plan.new_table() if problem.training or problem.differentiable else None
-        notes = plan.new_notes and plan.new_notes()
-        tensors = dense, residual, weight, bias, running_mean, running_var, batches, table, y, notes
-        plan.forward(tensors, float(momentum or 0), (), None)
-        if batches is not None:
-            torch.autograd.graph.increment_version(batches)
+        y, table, notes = passes.forward(
+            plan, (x,), residual, (weight, bias, running_mean, running_var, batches), momentum
+        )
         if ctx is not None:
-            ctx.save_for_backward(
-                x if problem.keeps_input else None, weight if problem.keeps_weight else None, table, notes
-            )
+            keeps = plan.problem.keeps_operands
+            ctx.save_for_backward(x if keeps else None, weight if keeps else None, table, notes)
             ctx.set_materialize_grads(False)
             ctx.plan, ctx.bias = plan, bias
             if plan.new_notes is plan.new_output:
@@ -66,7 +56,7 @@ class _Norm(torch.autograd.Function):
         if grad is None and notes_grad is None:
             return (None,) * 5
         plan, (x, weight, table, notes) = ctx.plan, ctx.saved_tensors
-        problem, needs = plan.problem, ctx.needs_input_grad[:4]
+        needs = ctx.needs_input_grad[:4]
         if (
             grad is None
             or notes_grad is not None
@@ -76,23 +66,7 @@ class _Norm(torch.autograd.Function):
             saved = differentiable.Saved(x, weight, ctx.bias, table, notes)
             grads = differentiable.gradients(plan, saved, grad, other_grad, notes_grad)
             return *(each if needed else None for each, needed in zip(grads, needs, strict=True)), None
-
-        if x is not None:
-            x = with_strides(x, problem.strides)
-        if other_grad is not None:
-            other_grad = with_strides(other_grad, problem.strides)
-        if notes is not None:
-            notes = with_strides(notes, plan.new_notes.strides)
-        grad, pitch = _pitched(plan, grad, problem.strides)
-        needs_input, needs_weight, needs_bias, needs_residual = needs
-        x_grad = plan.new_input() if needs_input else None
-        weight_grad = plan.new_vector() if needs_weight else None
-        bias_grad = plan.new_vector() if needs_bias else None
-        # The residual's gradient is the incoming one, unless there is an activation or a sum to apply first.
-        computed = plan.new_output() if needs_residual and (problem.activation or other_grad is not None) else None
-        step = plan.backward(needs, other_grad is not None)
-        step((x, grad, other_grad, notes, table, None, x_grad, weight_grad, bias_grad, computed), pitch, 0, None)
-        return x_grad, weight_grad, bias_grad, grad if needs_residual and computed is None else computed, None
+        return *passes.backward(plan, needs, (x,), table, notes, grad, other_grad), None
 
 
 class Link:
@@ -111,6 +85,17 @@ class Link:
         self.table: Tensor | None = None
         self.carrier: Tensor | None = None
 
+    def follow(self, problem: Problem, pieces: Sequence[Tensor]) -> tuple[range, Tensor | None, Sequence[Tensor]]:
+        """Which pieces' statistics are known, the table that has them, and what stands for the pieces in autograd."""
+        earlier, self.earlier, self.count = self.earlier or _UNLINKED, None, len(pieces)
+        shared = range(self.start, self.start + earlier.count)
+        if self.carry and earlier.carrier is not None:
+            pieces = [*pieces[: shared.start], earlier.carrier, *pieces[shared.stop :]]
+        # A cumulative average is counted by the launch that reduces, so that needs something left to reduce.
+        if earlier.table is None or not problem.training or (problem.cumulative and len(shared) == self.count):
+            return NOTHING_KNOWN, None, pieces
+        return shared, earlier.table, pieces
+
 
 _UNLINKED = Link()
 
@@ -119,17 +104,11 @@ def run_chained(plan: Plan, pieces: Sequence[Tensor], pooling: object, *args: An
     """Takes the fields of `Call` after `x`, and perhaps a `Link`, which it fills."""
     running_mean, running_var, weight, bias, _, momentum, _, _, _, batches = args[:10]
     link = args[-1] if isinstance(args[-1], Link) else Link()
-    earlier, link.earlier, link.count = link.earlier or _UNLINKED, None, len(pieces)
-    shared = range(link.start, link.start + earlier.count)
-    # A cumulative average is counted by the launch that reduces, so that needs something left to reduce.
-    knows = earlier.table is not None and not (plan.problem.cumulative and len(shared) == len(pieces))
-    known = (shared, earlier.table) if knows and plan.problem.training else (NOTHING_KNOWN, None)
-    rest = plan, pieces, link, *known, running_mean, running_var, batches, momentum
+    known, earlier, inputs = link.follow(plan.problem, pieces)
+    rest = plan, pieces, link, known, earlier, running_mean, running_var, batches, momentum
     if not plan.problem.differentiable:
         return _ChainedNorm.forward(None, weight, bias, rest)[0]
-    if link.carry and earlier.carrier is not None:
-        pieces = [*pieces[: shared.start], earlier.carrier, *pieces[shared.stop :]]
-    y, link.carrier = _apply_chained(weight, bias, rest, *pieces)
+    y, link.carrier = _apply_chained(weight, bias, rest, *inputs)
     return y
 
 
@@ -139,18 +118,12 @@ class _ChainedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor | None, bias: Tensor | None, rest: tuple[Any, ...], *inputs: Tensor) -> Any:
         plan, pieces, link, known, earlier, running_mean, running_var, batches, momentum = rest
-        problem, dense = plan.problem, _dense(plan, pieces)
-        y = plan.new_output()
-        table = plan.new_table() if problem.training or problem.differentiable else None
-        notes = plan.new_notes and plan.new_notes()
-        tensors = dense[0], None, weight, bias, running_mean, running_var, batches, table, y, notes
-        plan.forward_knowing(known)(tensors, float(momentum or 0), dense, earlier)
-        if batches is not None:
-            torch.autograd.graph.increment_version(batches)
+        problem, state = plan.problem, (weight, bias, running_mean, running_var, batches)
+        y, table, notes = passes.forward(plan, pieces, None, state, momentum, known, earlier)
         link.table = table if problem.training else None
         if ctx is None:
             return y, None
-        ctx.save_for_backward(weight if problem.keeps_weight else None, table, notes, *pieces)
+        ctx.save_for_backward(weight if problem.keeps_operands else None, table, notes, *pieces)
         ctx.set_materialize_grads(False)
         ctx.plan, ctx.bias, ctx.widths = plan, bias, [each.shape[1] for each in inputs]
         if True in ctx.needs_input_grad[3:]:
@@ -169,56 +142,20 @@ class _ChainedNorm(torch.autograd.Function):
                 x_grad = x_grad if carried is None else x_grad + carried
             else:
                 needs = True in needs_inputs, needs_weight, needs_bias, False
-                x_grad, weight_grad, bias_grad = _chained_gradients(plan, needs, pieces, table, notes, grad, carried)
-        parts, start = [], 0
-        for width, needed in zip(ctx.widths, needs_inputs, strict=True):
-            parts.append(x_grad.narrow(1, start, width) if needed and x_grad is not None else None)
-            start += width
+                x_grad, weight_grad, bias_grad, _ = passes.backward(
+                    plan, needs, pieces, table, notes, grad, None, carried
+                )
+        parts = split(x_grad, ctx.widths, needs_inputs)
         return weight_grad if needs_weight else None, bias_grad if needs_bias else None, None, *parts
 
 
-def _chained_gradients(
-    plan: Plan, needs: tuple[bool, ...], pieces: list[Tensor], table: Tensor, notes: Tensor | None,
-    grad: Tensor, carried: Tensor | None,
-) -> tuple[Tensor | None, ...]:  # fmt: skip
-    dense, carried_pitch = _dense(plan, pieces), 0
-    grad, pitch = _pitched(plan, grad, plan.new_output.strides)
-    if carried is not None:
-        carried, carried_pitch = _pitched(plan, carried, plan.problem.strides)
-    if notes is not None:
-        notes = with_strides(notes, plan.new_output.strides)
-    makers = plan.new_input, plan.new_vector, plan.new_vector
-    grads = tuple([new() if needed else None for new, needed in zip(makers, needs[:3], strict=True)])
-    step = plan.backward(needs, False, carried is not None)
-    step((dense[0], grad, None, notes, table, carried, *grads, None), pitch, carried_pitch, addresses(dense))
-    return grads
-
-
-def _dense(plan: Plan, pieces: Sequence[Tensor]) -> list[Tensor]:
-    """The kernels take every piece to start on a 16-byte boundary. Saved ones may come back in any layout."""
-    return [
-        piece
-        if piece.stride() == strides and not piece.data_ptr() & 15
-        else piece.new_empty_strided(piece.shape, strides).copy_(piece)
-        for piece, strides in zip(pieces, plan.piece_strides, strict=True)
-    ]
-
-
-def _pitched(plan: Plan, grad: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, int]:
-    """A gradient that the kernels can read, and its pitch. Some of the channels of a wider one need no copy."""
-    matrix, given = plan.matrix, grad.stride()
-    if given == strides:
-        return grad, matrix.pitch
-    if plan.problem.planar:
-        pitch = given[0]
-        sliced, has_rows = (pitch, *strides[1:]), matrix.pitch == strides[0]
-    else:
-        pitch, channels = given[-1 if len(given) > 2 else 0], matrix.channels
-        sliced = tuple(1 if axis == 1 else stride // channels * pitch for axis, stride in enumerate(strides))
-        has_rows = matrix.view == "pixels"
-    if has_rows and pitch % matrix.vector == 0 and pitch < 2**31 and lies_as(grad, sliced):
-        return grad, pitch
-    return with_strides(grad, strides), matrix.pitch
+def split(x_grad: Tensor | None, widths: Sequence[int], needs: Sequence[bool]) -> list[Tensor | None]:
+    """A concatenation's gradient, as each input's."""
+    parts, start = [], 0
+    for width, needed in zip(widths, needs, strict=True):
+        parts.append(x_grad.narrow(1, start, width) if needed and x_grad is not None else None)
+        start += width
+    return parts
 
 
 _apply, _apply_chained = direct_apply(_Norm), direct_apply(_ChainedNorm)

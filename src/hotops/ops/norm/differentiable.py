@@ -39,7 +39,7 @@ def gradients(
         variance, rest = torch.var_mean(centred, pixels, correction=0, keepdim=True)
         centred, inverse_deviation = centred - rest, torch.rsqrt(variance + problem.eps)
     normalized = centred * inverse_deviation
-    if problem.keeps_weight:
+    if problem.keeps_operands:
         scale = inverse_deviation if weight is None else inverse_deviation * weight.float().view(along)
     if recomputes and z is None:
         z = centred * scale + shift + (0 if bias is None else (bias - bias.detach()).view(along))

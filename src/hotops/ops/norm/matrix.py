@@ -54,7 +54,7 @@ class Matrix(NamedTuple):
 
 def natural(problem: Problem) -> Matrix:
     values, channels = problem.values, problem.channels
-    if problem.planar or (channels == 1 and not problem.pooling):
+    if problem.is_in_planes:
         run = values if channels == 1 else values // problem.shape[0]
         return Matrix("planes", values, channels, channels, run, vector_width(run))
     return Matrix("pixels", values, channels, channels, 1, vector_width(math.gcd(channels, *problem.widths)))

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from hotops.ops.cat.operators import CAT
-from hotops.ops.norm import autograd, reference, rule
+from hotops.ops.norm import autograd, reference, registered, rule
 from hotops.ops.norm.autograd import Link
 from hotops.ops.norm.call import Call, Pooling
 from hotops.ops.norm.problem import Problem, chain_problem_of, problem_of
 from hotops.ops.pool.operators import AVG_POOL2D, MAX_POOL2D
 from hotops.runtime.layouts import aligned, fingerprints
+from hotops.tuner import lowering
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.operator import PYTORCH, Choice, NoKernel, Operator
 from hotops.tuner.reference import Reference
@@ -66,6 +67,13 @@ class _BatchNorm(_NormOperator):
         kernels = {name: partial(autograd.run, plan) for name, plan in rule.plans(problem).items()}
         return {**kernels, PYTORCH: self._pytorch}
 
+    def may_lower(self, *args: Any) -> bool:
+        """With running statistics it is elementwise, which a compiler fuses with more than we can."""
+        return args[5] is True and args[6] is not None
+
+    def lowered(self, problem: Problem, candidate: str, *args: Any) -> Any:
+        return registered.lower(problem, candidate, [args[0]], Call(*args), Link())
+
     def _pytorch(self, x: Tensor, *rest: Any) -> Any:
         return self.stock(aligned(x), *rest)  # cuDNN faults on a dense view at an odd offset
 
@@ -98,6 +106,18 @@ class _Chain(_NormOperator):
         x = through(CAT)(pieces, 1, None) if len(pieces) > 1 else pieces[0]
         y = through(BATCH_NORM)(x, *call[1:])
         return through(MAX_POOL2D if pooling.fold == "max" else AVG_POOL2D)(y, *pooling.arguments) if pooling else y
+
+    def may_lower(self, *args: Any) -> bool:
+        return BATCH_NORM.may_lower(*args[1:])
+
+    def lowered(self, problem: Problem, candidate: str, *args: Any) -> Any:
+        pieces, pooling, call = _read(args)
+        if pooling and min(call.x.shape[2:]) < max(pooling.taps):  # asked for the guard that it leaves
+            return self.left_to_compiler(*args)
+        return registered.lower(problem, candidate, pieces, call, args[-1] if isinstance(args[-1], Link) else Link())
+
+    def left_to_compiler(self, *args: Any) -> Any:
+        return self.apart(*args, through=lambda op: partial(lowering.call, op.name) if op is BATCH_NORM else op.stock)
 
     def choose(self, args: Arguments) -> Choice:
         return super().choose(args[:-1] if isinstance(args[-1], Link) else args)

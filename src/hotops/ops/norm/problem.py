@@ -11,7 +11,7 @@ from hotops.ops.norm.call import RELUS, Call, Pooling
 from hotops.ops.pool.windows import Axis
 from hotops.ops.support import MAX_PIXELS, require, require_floats, require_kernels
 from hotops.runtime import layouts
-from hotops.runtime.layouts import Shape, channels_last_strides, contiguous_strides
+from hotops.runtime.layouts import Shape, contiguous_strides
 from hotops.runtime.modes import is_plain
 
 MAX_CHANNELS = 2**20
@@ -37,10 +37,8 @@ class Problem:
     slope: float
     residual: bool
     differentiable: bool
-    keeps_input: bool
-    """A frozen norm's backward has no use for it, but for the activation's sake."""
-    keeps_weight: bool
-    """Nor for the weight, as the table has its scale."""
+    keeps_operands: bool
+    """A frozen norm's backward has no use for the weight, as the table has its scale, nor for an input in one piece."""
     widths: Shape = ()
     """The channels of each tensor that the input is a concatenation of."""
     pooling: Pooling | None = None
@@ -55,6 +53,10 @@ class Problem:
         return math.prod(self.shape) // self.channels
 
     @property
+    def is_in_planes(self) -> bool:
+        return self.planar or (self.channels == 1 and not self.pooling)
+
+    @property
     def out_shape(self) -> Shape:
         if not (pooling := self.pooling):
             return self.shape
@@ -66,12 +68,12 @@ class Problem:
         """What forward keeps for backward: the "taps" that won, the activation's input as "bits" or "values", or ""."""
         if self.differentiable and self.pooling:
             return "taps" * (self.pooling.fold == "max")
-        if self.differentiable and self.activation and (self.residual or not self.keeps_input):
+        if self.differentiable and self.activation and (self.residual or not (self.keeps_operands or self.widths)):
             return "bits" if self.activation in RELUS else "values"
         return ""
 
     def strides_of(self, shape: Shape) -> Shape:
-        return (contiguous_strides if self.planar else channels_last_strides)(shape)
+        return layouts.dense_strides(shape, self.planar)
 
     def with_pieces(self, widths: Shape) -> "Problem":
         shape = self.shape[0], sum(widths), *self.shape[2:]
@@ -105,7 +107,7 @@ def problem_of(call: Call, stock: Callable[..., Tensor]) -> Problem:
 def chain_problem_of(pieces: Sequence[Tensor], pooling: Pooling | None, call: Call) -> Problem:
     """For a norm of the concatenated `pieces`, of which `call.x` is the first."""
     require(len(pieces) <= MAX_PIECES, f"there are more than {MAX_PIECES} inputs")
-    problem = replace(_unlaid(call, pieces), keeps_input=True, pooling=pooling)
+    problem = replace(_unlaid(call, pieces), pooling=pooling)
     first, shape = call.x, problem.shape
     widths = tuple(piece.shape[1] if piece.dim() == len(shape) else 0 for piece in pieces)
     require(
@@ -170,8 +172,7 @@ def _unlaid(call: Call, pieces: Sequence[Tensor]) -> Problem:
         slope=float(call.slope),
         residual=call.residual is not None,
         differentiable=torch.is_grad_enabled() and needs_grad,
-        keeps_input=call.training or learns,
-        keeps_weight=call.training or learns,
+        keeps_operands=call.training or learns,
     )
 
 

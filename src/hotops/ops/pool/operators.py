@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotops.ops.pool import arguments, autograd
+from hotops.ops.pool import arguments, autograd, registered
 from hotops.ops.pool.compositions import compositions, stock_is_wrong
 from hotops.ops.pool.plans import leaves_the_gpu_idle, plans
 from hotops.ops.pool.problem import Problem, Windows, problem_of
@@ -60,6 +60,12 @@ class Pool(Operator[Problem]):
         offered = {} if self.kernel_obstacle(problem) else plans(problem)
         kernels = {name: partial(autograd.run, plan) for name, plan in offered.items()}
         return kernels | compositions(problem, self.stock)
+
+    def may_lower(self, *args: Any) -> bool:
+        return self._rank is not None or args[-1] is None
+
+    def lowered(self, problem: Problem, candidate: str, *args: Any) -> Any:
+        return registered.lower(self, problem, candidate, *args)
 
     def kernel_obstacle(self, problem: Problem) -> str | None:
         return device.obstacle(problem.whole.device)

@@ -11,7 +11,7 @@ from hotops.ops.pool.windows import Axis, merged
 from hotops.runtime import device
 from hotops.runtime.buffers import Buffer
 from hotops.runtime.launch import Launch
-from hotops.runtime.layouts import ceil_div, channels_last_strides, contiguous_strides
+from hotops.runtime.layouts import ceil_div, dense_strides
 
 SEPARABLE_REACH = 9
 """Where more windows than this cover a pixel, a pass for each axis is the default."""
@@ -121,7 +121,7 @@ def _chained(whole: Pass, steps: list[tuple[Axis, ...]]) -> list[Pass]:
 
 def _flat(job: Pass, pixels: int, planar: bool) -> Layout:
     shape = job.batch, job.channels, pixels
-    return Layout(shape, contiguous_strides(shape) if planar else channels_last_strides(shape))
+    return Layout(shape, dense_strides(shape, planar))
 
 
 def _note_dtype(job: Pass) -> torch.dtype:

@@ -181,7 +181,7 @@ def _output_form(x: Tensor, shape: Shape, leading: int, stock: Callable[[Tensor]
         return contiguous_strides(shape), x.dtype
     if is_contiguous or (leading == 2 and layouts.is_plainly_channels_last(x)):
         few = (*(min(size, 2) for size in x.shape[:leading]), *x.shape[leading:])
-        strides = contiguous_strides(few) if is_contiguous else channels_last_strides(few)
+        strides = layouts.dense_strides(few, planar=is_contiguous)
         output = _sample(stock, x.new_empty_strided(few, strides), x)
         for rule in (contiguous_strides, channels_last_strides)[:leading]:
             if output.stride() == rule(output.shape):

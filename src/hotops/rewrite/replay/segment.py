@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from hotops.rewrite import checkpoints, nodes
+from hotops.rewrite import checkpoints, effects, nodes
 from hotops.runtime import dynamo, graphs
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import convolution_switches
@@ -78,7 +78,7 @@ def _obstacle(node: fx.Node) -> str | None:
         return "it takes an object that is neither a tensor nor a number"
     if checkpoints.is_real(node):
         return "activation checkpointing saves and restores the random state on the host"
-    if getattr(node.target, "communicates", False) or "c10d" in str(node.target):
+    if effects.communicates(node) or "c10d" in str(node.target):
         return "it communicates with other ranks"
     if node.op == "call_function" and "stream" in str(node.target).lower():
         return "it switches streams"

@@ -54,8 +54,11 @@ def _sums(
             total, moment = total + g, moment + g * centred
         else:
             places = cells(source, grad, pitch, notes, entries, tile, images, slope, extent, S)
-            for i in tl.static_range(len(places)):
-                total, moment = total + places[i][2], moment + places[i][2] * places[i][1]
+            # Adding each pixel to the long sums would round them four times as often.
+            cell_total, cell_moment = places[0][2], places[0][2] * places[0][1]
+            for i in tl.static_range(1, len(places)):
+                cell_total, cell_moment = cell_total + places[i][2], cell_moment + places[i][2] * places[i][1]
+            total, moment = total + cell_total, moment + cell_moment
     return tl.sum(total, 0, keep_dims=True), tl.sum(moment, 0, keep_dims=True)
 
 

@@ -1,0 +1,189 @@
+"""Times the training step of each model: eager, accelerated with and without graphs, and compiled.
+
+A process for each model compiles side by side with the others. They take turns on the GPU, and time only once all
+have compiled. Inductor tunes its kernels on an idle GPU, as it would alone.
+
+Usage: python benchmarks/training.py [--json FILE] [--no-compile] [MODEL:BATCH...]
+"""
+
+import argparse
+import copy
+import json
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import psutil
+import torch
+import torchvision
+from torch import nn
+
+import hotops
+from hotops.report import timing
+from hotops.report.model_bench import STEPS_TO_RECORD, Trainer, relative_errors
+from hotops.report.table import table
+
+STEPS, ROUNDS, LONG_RUN = 4, 5, 2000
+INDUCTOR: dict[str, dict[str, Any]] = {
+    "torch.compile": {},
+    "reduce-overhead": {"mode": "reduce-overhead"},
+    "compile, hotops": {"backend": "hotops"},
+}
+PEERS = {"hotops": "PyTorch", "hotops, graphs": "PyTorch", "compile, hotops": "torch.compile"}
+"""Whose error each may have twice. Inductor draws random numbers of its own."""
+UNCOMPILED = ["PyTorch", "hotops", "hotops, graphs"]
+COMPILED = {
+    "resnet50:256": ["torch.compile", "compile, hotops"],
+    "resnext50_32x4d:256": ["torch.compile"],
+    "densenet121:256": ["torch.compile"],
+    "mobilenet_v2:256": ["torch.compile"],
+    "regnet_y_3_2gf:256": ["torch.compile"],
+    "convnext_tiny:256": ["torch.compile", "compile, hotops"],
+    "resnet50:32": ["reduce-overhead"],
+}
+
+
+def prepared(side: str, model: nn.Module) -> nn.Module:
+    model = copy.deepcopy(model)
+    if side in INDUCTOR:
+        model.compile(**INDUCTOR[side])
+    elif side != "PyTorch":
+        hotops.accelerate(model, graphs="graphs" in side)
+    return model
+
+
+def profiled(trainer: Trainer) -> list[Any]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        trainer.step()
+        torch.cuda.synchronize()
+    return [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def busy_ms(events: list[Any]) -> float:
+    """The time in which any kernel or copy runs. Some overlap."""
+    total = reached = 0.0
+    for start, end in sorted((event.time_range.start, event.time_range.end) for event in events):
+        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
+    return total / 1e3
+
+
+def by_kernel(events: list[Any]) -> dict[str, float]:
+    """The milliseconds of the twenty that take longest."""
+    times: dict[str, float] = {}
+    for event in events:
+        times[event.name[:80]] = times.get(event.name[:80], 0) + event.time_range.elapsed_us() / 1e3
+    return {name: round(times[name], 3) for name in sorted(times, key=times.__getitem__, reverse=True)[:20]}
+
+
+def growth_mib(trainer: Trainer) -> dict[str, float]:
+    def held() -> dict[str, int]:
+        torch.cuda.synchronize()
+        on_gpu = {"allocated": torch.cuda.memory_allocated(), "reserved": torch.cuda.memory_reserved()}
+        return on_gpu | {"host": psutil.Process().memory_info().rss}
+
+    trainer.step()
+    before = held()
+    for _ in range(LONG_RUN):
+        trainer.step()
+    return {name: (after - before[name]) / 2**20 for name, after in held().items()}
+
+
+def first_step(trainer: Trainer, compiles: bool, turn: Any) -> None:
+    """A compiled model takes its turn only when its code is ready."""
+    taken: list[bool] = []
+
+    def take_turn(*_: object) -> None:
+        if not taken:
+            taken.append(turn.acquire())
+
+    if compiles:
+        torch._dynamo.callback.on_compile_end(take_turn)
+    else:
+        take_turn()
+    try:
+        trainer.step()
+        trainer.optimizer.zero_grad()
+        torch.cuda.empty_cache()
+    finally:
+        torch._dynamo.callback.callback_handler.clear()
+        if taken:
+            turn.release()
+
+
+def measure(job: str, with_compile: bool, turn: Any, compiled: Any) -> dict[str, Any]:
+    name, batch = job.split(":")
+    torch.backends.cudnn.benchmark = torch._functorch.config.force_non_lazy_backward_lowering = True
+    torch.manual_seed(0)
+    device, layout = timing.default_device(), torch.channels_last
+    model = torchvision.models.get_model(name).to(device, memory_format=layout)
+    images = torch.randn(int(batch), 3, 224, 224, device=device).contiguous(memory_format=layout)
+    sides = COMPILED.get(job, ["torch.compile"]) * with_compile + UNCOMPILED
+    trainers = {side: Trainer(prepared(side, model), images, autocast=True) for side in sides}
+    try:
+        for side, trainer in trainers.items():
+            first_step(trainer, side in INDUCTOR, turn)
+    finally:
+        compiled.wait()
+
+    with turn:
+        steps = max(STEPS, 1024 // int(batch))
+        timers = {side: timing.wall_timer([each.step] * steps, device) for side, each in trainers.items()}
+        for each in [*trainers.values()] * STEPS_TO_RECORD:
+            each.step()
+        step_ms = {side: 1e3 * seconds for side, seconds in timing.medians(timers, ROUNDS).items()}
+        events = {side: profiled(each) for side, each in trainers.items()}
+        growth = growth_mib(trainers["hotops, graphs"]) if "reduce-overhead" in COMPILED.get(job, ()) else None
+        errors = relative_errors(model, trainers)
+        hotops.restore(trainers["hotops, graphs"].model)
+        torch.cuda.empty_cache()
+    return {
+        "model": name,
+        "batch": int(batch),
+        "step_ms": step_ms,
+        "busy_ms": {side: busy_ms(each) for side, each in events.items()},
+        "errors": errors,
+        "correct": all(
+            each[side] <= 2 * each[peer] for each in errors.values() for side, peer in PEERS.items() if side in each
+        ),
+        "growth_mib": growth,
+        "kernels_ms": {
+            side: by_kernel(events[side]) for side in ("hotops, graphs", "compile, hotops") if side in events
+        },
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="MODEL:BATCH")
+    parser.add_argument("--json", help="a file for the raw results")
+    parser.add_argument("--no-compile", action="store_true")
+    options = parser.parse_args()
+    jobs, context = options.jobs or list(COMPILED), multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
+        shared = not options.no_compile, manager.Lock(), manager.Barrier(len(jobs))
+        pending = {job: pool.submit(measure, job, *shared) for job in jobs}
+    failures = [f"{job}: {each.exception()!r}" for job, each in pending.items() if each.exception()]
+    rows = [each.result() for each in pending.values() if not each.exception()]
+
+    machine = timing.describe(timing.default_device())
+    cells = [
+        (
+            f"{row['model']}:{row['batch']}" + " WRONG" * (not row["correct"]),
+            side,
+            f"{ms:.2f}",
+            f"{row['busy_ms'][side]:.2f}",
+            f"{row['step_ms']['PyTorch'] / ms:.2f}x",
+        )
+        for row in rows
+        for side, ms in row["step_ms"].items()
+    ]
+    print(machine, table(("model", "side", "ms a step", "GPU busy", "speed"), cells, left=2), *failures, sep="\n")
+    if options.json:
+        with open(options.json, "w") as file:
+            json.dump({"machine": machine, "rows": rows}, file, indent=1)
+    sys.exit(bool(failures) or not all(row["correct"] for row in rows))
+
+
+if __name__ == "__main__":
+    main()

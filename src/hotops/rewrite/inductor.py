@@ -1,0 +1,52 @@
+"""`torch.compile(model, backend="hotops")`: the patterns where they win, and Inductor for the rest."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from hotops.ops.pool import operators as pools
+from hotops.rewrite import checkpoints, effects, layout
+from hotops.rewrite.patterns import batch_norm, chains, conv, forks, pool
+from hotops.runtime import compilers
+from hotops.runtime.dynamo import needs_grad
+from hotops.tuner import lowering
+from hotops.tuner.operator import Operator
+from hotops.tuner.settings import check_settings
+
+_PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
+    effects.follow_writes, batch_norm.apply, chains.apply, partial(layout.apply, batches_weights=False), forks.apply,
+    pool.apply, conv.apply,
+)  # fmt: skip
+_MAX_POOLS = pools.MAX_POOL1D, pools.MAX_POOL2D, pools.MAX_POOL3D
+
+
+def backend(
+    module: fx.GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """`mode` and `options` are Inductor's."""
+    check_settings()
+    return compilers.inductor(rewrite(module), inputs, mode, options)
+
+
+def rewrite(module: fx.GraphModule) -> fx.GraphModule:
+    for body in checkpoints.bodies(module):
+        rewrite(body)
+    for step in _PATTERNS:
+        step(module.graph)
+    for node in module.graph.nodes:
+        if isinstance(node.target, Operator):
+            node.target, node.args = lowering.call if _may_win(node) else _stock, (node.target.name, *node.args)
+    module.graph.lint()
+    module.recompile()
+    return module
+
+
+def _may_win(node: fx.Node) -> bool:
+    """Inductor fuses pooling with its neighbours, which is worth more than our kernel, but for a maximum's backward."""
+    return not isinstance(node.target, pools.Pool) or (node.target in _MAX_POOLS and needs_grad(node))
+
+
+def _stock(name: str, *args: Any) -> Any:
+    return lowering.BY_NAME[name].stock(*args)

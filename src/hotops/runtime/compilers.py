@@ -1,0 +1,60 @@
+"""What it takes to be an operator that `torch.compile` can see, and to hand a graph on to Inductor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.autograd import forward_ad
+
+_library = torch.library.Library("hotops", "DEF")
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function `torch.ops.hotops.NAME`, at a third of the host cost of `torch.library.custom_op`."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        name = schema.partition("(")[0]
+        _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"hotops::{name}", fake, lib=_library)
+        return getattr(torch.ops.hotops, name).default
+
+    return register
+
+
+def route_autograd(operator: Any, function: Callable[..., Any]) -> None:
+    """For an operator whose gradient is an `autograd.Function` already."""
+    _library.impl(operator, function, "Autograd")
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a compiler has made it up, to stand for an ordinary tensor outside any transform."""
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    if type(tensor) is FunctionalTensor:
+        tensor = torch._from_functional_tensor(tensor.elem)
+    return type(tensor) is torch._subclasses.FakeTensor and tensor.layout is torch.strided
+
+
+def at_trace_time(function: Callable[[], bool]) -> Callable[[], bool]:
+    """Dynamo calls it, and does not trace it. As `assume_constant_result`, but that imports Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def inductor(
+    module: fx.GraphModule, inputs: list[Any], mode: str | None, options: dict[str, Any] | None
+) -> Callable[..., Any]:
+    from torch._inductor import list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+
+    settings = list_mode_options(mode or "default") | {
+        name.replace("-", "_"): value for name, value in (options or {}).items()
+    }
+    compiled: Any = compile_fx(module, inputs, config_patches=settings)
+    return compiled

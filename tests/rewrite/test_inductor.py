@@ -1,0 +1,118 @@
+"""`torch.compile(backend="hotops")`. Inductor takes long on a CPU, where most tests stop at what it would be given."""
+
+import copy
+from importlib import metadata
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import hotops
+from hotops.rewrite import inductor
+from hotops.runtime import compilers
+from tests.support import DEVICE, NET_BACKWARD, NET_FORWARD, Block, Net, assert_same_step, images, needs_gpu
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler(triton_backend):
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def _quickly(monkeypatch):
+    if DEVICE.type != "cuda":
+        partition = torch._dynamo.lookup_backend("aot_eager_decomp_partition")
+        monkeypatch.setattr(compilers, "inductor", lambda module, inputs, *_: partition(module, inputs))
+
+
+def compiled_twins(model, layout=torch.channels_last, **options):
+    stock = model.to(DEVICE, memory_format=layout)
+    ours = copy.deepcopy(stock)
+    ours.compile(**{"backend": inductor.backend, "fullgraph": True} | options)
+    return stock, ours
+
+
+class Mixed(nn.Module):
+    """A stem with its pooling, a depthwise convolution, and a block whose output has two users."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        self.depthwise, self.blocks = nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.Sequential(Block(), Block())
+
+    def forward(self, x):
+        return F.gelu(self.blocks(self.depthwise(self.stem(x)))).mean((2, 3))
+
+
+class Wrapped(nn.Sequential):
+    """Dynamo skips a bare `Sequential`."""
+
+    def forward(self, x):
+        return super().forward(x)
+
+
+def test_the_entry_point_runs_kernels_through_inductor(launches):
+    if not metadata.entry_points(group="torch_dynamo_backends", name="hotops"):
+        pytest.skip("hotops is not installed")
+    assert_same_step(*compiled_twins(Net(), backend="hotops", options={"epilogue-fusion": False}), images())
+    assert launches == NET_FORWARD + NET_BACKWARD
+
+
+@pytest.mark.usefixtures("_quickly")
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_changing_sizes_and_modes(layout, launches):
+    stock, ours = compiled_twins(Mixed(), layout)
+    for batch, side in [(2, 12), (3, 14), (4, 17)]:
+        launches.clear()
+        assert_same_step(stock, ours, images(batch, 3, side, side).contiguous(memory_format=layout))
+        assert sum(name in ("backward_by_columns", "input_gradient") for name in launches) == 3
+    launches.clear()
+    assert_same_step(stock.eval(), ours.eval(), images(2, 3, 12, 12).contiguous(memory_format=layout))
+    assert launches  # the convolution's
+    assert not {"normalize", "forward_by_columns"} & {*launches}
+
+
+@pytest.mark.usefixtures("_quickly")
+def test_a_dense_block_shares_its_statistics(launches):
+    stock, ours = compiled_twins(Wrapped(torchvision.models.DenseNet(8, (2, 1), 8, bn_size=1).features[4:]))
+    eager = hotops.accelerate(copy.deepcopy(stock))
+    assert_same_step(stock, ours, images(2, 8, 6, 6))
+    through_the_compiler = sorted(launches)
+    launches.clear()
+    eager(images(2, 8, 6, 6, grad=True)).sum().backward()
+    assert through_the_compiler == sorted(launches)
+    assert "partial_moments" in launches
+
+
+@pytest.mark.usefixtures("_quickly")
+def test_a_checkpoint_moves_the_statistics_once(launches):
+    class Checkpointed(Net):
+        def forward(self, x):
+            x = self.stem(x)
+            return checkpoint(self.block, x, use_reentrant=False) if torch.compiler.is_compiling() else self.block(x)
+
+    assert_same_step(*compiled_twins(Checkpointed()), images())
+    assert launches.count("backward_by_columns") == 2
+
+
+@pytest.mark.usefixtures("_quickly")
+def test_an_accelerated_model_and_a_cumulative_average(launches):
+    stock = Net().to(DEVICE, memory_format=torch.channels_last)
+    stock.block.norm.momentum = None
+    ours = hotops.accelerate(copy.deepcopy(stock))
+    compiled = torch.compile(ours, backend=inductor.backend)
+    for _ in range(2):
+        assert_same_step(stock, ours, images(), lambda model, x: (compiled if model is ours else model)(x))
+    assert "backward_by_columns" in launches
+
+
+@needs_gpu
+def test_inductors_own_graphs(launches):
+    stock, ours = compiled_twins(Mixed(), mode="reduce-overhead")
+    for _ in range(4):
+        launches.clear()
+        assert_same_step(stock, ours, images(4, 3, 12, 12))
+    assert not launches
