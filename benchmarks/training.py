@@ -11,7 +11,11 @@ import copy
 import json
 import multiprocessing
 import sys
+import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import psutil
@@ -23,8 +27,11 @@ import hotops
 from hotops.report import timing
 from hotops.report.model_bench import STEPS_TO_RECORD, Trainer, relative_errors
 from hotops.report.table import table
+from hotops.rewrite.model import shelves
 
 STEPS, ROUNDS, LONG_RUN = 4, 5, 2000
+AT_ONCE = 5
+"""Accelerated models hold their activations while their kernels compile."""
 INDUCTOR: dict[str, dict[str, Any]] = {
     "torch.compile": {},
     "reduce-overhead": {"mode": "reduce-overhead"},
@@ -89,40 +96,41 @@ def growth_mib(trainer: Trainer) -> dict[str, float]:
     return {name: (after - before[name]) / 2**20 for name, after in held().items()}
 
 
-def first_step(trainer: Trainer, compiles: bool, turn: Any) -> None:
-    """A compiled model takes its turn only when its code is ready."""
-    taken: list[bool] = []
-
-    def take_turn(*_: object) -> None:
-        if not taken:
-            taken.append(turn.acquire())
-
-    if compiles:
-        torch._dynamo.callback.on_compile_end(take_turn)
-    else:
-        take_turn()
-    try:
+def warm_up(trainer: Trainer) -> None:
+    """Compiles all that a step needs, and then gives its memory back."""
+    for _ in range(STEPS_TO_RECORD):
         trainer.step()
-        trainer.optimizer.zero_grad()
-        torch.cuda.empty_cache()
-    finally:
-        torch._dynamo.callback.callback_handler.clear()
-        if taken:
-            turn.release()
+    for shelf in shelves(trainer.model):
+        shelf.clear()
+    trainer.optimizer.zero_grad()
+    torch.cuda.empty_cache()
 
 
-def measure(job: str, with_compile: bool, turn: Any, compiled: Any) -> dict[str, Any]:
-    name, batch = job.split(":")
+@contextmanager
+def once_compiled(turn: Any) -> Iterator[None]:
+    """Takes the turn only when Inductor's code is ready to run."""
+    with ExitStack() as stack:
+        take_turn = cache(lambda: stack.enter_context(turn))
+        torch._dynamo.callback.on_compile_end(lambda _: take_turn())
+        stack.callback(torch._dynamo.callback.callback_handler.clear)
+        yield
+
+
+def measure(job: str, with_compile: bool, turn: Any, room: Any, compiled: Any) -> dict[str, Any]:
+    (name, batch), start = job.split(":"), time.perf_counter()
     torch.backends.cudnn.benchmark = torch._functorch.config.force_non_lazy_backward_lowering = True
     torch.manual_seed(0)
     device, layout = timing.default_device(), torch.channels_last
     model = torchvision.models.get_model(name).to(device, memory_format=layout)
     images = torch.randn(int(batch), 3, 224, 224, device=device).contiguous(memory_format=layout)
-    sides = COMPILED.get(job, ["torch.compile"]) * with_compile + UNCOMPILED
+    sides = UNCOMPILED + COMPILED.get(job, ["torch.compile"]) * with_compile
     trainers = {side: Trainer(prepared(side, model), images, autocast=True) for side in sides}
     try:
         for side, trainer in trainers.items():
-            first_step(trainer, side in INDUCTOR, turn)
+            # PyTorch's first step is cuDNN's search, which all sides then share.
+            with once_compiled(turn) if side in INDUCTOR else turn if side == "PyTorch" else room:
+                warm_up(trainer)
+            print(f"{job}: {side} is ready after {time.perf_counter() - start:.0f} s", file=sys.stderr)
     finally:
         compiled.wait()
 
@@ -132,6 +140,7 @@ def measure(job: str, with_compile: bool, turn: Any, compiled: Any) -> dict[str,
         for each in [*trainers.values()] * STEPS_TO_RECORD:
             each.step()
         step_ms = {side: 1e3 * seconds for side, seconds in timing.medians(timers, ROUNDS).items()}
+        print(f"{job}: {step_ms}", file=sys.stderr)
         events = {side: profiled(each) for side, each in trainers.items()}
         growth = growth_mib(trainers["hotops, graphs"]) if "reduce-overhead" in COMPILED.get(job, ()) else None
         errors = relative_errors(model, trainers)
@@ -159,9 +168,9 @@ def main() -> None:
     parser.add_argument("--json", help="a file for the raw results")
     parser.add_argument("--no-compile", action="store_true")
     options = parser.parse_args()
-    jobs, context = options.jobs or list(COMPILED), multiprocessing.get_context("spawn")
+    jobs, context = options.jobs or list(COMPILED), multiprocessing.get_context("fork")
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        shared = not options.no_compile, manager.Lock(), manager.Barrier(len(jobs))
+        shared = not options.no_compile, manager.Lock(), manager.Semaphore(AT_ONCE), manager.Barrier(len(jobs))
         pending = {job: pool.submit(measure, job, *shared) for job in jobs}
     failures = [f"{job}: {each.exception()!r}" for job, each in pending.items() if each.exception()]
     rows = [each.result() for each in pending.values() if not each.exception()]

@@ -2,7 +2,7 @@
 
 from hotops.ops.cat.function import cat, stack
 from hotops.ops.conv.function import conv1d, conv2d, conv3d
-from hotops.ops.norm.function import batch_norm, batch_norm_act, sync_batch_norm_act
+from hotops.ops.norm.function import batch_norm, batch_norm_act
 from hotops.ops.pool.function import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -48,5 +48,4 @@ __all__ = [
     "max_pool3d",
     "mean",
     "stack",
-    "sync_batch_norm_act",
 ]

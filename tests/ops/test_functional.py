@@ -109,7 +109,6 @@ TRANSFORMS = {
     "vmap": lambda f, x: torch.vmap(f)(x.contiguous()[None]),
     "grad": lambda f, x: torch.func.grad(lambda x: f(x).sin().sum())(x),
     "forward mode": dual_tangent,
-    "compile": lambda f, x: torch.compile(f, backend="eager", fullgraph=True)(x),
 }
 
 

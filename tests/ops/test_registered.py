@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hotops
 import hotops.functional as H
+from hotops.tuner.arguments import map_tensors
 from tests.support import DEVICE, assert_close
 
 
@@ -90,11 +91,11 @@ def test_a_full_graph_runs_the_kernels(name, planar, launches):
     (operator, function), calls = CALLS[name], []
     ours = compiled(function, calls)
     for sizes in [(2, 6), (3, 7), (4, 9)]:  # the second makes a graph for any size
-        with hotops.backend("torch"):
-            expected = step(function, operands(planar, *sizes))
+        with hotops.backend("torch"):  # on the CPU, as PyTorch's average pooling is wrong on the GPU
+            expected = step(function, map_tensors(torch.Tensor.cpu, operands(planar, *sizes)))
         calls.clear()
         launches.clear()
-        assert_close(step(ours, operands(planar, *sizes)), expected)
+        assert_close(tree_map_only(torch.Tensor, torch.Tensor.cpu, step(ours, operands(planar, *sizes))), expected)
         assert calls[0][0] is getattr(torch.ops.hotops, operator).default
         assert len(launches) >= len(calls) > (operator != "join")
 

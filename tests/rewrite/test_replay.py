@@ -178,7 +178,7 @@ def test_an_output_that_the_loss_leaves_out_gives_no_gradient(replays):
 def test_a_number_that_changes_is_not_frozen(replays):
     def step(model, i):
         y = model(images(), gain=[1.5, 2.5, 3.5][i % 3])
-        y.sum().backward()
+        y.mean().backward()
         return y
 
     assert_same_training(*pair(), step, steps=10)

@@ -1,5 +1,6 @@
 """DistributedDataParallel around an accelerated model, against the same around the stock one."""
 
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -10,9 +11,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import hotops
-from hotops.rewrite import weights
+from hotops.rewrite import inductor, weights
+from hotops.rewrite.model import shelves
+from hotops.runtime import compilers
 from tests.distributed.support import FORMATS, ResNet, gradients, loss_of, norms_run, own_images, resnet
-from tests.support import DEVICE, assert_close
+from tests.support import DEVICE, assert_close, needs_gpu
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
 
@@ -130,6 +133,34 @@ def test_buckets_and_synchronised_norms_keep_their_order(launches, complaints):
     ours = DDP(hotops.accelerate(build()) if dist.get_rank() else build(), **TINY_BUCKETS)
     assert_trains_alike(ours, DDP(build(), **TINY_BUCKETS), "contiguous", complaints)
     assert launches.count("receive_gradient_sums") == 2 * (ResNet.NORMS - 1) * dist.get_rank()
+
+
+@needs_gpu
+@pytest.mark.parametrize("order", ORDERS)
+def test_graphs(order, complaints):
+    ours, batches = (
+        hotops.accelerate(ORDERS[order](resnet()), graphs=True),
+        [own_images("channels-last") for _ in range(5)],
+    )
+    assert_close(train(ours, batches), train(DDP(resnet()), batches))
+    assert shelves(ours)[0].replays == 4
+    assert not re.search("strides|stream", complaints())
+
+
+def test_the_compilers_backend(launches, complaints, monkeypatch):
+    partition = torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr(compilers, "inductor", lambda module, inputs, *_: partition(module, inputs))
+    monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 2000)  # so that Dynamo cuts so small a model
+    ours = DDP(resnet(), bucket_cap_mb=2e-3)
+    ours.compile(backend=inductor.backend)
+    assert_trains_alike(ours, DDP(resnet()), "channels-last", complaints)
+    assert norms_run(launches) == (2 * ResNet.NORMS,) * 2
+
+
+def test_graphs_leave_synchronised_norms_plain(monkeypatch):
+    monkeypatch.setattr("hotops.runtime.graphs.has_graphs", lambda device: True)
+    model = hotops.accelerate(nn.SyncBatchNorm.convert_sync_batchnorm(resnet()), graphs=True)
+    assert "it communicates with other ranks" in str(hotops.explain(model, own_images("channels-last")))
 
 
 def test_one_rank_explains_a_wrapped_model():

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 import hotops
 from hotops.rewrite.model import is_accelerated
 from tests.distributed.support import ResNet, gradients, loss_of, norms_run, own_images, resnet
-from tests.support import DEVICE, assert_close
+from tests.support import DEVICE, assert_close, needs_gpu
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
 
@@ -65,3 +65,11 @@ def test_training_equals_stock(units, shards_first, synchronizes, graphs, launch
     assert_close(train(hotops.restore(ours), batches[2:]), train(stock, batches[2:]))
     assert launches == []
     assert not any(map(is_accelerated, ours.modules()))
+
+
+@needs_gpu
+@pytest.mark.parametrize("units", ["root", "blocks"])
+def test_graphs(units):
+    batches = [own_images("contiguous") for _ in range(5)]
+    ours = hotops.accelerate(sharded(resnet("contiguous"), units), graphs=True)
+    assert_close(train(ours, batches), train(sharded(resnet("contiguous"), units), batches))
