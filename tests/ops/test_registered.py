@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -96,6 +97,8 @@ def test_a_full_graph_runs_the_kernels(name, planar, launches):
         calls.clear()
         launches.clear()
         assert_close(tree_map_only(torch.Tensor, torch.Tensor.cpu, step(ours, operands(planar, *sizes))), expected)
+        if name in ("amax", "adaptive_max_pool2d") and sizes != (2, 6):  # their notes need the image's size
+            continue
         assert calls[0][0] is getattr(torch.ops.hotops, operator).default
         assert len(launches) >= len(calls) > (operator != "join")
 
@@ -108,6 +111,27 @@ def test_opcheck(name):
     learning = tree_map_only(torch.Tensor, torch.Tensor.requires_grad_, first)
     for call in [(forward, (learning, *rest), keywords), *backward]:
         assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("wrong", [1, 2])
+def test_a_graph_for_any_size_still_refuses_bad_shapes(wrong):
+    def call(x, residual, weight):
+        return H.batch_norm_act(x, None, None, weight, training=True, residual=residual)
+
+    ours = torch.compile(call, backend="aot_eager", dynamic=True)
+    x = operands(False, batch=4)[0]
+    args = [x, operands(False, batch=5)[0].detach()[:4], torch.ones(8, device=DEVICE)]
+    ours(*args)
+    args[wrong] = args[wrong][:3]
+    with pytest.raises(RuntimeError):
+        ours(*args)
+
+
+def test_statistics_that_pytorchs_norm_has_saved():
+    def call(x, weight, *state):
+        return F.batch_norm(x, *state, training=True) + H.batch_norm_act(x * 2, *state, training=True)
+
+    assert_close(step(compiled(call, []), operands(False)), step(call, operands(False)))
 
 
 def test_a_backend_that_runs_the_graph_as_it_is(launches):

@@ -109,6 +109,18 @@ def test_an_accelerated_model_and_a_cumulative_average(launches):
     assert "backward_by_columns" in launches
 
 
+def test_a_layer_that_inductor_and_a_kernel_share(launches):
+    class Shared(Block):
+        def forward(self, x):
+            first = torch.batch_norm(
+                x, None, None, self.norm.running_mean, self.norm.running_var, True, 0.1, 1e-5, False
+            )
+            return super().forward(first)
+
+    assert_same_step(*compiled_twins(Shared()), images(2, 8, 4, 4))
+    assert launches == ["forward_by_columns", "backward_by_columns"]
+
+
 @needs_gpu
 def test_inductors_own_graphs(launches):
     stock, ours = compiled_twins(Mixed(), mode="reduce-overhead")

@@ -10,15 +10,15 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 import hotops
 from hotops.rewrite.model import shelves
-from hotops.rewrite.replay import shelf
+from hotops.rewrite.replay import parts, shelf
 from hotops.runtime import graphs
 from tests.rewrite import pretend_graphs
-from tests.support import DEVICE, Net, assert_close, images, needs_gpu, twins
+from tests.support import DEVICE, Block, Net, assert_close, images, needs_gpu, twins
 
 
 @pytest.fixture(autouse=True)
@@ -80,11 +80,11 @@ def usual_step(model, i, batch=2):
 
 
 def kinds(model):
-    return shelves(model)[0]._kinds.values()
+    return shelves(model)[0]._kinds
 
 
 def recordings(model):
-    return [each for kind in kinds(model) for each in kind.recordings]
+    return [each for kind in kinds(model).values() for each in kind.recordings]
 
 
 def test_training_with_dropout(replays):
@@ -170,9 +170,126 @@ def test_an_output_that_the_loss_leaves_out_gives_no_gradient(replays):
         (main.sum() + spare.sum() if i % 2 else main.sum()).backward()
         return main.relu_(), spare, index
 
-    model = Classifier(lambda model, y: (y, model.spare(y.repeat(1, 2)), y.argmax(1)))
+    model = Classifier(lambda model, y: (y + 1, model.spare(y.repeat(1, 2)), y.argmax(1)))
     assert_same_training(*pair(model), step, steps=7)
     assert len(replays) == 6 + 4
+
+
+class Stages(nn.Module):
+    """Features, logits made of them, and a probe with a history of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.head, self.probe = Net(), nn.Linear(8, 4), nn.Linear(8, 2)
+
+    def forward(self, x):
+        features = self.net(x)
+        pooled = features.mean((2, 3))
+        return features, self.head(pooled), self.probe(pooled.detach())
+
+
+def test_gradients_pass_through_an_output_that_feeds_another(replays):
+    def step(model, i):
+        features, logits, probed = model(images())
+        features.retain_grad()
+        features.register_hook(lambda grad: -grad)
+        (direct,) = torch.autograd.grad(logits.mean(), features, create_graph=True)
+        (logits.square().mean() + features.mean() + direct.square().sum()).backward()
+        probed.mean().backward()
+        return features.grad, direct
+
+    stock, ours = pair(Stages())
+    assert_same_training(stock, ours, step)
+    assert len(replays) == 4 + 3 * 3
+
+
+def test_grad_mode_turned_on_inside(replays):
+    class Adapting(Classifier):
+        def forward(self, x):
+            with torch.enable_grad():
+                return super().forward(x)
+
+    def step(model, i):
+        with torch.no_grad():
+            y = model(images())
+        y.mean().backward()
+
+    assert_same_training(*pair(Adapting()), step)
+    assert replays
+
+
+def test_a_model_made_in_inference_mode(replays):
+    with torch.inference_mode():
+        stock, ours = (each.eval() for each in pair())
+        for x in [images() for _ in range(3)]:
+            assert_close(ours(x), stock(x))
+    assert len(replays) == 2
+
+
+def test_an_input_that_is_overwritten_later_frees_the_recording(replays):
+    _, ours = pair(Block())
+    for _ in range(12):
+        x = images(2, 8, 4, 4, grad=True) * 1
+        x += ours(x)
+        del x
+    assert (len(replays), len(recordings(ours))) == (11, 1)
+
+
+def test_a_failed_capture_leaves_autocast_as_it_was(monkeypatch):
+    def tail(model, y):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return model.spare(y.repeat(1, 2))
+
+    def failing(self, target, *call):
+        if target is F.linear and torch.is_autocast_enabled(DEVICE.type):
+            raise RuntimeError("not now")
+        return fx.Interpreter.call_function(self, target, *call)
+
+    monkeypatch.setattr(parts.Cutting, "call_function", failing)
+    assert "not now" in str(hotops.explain(pair(Classifier(tail))[1], images()))
+    assert not torch.is_autocast_enabled(DEVICE.type)
+    torch.autocast_increment_nesting()
+    assert torch.autocast_decrement_nesting() == 0
+
+
+def test_memory_given_to_a_buffer_inside_forward_is_kept():
+    class Counting(Classifier):
+        def forward(self, x):
+            self.count.data = self.count.data + 1
+            return super().forward(x)
+
+    model = Counting()
+    model.count = nn.Buffer(torch.zeros(1))
+    assert_same_training(*pair(model), usual_step, steps=12)
+
+
+def test_parameters_that_keep_moving_are_given_up(replays):
+    _, ours = pair()
+    homes = [ours.head.weight.data.clone() for _ in range(20)]
+    for i in range(40):
+        ours.head.weight.data = homes[i // 2]
+        usual_step(ours, i)
+    assert len(replays) <= shelf.MAX_MOVES + 1
+    assert shelf.MOVING in str(hotops.explain(ours, images()))
+
+
+def test_a_buffer_that_is_replaced_on_each_call_is_explained():
+    _, ours = pair()
+    for i in range(5):
+        ours.stem[2].running_mean = ours.stem[2].running_mean.clone()
+        usual_step(ours, i)
+    assert shelf.MOVING in str(hotops.explain(ours, images()))
+
+
+def test_layers_that_share_a_graph_each_replay(replays):
+    class Broken(nn.Linear):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return super().forward(x)
+
+    model = nn.Sequential(*(Broken(8, 8) for _ in range(shelf.MAX_RECORDINGS + 2)))
+    assert_same_training(*pair(model), usual_step, steps=3)
+    assert len(replays) == 3 * len(model)
 
 
 def test_a_number_that_changes_is_not_frozen(replays):
@@ -268,6 +385,7 @@ class Overwriting(Classifier):
         (Overwriting, "it overwrites an input"),
         (lambda: Classifier(lambda model, y: checkpoint(F.dropout, y, use_reentrant=False)), "checkpointing"),
         (lambda: Classifier(lambda model, y: setattr(model, "features", y[0]) or y), "a view of"),
+        (lambda: Classifier(lambda model, y: setattr(model, "features", y * y) or model.features + y), "from another"),
         pytest.param(lambda: Classifier(lambda model, y: y * torch.rand(())), "cpu and cuda", marks=needs_gpu),
         pytest.param(lambda: Classifier(lambda model, y: y[:, [1, 0]]), "capture failed", marks=needs_gpu),
         pytest.param(lambda: Classifier(lambda model, y: y * waiting(y.detach())), "capture failed", marks=needs_gpu),
@@ -319,13 +437,26 @@ def test_without_room_it_runs_plainly(captures, monkeypatch):
     assert "too little of the GPU's memory" in str(hotops.explain(ours, images()))
 
 
+def test_surplus_recordings_are_freed(monkeypatch):
+    monkeypatch.setattr(shelf, "MEMORY", 10)
+    _, ours = pair()
+    sum(ours(images(grad=True)).sum() for _ in range(5)).backward()
+    assert len(recordings(ours)) == 4
+    for i in range(12):
+        usual_step(ours, i)
+    assert len(recordings(ours)) == 1
+
+
 def test_recordings_are_bounded_and_make_way(monkeypatch):
     monkeypatch.setattr(shelf, "MEMORY", 100)
     stock, ours = (each.eval().requires_grad_(False) for each in pair())
     for batch in [*range(2, 20)] * 3:
         x = images(batch, 3, 8, 8)
         assert_close(ours(x), stock(x))
-    assert max(Counter(kind.segment for kind in kinds(ours) for _ in kind.recordings).values()) == shelf.MAX_RECORDINGS
+    assert (
+        max(Counter(key.segment for key, kind in kinds(ours).items() for _ in kind.recordings).values())
+        == shelf.MAX_RECORDINGS
+    )
     for _ in range(120):
         ours(images(30, 3, 8, 8))
     assert len(recordings(ours)) == len(kinds(ours)) == 1

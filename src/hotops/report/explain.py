@@ -81,7 +81,7 @@ def _replay_notes(obstacles: list[str | None], in_use: list[Shelf]) -> list[str]
     notes += [f"Graph {i} runs plainly: {reason}." for i, reason in enumerate(obstacles, 1) if reason]
     if calls := sum(shelf.calls for shelf in in_use):
         notes.append(f"So far, {sum(shelf.replays for shelf in in_use)} of {calls} calls to a graph were replays.")
-    refusals = dict.fromkeys(reason for shelf in in_use for reason in shelf.refusals.values())
+    refusals = dict.fromkeys(reason for shelf in in_use for reason in shelf.reasons())
     return notes + [f"A graph has run plainly: {reason}." for reason in refusals if reason not in obstacles]
 
 

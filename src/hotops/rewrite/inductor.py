@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import fx
 
-from hotops.ops.pool import operators as pools
 from hotops.rewrite import checkpoints, effects, layout
 from hotops.rewrite.patterns import batch_norm, chains, conv, forks, pool
 from hotops.runtime import compilers
@@ -15,11 +14,16 @@ from hotops.tuner import lowering
 from hotops.tuner.operator import Operator
 from hotops.tuner.settings import check_settings
 
+
+def _is_worth_a_kernel(pooling: fx.Node, name: str) -> bool:
+    """Inductor fuses pooling with its neighbours, which gains more than our kernel, but for a maximum's backward."""
+    return name.startswith("max_pool") and needs_grad(pooling)
+
+
 _PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
     effects.follow_writes, batch_norm.apply, chains.apply, partial(layout.apply, batches_weights=False), forks.apply,
-    pool.apply, conv.apply,
+    partial(pool.apply, where=_is_worth_a_kernel), conv.apply,
 )  # fmt: skip
-_MAX_POOLS = pools.MAX_POOL1D, pools.MAX_POOL2D, pools.MAX_POOL3D
 
 
 def backend(
@@ -37,16 +41,7 @@ def rewrite(module: fx.GraphModule) -> fx.GraphModule:
         step(module.graph)
     for node in module.graph.nodes:
         if isinstance(node.target, Operator):
-            node.target, node.args = lowering.call if _may_win(node) else _stock, (node.target.name, *node.args)
+            node.target, node.args = lowering.call, (node.target.name, *node.args)
     module.graph.lint()
     module.recompile()
     return module
-
-
-def _may_win(node: fx.Node) -> bool:
-    """Inductor fuses pooling with its neighbours, which is worth more than our kernel, but for a maximum's backward."""
-    return not isinstance(node.target, pools.Pool) or (node.target in _MAX_POOLS and needs_grad(node))
-
-
-def _stock(name: str, *args: Any) -> Any:
-    return lowering.BY_NAME[name].stock(*args)

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 _library = torch.library.Library("hotops", "DEF")
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
+keeping_version = torch.autograd._unsafe_preserve_version_counter
 
 
 def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:

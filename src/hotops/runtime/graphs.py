@@ -1,5 +1,6 @@
 """CUDA and HIP graphs: capturing one without harm where that fails, and the memory that they may hold."""
 
+import functools
 import gc
 import threading
 import weakref
@@ -14,7 +15,8 @@ T = TypeVar("T")
 MAX_SHARE = 0.5
 """Of a device's memory, for all graphs together."""
 
-_one_at_a_time = threading.Lock()
+stream_lock = threading.RLock()
+"""Held by whoever puts work on the stream that graphs are captured on."""
 _arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
 _spoilt: list[torch.cuda.CUDAGraph] = []
 """After a failed capture, PyTorch's allocator of pinned memory still points to the graph."""
@@ -25,12 +27,12 @@ class Arena:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.nbytes = device, 0
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._stream, self._pool = _stream(device), torch.cuda.graph_pool_handle()
         _arenas.add(self)
 
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """Runs nothing on the device. Returns what replays `work`, and its result, which each replay fills."""
-        with _one_at_a_time, torch.cuda.device(self.device), _no_collection():
+        with stream_lock, torch.cuda.device(self.device), _no_collection():
             torch.cuda.empty_cache()  # the graph cannot use cached memory, nor free it once it has begun
             before = torch.cuda.memory_reserved()
             with torch.cuda.stream(self._stream), _own_blas_workspace(), _captured(self._pool) as graph:
@@ -62,11 +64,18 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch deals out a few streams in turn, so asking each time would come round to one that the program uses."""
+    return torch.cuda.Stream(device)
+
+
 @contextmanager
 def _captured(pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool, capture_error_mode="thread_local")  # a data loader's thread may go on pinning memory
     try:
+        torch.zeros((), device="cuda")  # PyTorch warns of an empty graph, which a backward can be
         yield graph
     except BaseException:
         with suppress(RuntimeError):  # the first error says more

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -74,12 +75,17 @@ def gradients_in_use(ctx: Any, ask_about_leaves: bool) -> Sequence[bool]:
         return needed
     in_use = list(needed)
     for i, (node, _) in enumerate(ctx.next_functions):
-        is_leaf = hasattr(node, "variable")
-        if needed[i] and (ask_about_leaves or not is_leaf):
-            # For a leaf that `autograd.grad` wants, the engine raises instead of saying so. That takes 15 to 150 us.
-            with suppress(RuntimeError):
-                in_use[i] = torch._C._will_engine_execute_node(node)
+        if needed[i] and (ask_about_leaves or not hasattr(node, "variable")):
+            in_use[i] = is_awaited(node)
     return in_use
+
+
+def is_awaited(node: Any) -> bool:
+    """Whether the backward pass under way wants a gradient for that node of autograd's."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # for a leaf that `autograd.grad` wants, the engine raises instead. That takes 15 to 150 us.
+        return True
 
 
 def in_backward() -> bool:
@@ -107,6 +113,40 @@ def no_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(lifted):
             autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextmanager
+def put_back_afterwards(device: torch.device) -> Iterator[Callable[[], bool]]:
+    """The modes that a Dynamo graph enters and leaves by plain calls, which an error skips. Tells if they differ."""
+
+    def nesting() -> int:
+        torch.autocast_increment_nesting()
+        return torch.autocast_decrement_nesting()
+
+    def nest(depth: int) -> None:
+        while (now := nesting()) != depth:
+            (torch.autocast_increment_nesting if now < depth else torch.autocast_decrement_nesting)()
+
+    switches: list[tuple[Any, Any]] = [
+        (nesting, nest),
+        (torch.is_grad_enabled, torch._C._set_grad_enabled),
+        (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    ]
+    for place in {"cpu", device.type}:
+        switches.append((partial(torch.is_autocast_enabled, place), partial(torch.set_autocast_enabled, place)))
+        switches.append((partial(torch.get_autocast_dtype, place), partial(torch.set_autocast_dtype, place)))
+    for name in ("flash", "mem_efficient", "math", "cudnn"):
+        switches.append(
+            tuple(getattr(torch.backends.cuda, each) for each in (f"{name}_sdp_enabled", f"enable_{name}_sdp"))
+        )
+    before = [get() for get, _ in switches]
+    try:
+        yield lambda: [get() for get, _ in switches] != before
+    finally:
+        for (_, put), value in zip(switches, before, strict=True):
+            put(value)
+        if not nesting():
+            torch.clear_autocast_cache()
 
 
 @contextmanager

@@ -146,6 +146,15 @@ def test_backward_communicates_only_for_the_input(learns, launches, collectives)
     assert [name for name, _, dtype in collectives if dtype is torch.float32] == ["all_gather"]
 
 
+def test_the_residuals_gradient_alone_needs_no_collective(collectives):
+    case = Case(sizes=(3, 0), residual=True)
+    own = own_part(case, case.tensors())
+    x, residual = own["x"].requires_grad_(), own["residual"].requires_grad_()
+    y = synchronised(x, None, None, None, None, True, residual=residual)
+    assert_close(torch.autograd.grad(y, residual, own["grad"])[0], own["grad"] * (y > 0))
+    assert [name for name, *_ in collectives] == ["all_gather"]
+
+
 def test_every_rank_is_empty():
     """PyTorch takes the mean and the variance of nothing to be zero."""
     case = Case(sizes=(0, 0))

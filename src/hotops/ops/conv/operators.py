@@ -61,7 +61,7 @@ class Conv(Composite[Call]):
         return choice.run(*args)
 
     def may_lower(self, *args: Any) -> bool:
-        return args[6] != 1
+        return Settings(*args[3:]).groups != 1
 
     def lowered(self, call: Call, candidate: str, *args: Any) -> Any:
         return registered.lower(call, *args[:3])

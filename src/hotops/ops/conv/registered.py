@@ -20,6 +20,7 @@ _GRADIENT = "Tensor grad, Tensor x, Tensor weight"
 def lower(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     problem, prepare, _ = call
     torch._check(weight.shape == problem.weight_shape)  # "same" padding depends on it
+    torch._check(bias is None or bias.shape == problem.weight_shape[:1])
     y = _forward(*prepare(x, weight, bias), written(problem.geometry.planar, *problem.settings))
     return y if prepare.is_batched else y.squeeze(0)
 

@@ -69,7 +69,8 @@ class _BatchNorm(_NormOperator):
 
     def may_lower(self, *args: Any) -> bool:
         """With running statistics it is elementwise, which a compiler fuses with more than we can."""
-        return args[5] is True and args[6] is not None
+        training, momentum = args[5:7]
+        return training is True and momentum is not None
 
     def lowered(self, problem: Problem, candidate: str, *args: Any) -> Any:
         return registered.lower(problem, candidate, [args[0]], Call(*args), Link())
@@ -108,7 +109,7 @@ class _Chain(_NormOperator):
         return through(MAX_POOL2D if pooling.fold == "max" else AVG_POOL2D)(y, *pooling.arguments) if pooling else y
 
     def may_lower(self, *args: Any) -> bool:
-        return BATCH_NORM.may_lower(*args[1:])
+        return BATCH_NORM.may_lower(*_read(args)[2])
 
     def lowered(self, problem: Problem, candidate: str, *args: Any) -> Any:
         pieces, pooling, call = _read(args)

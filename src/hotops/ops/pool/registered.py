@@ -40,8 +40,8 @@ def lower(operator: Operator[Problem], problem: Problem, candidate: str, x: Tens
     notes = Plan(problem, [whole]).stages[0].new_notes if problem.differentiable else None
     if notes and len(plans(problem)[candidate].stages) > 1:
         candidate = "triton"
-    if notes and windows.form != "sliding":  # their dtype depends on the image's size
-        torch._check(x.shape[2:] == problem.input.shape[2:])
+    if notes and windows.form != "sliding" and not all(type(size) is int for size in x.shape[2:]):
+        return operator.stock(x, *arguments)  # the notes' dtype depends on the image's size
     form = _Form(
         operator.name, arguments, candidate, whole.fold, whole.planar, whole.out_planar,
         notes.dtype if notes else None, windows.return_indices,

@@ -1,5 +1,7 @@
 """Pooling, one node for one, however it is spelled."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
@@ -22,13 +24,13 @@ _REDUCTIONS = {
 TARGETS = {*_NAMES, *_REDUCTIONS}
 
 
-def apply(graph: fx.Graph) -> None:
+def apply(graph: fx.Graph, where: Callable[[fx.Node, str], bool] = lambda node, name: True) -> None:
     for node in graph.nodes:
         if not nodes.calls(node, TARGETS):
             continue
         name = _NAMES.get(node.target) or _REDUCTIONS[node.target]
         named = nodes.arguments_if_known(node, getattr(function, name))
-        if named is None or (node.target in _REDUCTIONS and not _is_global_pooling(**named)):
+        if named is None or not where(node, name) or (node.target in _REDUCTIONS and not _is_global_pooling(**named)):
             continue
         if node.target in (getattr(F, f"{name}_with_indices", None), torch.adaptive_max_pool1d):
             named["return_indices"] = True

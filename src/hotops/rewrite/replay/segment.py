@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -14,6 +14,25 @@ from hotops.runtime.modes import convolution_switches
 from hotops.tuner.settings import current_backend
 
 
+class Unrecordable(Exception):
+    """The message says why."""
+
+
+def require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise Unrecordable(reason)
+
+
+class Key(NamedTuple):
+    """Equal for calls that one recording serves."""
+
+    segment: "Segment"
+    owners: tuple[int, ...]
+    """The residents' ids. Layers of one class may share a segment."""
+    form: Hashable
+    addresses: tuple[int, ...]
+
+
 class Segment:
     """A model has one for each stretch between Dynamo's graph breaks, in each of its modes.
 
@@ -21,7 +40,7 @@ class Segment:
     """
 
     def __init__(self, module: fx.GraphModule) -> None:
-        self._module = module
+        self.module = module
         graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
         self.resident = [i for i, node in enumerate(inputs) if _is_resident(node)]
         self._numbers = [i for i, node in enumerate(inputs) if _is_number(node)]
@@ -32,7 +51,7 @@ class Segment:
 
     @cached_property
     def run(self) -> Callable[..., Any]:
-        return self._module.forward
+        return self.module.forward
 
     @cached_property
     def device(self) -> torch.device:
@@ -47,13 +66,16 @@ class Segment:
             return f"it has tensors on {' and '.join(sorted(map(str, self._devices)))}"
         return self._obstacle
 
-    def key(self, inputs: Sequence[Any]) -> Hashable:
-        """Equal for calls that one recording serves. Dynamo has checked the modes, and the residents' forms."""
+    def key(self, inputs: Sequence[Any]) -> Key:
+        """Dynamo has checked the modes, and the residents' forms."""
         resident = [inputs[i] for i in self.resident]
-        places = tuple(map(id, resident)), tuple(map(Tensor.data_ptr, resident))
         numbers = [each.item() if isinstance(each := inputs[i], Tensor) else each for i in self._numbers]
         settings = current_backend(), convolution_switches(), graphs.baked_settings(self.device)
-        return self, places, fingerprints(*(inputs[i] for i in self.copied)), repr(numbers), settings
+        try:
+            form = fingerprints(*(inputs[i] for i in self.copied)), repr(numbers), settings
+            return Key(self, tuple(map(id, resident)), form, tuple(map(Tensor.data_ptr, resident)))
+        except RuntimeError:
+            raise Unrecordable("an input is not a dense tensor") from None
 
 
 def _is_number(node: fx.Node) -> bool:

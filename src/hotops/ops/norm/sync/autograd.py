@@ -9,7 +9,7 @@ from hotops.ops.norm import passes
 from hotops.ops.norm.call import Call
 from hotops.ops.norm.sync.first_order import first_order_only
 from hotops.ops.norm.sync.plan import Synchronized
-from hotops.runtime.modes import direct_apply, is_plain
+from hotops.runtime.modes import direct_apply, is_awaited, is_plain
 
 
 def run(plan: Synchronized, *args: Any) -> Any:
@@ -36,11 +36,14 @@ class _SyncNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight, table, notes = ctx.saved_tensors
-        plan = ctx.plan
+        plan, needs = ctx.plan, ctx.needs_input_grad[:4]
+        # For the residual's gradient alone, a rank that has not fused the add never reaches its norm.
+        if needs[3] and not any(is_awaited(node) for node, _ in ctx.next_functions[:-1]):
+            needs = False, False, False, True
         given = [grad for grad in incoming if grad is not None] or [plan.new_output().zero_()]
         with torch.no_grad():
             readable = [grad if is_plain(grad) else plan.new_output().copy_(grad) for grad in given]
-            grads = passes.backward(plan, ctx.needs_input_grad[:4], [x], table, notes, *readable)
+            grads = passes.backward(plan, needs, [x], table, notes, *readable)
         return *first_order_only(grads, x, weight, *given), None, None
 
 
