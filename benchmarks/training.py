@@ -41,14 +41,16 @@ PEERS = {"hotops": "PyTorch", "hotops, graphs": "PyTorch", "compile, hotops": "t
 """Whose error each may have twice. Inductor draws random numbers of its own."""
 UNCOMPILED = ["PyTorch", "hotops", "hotops, graphs"]
 COMPILED = {
+    "densenet121:256": ["torch.compile"],
+    "convnext_tiny:256": ["torch.compile", "compile, hotops"],
     "resnet50:256": ["torch.compile", "compile, hotops"],
     "resnext50_32x4d:256": ["torch.compile"],
-    "densenet121:256": ["torch.compile"],
     "mobilenet_v2:256": ["torch.compile"],
     "regnet_y_3_2gf:256": ["torch.compile"],
-    "convnext_tiny:256": ["torch.compile", "compile, hotops"],
     "resnet50:32": ["reduce-overhead"],
+    "shufflenet_v2_x1_0:256": [],
 }
+"""The slowest to compile come first."""
 
 
 def prepared(side: str, model: nn.Module) -> nn.Module:
@@ -143,6 +145,7 @@ def measure(job: str, with_compile: bool, turn: Any, room: Any, compiled: Any) -
         print(f"{job}: {step_ms}", file=sys.stderr)
         events = {side: profiled(each) for side, each in trainers.items()}
         growth = growth_mib(trainers["hotops, graphs"]) if "reduce-overhead" in COMPILED.get(job, ()) else None
+        peaks = {side: trainers[side].peak_gib() for side in UNCOMPILED}
         errors = relative_errors(model, trainers)
         hotops.restore(trainers["hotops, graphs"].model)
         torch.cuda.empty_cache()
@@ -151,6 +154,7 @@ def measure(job: str, with_compile: bool, turn: Any, room: Any, compiled: Any) -
         "batch": int(batch),
         "step_ms": step_ms,
         "busy_ms": {side: busy_ms(each) for side, each in events.items()},
+        "peak_gib": peaks,
         "errors": errors,
         "correct": all(
             each[side] <= 2 * each[peer] for each in errors.values() for side, peer in PEERS.items() if side in each
