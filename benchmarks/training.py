@@ -8,6 +8,7 @@ Usage: python benchmarks/training.py [--json FILE] [--no-compile] [MODEL:BATCH..
 
 import argparse
 import copy
+import gc
 import json
 import multiprocessing
 import sys
@@ -29,9 +30,10 @@ from hotops.report.model_bench import STEPS_TO_RECORD, Trainer, relative_errors
 from hotops.report.table import table
 from hotops.rewrite.model import shelves
 
-STEPS, ROUNDS, LONG_RUN = 4, 5, 2000
-AT_ONCE = 5
-"""Accelerated models hold their activations while their kernels compile."""
+SIZE, STEPS, IMAGES_A_ROUND, ROUNDS = 224, 4, 1024, 5
+LONG_JOB, LONG_RUN = "resnet50:32", 2000
+COMPILED_AT_ONCE, CHECKED_AT_ONCE = 4, 2
+"""Models hold their activations while their kernels compile, and three times as much while they are checked."""
 INDUCTOR: dict[str, dict[str, Any]] = {
     "torch.compile": {},
     "reduce-overhead": {"mode": "reduce-overhead"},
@@ -98,14 +100,19 @@ def growth_mib(trainer: Trainer) -> dict[str, float]:
     return {name: (after - before[name]) / 2**20 for name, after in held().items()}
 
 
-def warm_up(trainer: Trainer) -> None:
-    """Compiles all that a step needs, and then gives its memory back."""
-    for _ in range(STEPS_TO_RECORD):
-        trainer.step()
+def release(trainer: Trainer) -> None:
+    """Leaves the GPU's memory to the other processes."""
     for shelf in shelves(trainer.model):
         shelf.clear()
     trainer.optimizer.zero_grad()
+    gc.collect()
     torch.cuda.empty_cache()
+
+
+def warm_up(trainer: Trainer) -> None:
+    for _ in range(STEPS_TO_RECORD):
+        trainer.step()
+    release(trainer)
 
 
 @contextmanager
@@ -118,52 +125,72 @@ def once_compiled(turn: Any) -> Iterator[None]:
         yield
 
 
-def measure(job: str, with_compile: bool, turn: Any, room: Any, compiled: Any) -> dict[str, Any]:
-    (name, batch), start = job.split(":"), time.perf_counter()
-    torch.backends.cudnn.benchmark = torch._functorch.config.force_non_lazy_backward_lowering = True
-    torch.manual_seed(0)
-    device, layout = timing.default_device(), torch.channels_last
-    model = torchvision.models.get_model(name).to(device, memory_format=layout)
-    images = torch.randn(int(batch), 3, 224, 224, device=device).contiguous(memory_format=layout)
-    sides = UNCOMPILED + COMPILED.get(job, ["torch.compile"]) * with_compile
-    trainers = {side: Trainer(prepared(side, model), images, autocast=True) for side in sides}
-    try:
-        for side, trainer in trainers.items():
-            # PyTorch's first step is cuDNN's search, which all sides then share.
+class Job:
+    """One model's sides. Make it in a process of its own."""
+
+    def __init__(self, job: str, with_compile: bool) -> None:
+        self.job, (self.name, batch) = job, job.split(":")
+        torch.backends.cudnn.benchmark = torch._functorch.config.force_non_lazy_backward_lowering = True
+        torch.manual_seed(0)
+        device, layout = timing.default_device(), torch.channels_last
+        self.model = torchvision.models.get_model(self.name).to(device, memory_format=layout)
+        self.images = torch.randn(int(batch), 3, SIZE, SIZE, device=device).contiguous(memory_format=layout)
+        # Inductor starts first, as it takes longest. With our backend it comes last, and finds the kernels built.
+        compiled = COMPILED.get(job, ["torch.compile"]) * with_compile
+        sides = [*compiled[:1], *UNCOMPILED, *compiled[1:]]
+        self.trainers = {side: Trainer(prepared(side, self.model), self.images, autocast=True) for side in sides}
+
+    def compile(self, turn: Any, room: Any) -> None:
+        start = time.perf_counter()
+        for side, trainer in self.trainers.items():
+            # The first step of all is cuDNN's search, which the others then share.
             with once_compiled(turn) if side in INDUCTOR else turn if side == "PyTorch" else room:
                 warm_up(trainer)
-            print(f"{job}: {side} is ready after {time.perf_counter() - start:.0f} s", file=sys.stderr)
-    finally:
-        compiled.wait()
+            print(f"{self.job}: {side} is ready after {time.perf_counter() - start:.0f} s", file=sys.stderr)
 
-    with turn:
-        steps = max(STEPS, 1024 // int(batch))
-        timers = {side: timing.wall_timer([each.step] * steps, device) for side, each in trainers.items()}
-        for each in [*trainers.values()] * STEPS_TO_RECORD:
+    def time(self) -> dict[str, Any]:
+        steps, device = max(STEPS, IMAGES_A_ROUND // len(self.images)), self.images.device
+        timers = {side: timing.wall_timer([each.step] * steps, device) for side, each in self.trainers.items()}
+        for each in [*self.trainers.values()] * STEPS_TO_RECORD:
             each.step()
         step_ms = {side: 1e3 * seconds for side, seconds in timing.medians(timers, ROUNDS).items()}
-        print(f"{job}: {step_ms}", file=sys.stderr)
-        events = {side: profiled(each) for side, each in trainers.items()}
-        growth = growth_mib(trainers["hotops, graphs"]) if "reduce-overhead" in COMPILED.get(job, ()) else None
-        peaks = {side: trainers[side].peak_gib() for side in UNCOMPILED}
-        errors = relative_errors(model, trainers)
-        hotops.restore(trainers["hotops, graphs"].model)
-        torch.cuda.empty_cache()
-    return {
-        "model": name,
-        "batch": int(batch),
-        "step_ms": step_ms,
-        "busy_ms": {side: busy_ms(each) for side, each in events.items()},
-        "peak_gib": peaks,
-        "errors": errors,
-        "correct": all(
-            each[side] <= 2 * each[peer] for each in errors.values() for side, peer in PEERS.items() if side in each
-        ),
-        "growth_mib": growth,
-        "kernels_ms": {
-            side: by_kernel(events[side]) for side in ("hotops, graphs", "compile, hotops") if side in events
-        },
-    }
+        events = {side: profiled(each) for side, each in self.trainers.items()}
+        self.release()
+        return {
+            "model": self.name,
+            "batch": len(self.images),
+            "step_ms": step_ms,
+            "busy_ms": {side: busy_ms(each) for side, each in events.items()},
+            "kernels_ms": {side: by_kernel(events[side]) for side in PEERS if side in events},
+        }
+
+    def check(self) -> dict[str, Any]:
+        peaks = {side: self.trainers[side].peak_gib() for side in UNCOMPILED}
+        growth = growth_mib(self.trainers["hotops, graphs"]) if self.job == LONG_JOB else None
+        errors = relative_errors(self.model, self.trainers)
+        self.release()
+        pairs = [(each[side], each[peer]) for each in errors.values() for side, peer in PEERS.items() if side in each]
+        correct = all(error <= 2 * peers for error, peers in pairs)
+        return {"peak_gib": peaks, "growth_mib": growth, "errors": errors, "correct": correct}
+
+    def release(self) -> None:
+        for trainer in self.trainers.values():
+            release(trainer)
+
+
+def measure(name: str, with_compile: bool, turn: Any, to_compile: Any, to_check: Any, all_done: Any) -> dict[str, Any]:
+    try:
+        job = Job(name, with_compile)
+        job.compile(turn, to_compile)
+        all_done.wait()
+        with turn:
+            times = job.time()
+        all_done.wait()
+    except BaseException:
+        all_done.abort()
+        raise
+    with to_check:
+        return times | job.check()
 
 
 def main() -> None:
@@ -174,7 +201,8 @@ def main() -> None:
     options = parser.parse_args()
     jobs, context = options.jobs or list(COMPILED), multiprocessing.get_context("fork")
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        shared = not options.no_compile, manager.Lock(), manager.Semaphore(AT_ONCE), manager.Barrier(len(jobs))
+        rooms = manager.Semaphore(COMPILED_AT_ONCE), manager.Semaphore(CHECKED_AT_ONCE)
+        shared = not options.no_compile, manager.Lock(), *rooms, manager.Barrier(len(jobs))
         pending = {job: pool.submit(measure, job, *shared) for job in jobs}
     failures = [f"{job}: {each.exception()!r}" for job, each in pending.items() if each.exception()]
     rows = [each.result() for each in pending.values() if not each.exception()]
@@ -189,7 +217,7 @@ def main() -> None:
             f"{row['step_ms']['PyTorch'] / ms:.2f}x",
         )
         for row in rows
-        for side, ms in row["step_ms"].items()
+        for side, ms in sorted(row["step_ms"].items(), key=lambda each: -each[1])
     ]
     print(machine, table(("model", "side", "ms a step", "GPU busy", "speed"), cells, left=2), *failures, sep="\n")
     if options.json:
