@@ -9,18 +9,17 @@ import torch
 
 import hotops
 import hotops.functional as H
-from hotops.ops.conv import passes
 from hotops.ops.norm.operators import BATCH_NORM
 from hotops.ops.pool.operators import MAX_POOL2D
 from hotops.ops.suites import Maker, suites
 from hotops.runtime import machine
-from hotops.tuner import choosing, results, state
+from hotops.tuner import choosing, lowering, results, state
 from hotops.tuner.limits import Deadline, Limits
 from hotops.tuner.reference import Reference
 from hotops.tuner.results_file import ResultsFile
 from hotops.tuner.task import Task
 from hotops.tuner.trial import Trial
-from tests.support import DEVICE, Net, assert_close, assert_same_step, images, python, twins
+from tests.support import DEVICE, Net, assert_close, assert_same_step, images, needs_gpu, python, twins
 from tests.tuner.support import entries, slowly
 
 
@@ -158,18 +157,29 @@ def test_pytorch_has_no_exemption():
     assert reference.fault(MAX_POOL2D.stock, args, grads) is None
 
 
-def test_shipped_results_are_current():
-    operators = [*(suite.operator for suite in suites()), passes.FORWARD, passes.INPUT_GRAD, passes.WEIGHT_GRAD]
-    revisions = {operator.name: operator.revision for operator in operators}
+def current_revisions():
+    assert suites()  # which defines every operator
+    return {name: operator.revision for name, operator in lowering.BY_NAME.items()}
+
+
+def test_no_shipped_result_is_stale():
+    revisions = current_revisions()
     paths = list(results.SHIPPED.glob("*.jsonl"))
     assert paths
     for path in paths:
         file = ResultsFile(path)
         file.refresh()
         assert all(entry.revision == revisions[entry.operator] for entry in file.index), "run scripts/ship_results.py"
-        assert {entry.revision for entry in file.index} == set(revisions.values())  # something for every family
         assert all(f"({path.stem} x " in entry.device and entry.search == "full" for entry in file.index)
         assert not file.index.faults
+
+
+@needs_gpu
+def test_a_measured_gpu_has_shipped_results_for_every_folder():
+    if (shipped := results.shipped_results(DEVICE)) is None:
+        pytest.skip("the rules have not been measured on this family of GPUs")
+    revisions = {suite.operator.revision for suite in suites()}
+    assert {entry.revision for entry in shipped} == revisions, "run scripts/ship_results.py"
 
 
 @pytest.fixture
@@ -207,6 +217,12 @@ def test_the_users_result_comes_before_the_shipped_one(new_family, results_path)
     results_path.write_text(task.entry("full", choice="triton").line)
     state.reconsider_choices()
     assert MAX_POOL2D.choose(args)[:2] == ("triton", "tuned")
+
+
+def test_a_family_with_an_empty_file_follows_the_rules(new_family, results_path):
+    new_family.touch()
+    assert MAX_POOL2D.choose(pool_arguments(images()))[:2] == ("triton", "the default rule")
+    assert not results_path.exists()
 
 
 @pytest.mark.parametrize(("slow", "winner"), [("triton", "torch"), ("torch", "triton")])
