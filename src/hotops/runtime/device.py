@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+_STANDARD_FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -23,12 +25,14 @@ class Facts:
     """Whether the matrix units read shared memory, so that operands take no registers."""
     threads: int = 2048
     """The most that a processor holds at once."""
+    float8: tuple[torch.dtype, ...] = ()
+    """The 8-bit floats that the matrix units multiply."""
 
 
 @functools.cache
 def facts(device: torch.device) -> Facts:
     if interpreting():
-        return Facts(processors=2)
+        return Facts(processors=2, float8=_STANDARD_FLOAT8)
     properties = torch.cuda.get_device_properties(device)
     nvidia = torch.version.hip is None
     return Facts(
@@ -39,7 +43,16 @@ def facts(device: torch.device) -> Facts:
         shared=getattr(properties, "shared_memory_per_block_optin", 0) or Facts.shared,
         multiplies_from_shared=nvidia and properties.major >= 9,
         threads=properties.max_threads_per_multi_processor,
+        float8=float8_formats(f"sm_{properties.major}{properties.minor}" if nvidia else properties.gcnArchName),
     )
+
+
+def float8_formats(architecture: str) -> tuple[torch.dtype, ...]:
+    """MI300 has formats of its own, with another bias and no negative zero."""
+    if architecture.startswith("gfx942"):
+        return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+    is_recent = architecture.startswith("sm_") and int(architecture[3:]) >= 89
+    return _STANDARD_FLOAT8 if is_recent or architecture.startswith(("gfx950", "gfx12")) else ()
 
 
 @functools.cache

@@ -56,6 +56,13 @@ any_autocast = torch._C._is_any_autocast_enabled
 is_deterministic = torch._C._get_deterministic_algorithms
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast would make of an operand of a product, if it is on and takes that tensor."""
+    place = "cuda" if tensor.is_cuda else "cpu"
+    is_taken = torch.is_autocast_enabled(place) and tensor.is_floating_point() and tensor.dtype is not torch.float64
+    return torch.get_autocast_dtype(place) if is_taken else None
+
+
 def convolution_switches() -> tuple[bool, str]:
     """The settings that decide a convolution's layout and precision."""
     return torch._C._get_cudnn_enabled(), torch._C._get_fp32_precision_getter("cuda", "conv")

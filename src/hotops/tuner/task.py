@@ -17,6 +17,18 @@ class HostBound(str):
     """A rule's reason to hand over that does not hold in a graph, where the host's time does not count."""
 
 
+class Detour(str):
+    """A rule's reason to hand over, not to the baseline but to another composition of PyTorch's operators."""
+
+    candidate: str
+
+    @classmethod
+    def to(cls, candidate: str, reason: str) -> "Detour":
+        detour = cls(reason)
+        detour.candidate = candidate
+        return detour
+
+
 def is_kernel(name: str) -> bool:
     """Whether a candidate of hotops' own is Triton's work, and not PyTorch's."""
     return name.startswith("triton")
@@ -36,7 +48,8 @@ class Task:
 
         self.first = next(iter(self.candidates))
         preference = operator.kernel_obstacle(self.problem) or operator.prefers_pytorch(self.problem)
-        self.default = operator.baseline if preference else self.first
+        handed_to = preference.candidate if isinstance(preference, Detour) else operator.baseline
+        self.default = handed_to if preference else self.first
         self.reason = preference or ("the default rule" if operator.ours else "the default")
 
     @cached_property

@@ -1,0 +1,5 @@
+"""The products' conformance cases and benchmark workloads."""
+
+from hotops.ops.suites import Suite
+
+SUITES: list[Suite] = []

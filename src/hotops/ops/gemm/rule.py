@@ -1,0 +1,61 @@
+"""When padding is the default. No kernel is: none has been timed. Times are in microseconds.
+
+The rates come from PyTorch's own calls on an H200, in bfloat16.
+"""
+
+import math
+from collections.abc import Mapping
+
+from hotops.ops.conv.rule import BYTES_A_MICROSECOND, INFERENCE_COST, LONG, TRAINING_COST
+from hotops.ops.gemm.padding import PADDED, Padded
+from hotops.ops.gemm.problem import Problem
+from hotops.runtime import device
+from hotops.tuner.task import Detour
+
+ALIGNED_FLOPS, ODD_FLOPS = 700e6, 120e6
+"""Large products reached 780 TFLOP/s, and those with an odd size 80 to 120."""
+EVEN_FLOPS = 350e6
+"""For sizes that are even but not aligned. It is a guess, set high so as to pad less."""
+DENSE_COPY_BYTES, STRIDED_COPY_BYTES = 2.8e6, 1.6e6
+"""Read and written. The second is what a padded forward's time leaves for it."""
+COPY_LAUNCHES = 5
+PADDING_COST = 30
+"""What padding must save the device to repay its launches on the host."""
+
+UNTIMED = "the vendor's library is the default until the problem is tuned"
+
+
+def reason_to_hand_over(problem: Problem) -> str:
+    if _padding_saves(problem) > PADDING_COST:
+        return Detour.to(PADDED, "the vendor's fast kernels need aligned sizes")
+    return UNTIMED
+
+
+def repays_python(problems: Mapping[str, Problem], measured: Mapping[str, float | None], differentiable: bool) -> bool:
+    """Whether the roles that leave PyTorch's own call gain enough for eager use."""
+    saved = sum(_padding_saves(problems[role]) if saving is None else saving for role, saving in measured.items())
+    return device.interpreting() or saved >= (TRAINING_COST if differentiable else INFERENCE_COST)
+
+
+def is_long(problem: Problem) -> bool:
+    return _least_time(problem, ALIGNED_FLOPS) > LONG
+
+
+def _padding_saves(problem: Problem) -> float:
+    """A low estimate, for the GPUs and dtypes that the rates hold for."""
+    if problem.is_aligned or problem.a.dtype.itemsize != 2 or not device.facts(problem.device).multiplies_from_shared:
+        return 0
+    if any(each.order == "scattered" for each in problem.matrices) or 1 in problem.sizes[1:]:
+        return 0  # PyTorch copies such an operand itself, and has other kernels for vectors
+    padded = Padded(problem)
+    copies = [(problem.out.nbytes, False)] * padded.copies_output
+    for matrix, pad in zip(problem.matrices, padded.pads, strict=False):
+        copies += [(matrix.nbytes, matrix.is_aligned)] * (pad is not None)
+    cost = sum(COPY_LAUNCHES + 2 * size / (DENSE_COPY_BYTES if dense else STRIDED_COPY_BYTES) for size, dense in copies)
+    rate = ODD_FLOPS if any(each.vector == 1 for each in problem.matrices) else EVEN_FLOPS
+    return _least_time(problem, rate) - _least_time(problem, ALIGNED_FLOPS) - cost
+
+
+def _least_time(problem: Problem, flops: float) -> float:
+    traffic = sum(each.nbytes for each in problem.matrices)
+    return max(2 * math.prod(problem.sizes) / flops, traffic / BYTES_A_MICROSECOND)

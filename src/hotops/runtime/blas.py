@@ -1,0 +1,42 @@
+"""PyTorch's switches for matrix products, and the products that have only private names."""
+
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+CLASSIC, LIGHT = torch._C._BlasBackend.Cublas, torch._C._BlasBackend.Cublaslt
+"""cuBLAS and cuBLASLt, or on ROCm rocBLAS and hipBLASLt."""
+
+addmm_relu = torch._addmm_activation
+scaled_mm = torch._scaled_mm
+
+_switching = threading.RLock()
+
+
+def may_use_tf32() -> bool:
+    """`allow_tf32`, `set_float32_matmul_precision` and `fp32_precision` all end up here."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def may_split_sums() -> bool:
+    """False where the user has forbidden split-K, so that a row's result does not depend on the batch."""
+    half: tuple[bool, bool] = torch._C._get_cublas_allow_fp16_reduced_precision_reduction()
+    return half[1] and torch._C._get_cublas_allow_bf16_reduced_precision_reduction()[1]
+
+
+def through(backend: object, product: Callable[..., Tensor], *args: object) -> Tensor:
+    """Calls `product` with that back end preferred.
+
+    The preference is the whole process's. Without the lock, one thread would put back what another had just set.
+    """
+    with _switching:
+        preferred = torch._C._get_blas_preferred_backend()
+        if preferred == backend:
+            return product(*args)
+        try:
+            torch._C._set_blas_preferred_backend(backend)  # type: ignore[arg-type]
+            return product(*args)
+        finally:
+            torch._C._set_blas_preferred_backend(preferred)
