@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import fx, nn
 
-from hotops.ops.norm.operators import APART, CHAIN
 from hotops.report.rehearsal import rehearse
 from hotops.report.report import Report
 from hotops.report.table import table
@@ -20,6 +19,7 @@ from hotops.rewrite.replay.shelf import Shelf, why_not_recorded
 from hotops.runtime import dynamo
 from hotops.runtime.modes import capturing
 from hotops.tuner.arguments import tensors
+from hotops.tuner.fusion import APART, Fusion
 from hotops.tuner.operator import Operator
 from hotops.tuner.signature import dtype_name
 from hotops.tuner.task import is_kernel
@@ -138,13 +138,12 @@ class _Observer:
     def _observed(self, operator: Operator[Any], layer: str) -> Callable[..., Any]:
         def observed(*args: Any) -> Any:
             choice = operator.choose(args)
-            if choice.name == APART:
-                return CHAIN.apart(*args, through=lambda part: self._observed(part, layer))
-            input = _described(args[0])
             runs, reason = choice.name, choice.reason
             if choice.replay and capturing():
                 runs, reason = choice.replay, "it is faster where the host's time does not count"
-            self.calls.append(_Call(layer or "(model)", operator.describe(*args), input, runs, reason))
+            if runs == APART and isinstance(operator, Fusion):
+                return operator.apart(*args, through=lambda part: self._observed(part, layer))
+            self.calls.append(_Call(layer or "(model)", operator.describe(*args), _described(args[0]), runs, reason))
             return choice.run(*args)
 
         return observed

@@ -16,7 +16,7 @@ from hotops.tuner.arguments import Arguments, tensors
 FP32, BF16 = (torch.float32,), (torch.bfloat16,)
 
 
-def _arguments(
+def arguments(
     make: Maker,
     shape: Sequence[int],
     *,
@@ -53,7 +53,7 @@ def _arguments(
 def _chain_arguments(
     make: Maker, shape: Sequence[int], widths: Sequence[int], pooling: Pooling | None, **options: Any
 ) -> Arguments:
-    x, *rest = _arguments(make, (shape[0], sum(widths), *shape[1:]), **options)
+    x, *rest = arguments(make, (shape[0], sum(widths), *shape[1:]), **options)
     pieces = [
         make.images(*part.shape, planar=options.get("planar", False)).copy_(part).requires_grad_(x.requires_grad)
         for part in x.detach().split(list(widths), 1)
@@ -64,7 +64,7 @@ def _chain_arguments(
 def _case(
     name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS, cross_compile: bool = False, **options: Any
 ) -> Case:
-    return Case(name, partial(_arguments, shape=shape, **options), dtypes, cross_compile)
+    return Case(name, partial(arguments, shape=shape, **options), dtypes, cross_compile)
 
 
 def _chain(

@@ -16,12 +16,10 @@ from hotops.ops.pool.operators import AVG_POOL2D, MAX_POOL2D
 from hotops.runtime.layouts import aligned, fingerprints
 from hotops.tuner import lowering
 from hotops.tuner.arguments import Arguments, Candidate
-from hotops.tuner.operator import PYTORCH, Choice, NoKernel, Operator
+from hotops.tuner.fusion import Fusion
+from hotops.tuner.operator import PYTORCH, Choice, Operator
 from hotops.tuner.reference import Reference
 from hotops.tuner.signature import Signature, dtype_name, near
-
-APART = "apart"
-"""The choice of a chain whose steps are left to an operator each."""
 
 
 class _NormOperator(Operator[Problem]):
@@ -89,7 +87,7 @@ class _BatchNorm(_NormOperator):
         return Reference(self.stock, baseline, unsure=lambda *args: reference.unsure(Call(*args), None, problem.dtype))
 
 
-class _Chain(_NormOperator):
+class _Chain(_NormOperator, Fusion[Problem]):
     """Takes the pieces to concatenate, a `Pooling` or None, and the fields of `Call` after `x`.
 
     A `Link` may follow, which is no part of the problem. There is no residual, and no fork.
@@ -122,12 +120,6 @@ class _Chain(_NormOperator):
 
     def choose(self, args: Arguments) -> Choice:
         return super().choose(args[:-1] if isinstance(args[-1], Link) else args)
-
-    def _settle(self, args: Arguments, backend: str, epoch: int) -> Choice:
-        try:
-            return super()._settle(args, backend, epoch)
-        except NoKernel as obstacle:
-            return Choice(APART, str(obstacle), self.apart, backend, epoch)
 
     def describe(self, *args: Any) -> str:
         pieces, pooling, call = _read(args)

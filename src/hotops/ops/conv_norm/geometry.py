@@ -1,0 +1,136 @@
+"""What is compiled into each kernel, and the tiles that the candidates choose among."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hotops.ops.conv_norm.problem import MAX_TRAINING_INPUTS, Problem
+from hotops.runtime import device
+from hotops.runtime.launch import Launch, hidden
+from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two
+
+GROUP = 64
+"""Channels that are doubted together. A kernel that asks takes at most this many at a time."""
+SHARE_DEPTH = 32
+"""Inputs to a program, in the kernels that work on the weights alone."""
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    registers: int = 255
+    """A thread's limit on NVIDIA. With none, the assembler spills a few to reach a round number."""
+
+    @property
+    def resident(self) -> int:
+        """Programs whose registers a processor is sure to hold."""
+        return 2048 // (self.warps * self.registers)
+
+
+class Tiles(NamedTuple):
+    forward: Tile
+    products: Tile
+    """Of G'X: `columns` of G by `depth` of X, `rows` at a time."""
+    input_grad: Tile
+
+
+RECHECK = Tile(rows=64, columns=GROUP, depth=32, warps=8, stages=2)
+WEIGHTS = Tile(rows=1, columns=32, depth=SHARE_DEPTH, warps=4, stages=3)
+CHANNELS = Tile(rows=1, columns=16, depth=64, warps=4, stages=1)
+
+
+NARROW = Tiles(Tile(128, 64, 64, 8, 3, 128), Tile(32, 128, 64, 8, 4, 128), Tile(128, 64, 64, 8, 3, 128))
+WIDE = Tiles(Tile(128, 128, 64, 8, 3), Tile(32, 128, 128, 8, 4), Tile(128, 128, 64, 8, 3))
+SMALL = Tiles(Tile(64, 64, 64, 4, 3), Tile(32, 64, 64, 4, 4), Tile(64, 64, 64, 4, 3))
+
+
+def offers(problem: Problem) -> dict[str, Tiles]:
+    """The default comes first. A narrow tile's epilogue overlaps another program's loads. A wide one rereads less."""
+    outputs, inputs, *taps = problem.weight_shape
+    is_deep = outputs > 64 and inputs * math.prod(taps) >= 256
+    found = {"triton": WIDE, "triton-narrow": NARROW} if is_deep else {"triton": NARROW, "triton-wide": WIDE}
+    return {name: _fitted(tiles, problem) for name, tiles in (found | {"triton-small": SMALL}).items()}
+
+
+def covariance_tile(problem: Problem) -> Tile:
+    depth = _covering(problem.extent[2], 128 if device.facts(problem.norm.device).multiplies_from_shared else 64)
+    return Tile(rows=32, columns=depth, depth=depth, warps=8 if depth > 64 else 4, stages=4)
+
+
+def _fitted(tiles: Tiles, problem: Problem) -> Tiles:
+    (_, outputs, inputs), (forward, products, input_grad) = problem.extent, tiles
+    if not device.facts(problem.norm.device).multiplies_from_shared:  # operands take registers
+        forward, input_grad = forward._replace(depth=32), input_grad._replace(depth=32)
+    forward = forward._replace(columns=_covering(outputs, forward.columns), depth=_covering(inputs, forward.depth))
+    if inputs <= forward.depth and not problem.has_window:  # with one step, further stages only take room
+        forward = forward._replace(stages=1)
+    return Tiles(
+        forward,
+        products._replace(columns=_covering(outputs, products.columns), depth=_covering(inputs, products.depth)),
+        input_grad._replace(columns=_covering(inputs, input_grad.columns)),
+    )
+
+
+def _covering(size: int, most: int) -> int:
+    return max(32, min(most, next_power_of_two(size)))
+
+
+@dataclass(frozen=True)
+class Scheme:
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    taps: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    has_window: bool
+    gathers: bool
+    """Whether a row of X is not the pixel of that number."""
+    widens: bool
+    """Whether factors become float32, as the interpreter's bfloat16 is wrong."""
+    precision: str
+    """Of the products in float32."""
+    activation: str = ""
+    is_one_block: bool = False
+
+    share_depth = SHARE_DEPTH
+    shares = MAX_TRAINING_INPUTS // SHARE_DEPTH
+    # For the parts that come from batch norm's kernels.
+    precise = cumulative = False
+
+
+def launch(
+    kernel: Any, problem: Problem, tile: Tile, grid: Shape, features: dict[str, Any] | None = None, **fixed: Any
+) -> Launch:
+    from hotops.runtime.jit import constants
+
+    sizes, taps, stride, padding, dilation = zip(*problem.axes, strict=True)
+    norm, facts = problem.norm, device.facts(problem.norm.device)
+    scheme = Scheme(
+        tile.rows, tile.columns, tile.depth, tile.stages if facts.nvidia else min(tile.stages, 2),
+        taps, stride, padding, dilation,
+        has_window=problem.has_window, gathers=problem.has_window or problem.is_strided, widens=device.interpreting(),
+        precision="tf32x3" if facts.nvidia else "ieee", **features or {},
+    )  # fmt: skip
+    extent = hidden((*problem.extent, *sizes, *norm.shape[2:]))
+    return Launch(
+        kernel,
+        norm.device,
+        grid,
+        warps=tile.warps,
+        registers=tile.registers,
+        **fixed,
+        sizes=extent,
+        S=constants(scheme),
+    )
+
+
+def splits(problem: Problem, tile: Tile, programs: int) -> int:
+    """How many shares of the rows fill the device once, with `programs` for each share."""
+    wanted = tile.resident * device.facts(problem.norm.device).processors // programs
+    return max(1 + device.interpreting(), min(wanted, ceil_div(problem.extent[0], tile.rows)))

@@ -1,0 +1,116 @@
+"""Addressing and products that both directions share. Indices of rows are column vectors, and the rest row vectors."""
+
+import triton
+import triton.language as tl
+
+from hotops.ops.norm.kernels.tiles import size
+from hotops.runtime.jit import Pointer, quotient, within
+
+SQUARES_ROW, DOUBT_ROW = tl.constexpr(5), tl.constexpr(6)
+
+
+@triton.jit
+def extent_of(sizes: tl.tuple) -> tl.tuple:
+    return size(sizes[0]), size(sizes[1], 8), size(sizes[2], 8)
+
+
+@triton.jit
+def down(first: int, COUNT: tl.constexpr) -> tl.tensor:
+    return first + tl.arange(0, COUNT)[:, None]
+
+
+@triton.jit
+def across(first: int, COUNT: tl.constexpr) -> tl.tensor:
+    return first + tl.arange(0, COUNT)[None, :]
+
+
+@triton.jit
+def load(matrix: Pointer, row: tl.tensor, column: tl.tensor, rows: int, width: int) -> tl.tensor:
+    return tl.load(matrix + (row.to(tl.int64) * width + column), (row < rows) & (column < width), other=0)
+
+
+@triton.jit
+def store(matrix: Pointer, values: tl.tensor, row: tl.tensor, column: tl.tensor, rows: int, width: int) -> None:
+    if matrix is not None:
+        tl.store(matrix + (row.to(tl.int64) * width + column), values, (row < rows) & (column < width))
+
+
+@triton.jit
+def store_bits(bits: Pointer, flags: tl.tensor, row: tl.tensor, first: int, M: int, N: int) -> None:
+    """In words of 32 channels, as Triton does not pipeline narrower loads."""
+    WORDS: tl.constexpr = flags.shape[1] // 32
+    words = tl.sum(flags.reshape(flags.shape[0], WORDS, 32).to(tl.int32) << tl.arange(0, 32), 2)
+    store(bits, words, row, across(first // 32, WORDS), M, tl.cdiv(N, 32))
+
+
+@triton.jit
+def load_bits(bits: Pointer, row: tl.tensor, first: int, M: int, N: int, COUNT: tl.constexpr) -> tl.tensor:
+    words = load(bits, row, across(first // 32, COUNT // 32), M, tl.cdiv(N, 32))
+    return (words[:, :, None] & (1 << tl.arange(0, 32))).reshape(row.shape[0], COUNT) != 0
+
+
+@triton.jit
+def corner(row: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    """Where a row's window starts in the input: the pixel's index, and its two coordinates."""
+    if S.gathers:
+        line = quotient(row, size(sizes[6]))
+        image = quotient(line, size(sizes[5]))
+        i = (line - image * size(sizes[5])) * S.stride[0] - S.padding[0]
+        j = (row - line * size(sizes[6])) * S.stride[1] - S.padding[1]
+        return (image * size(sizes[3]) + i) * size(sizes[4]) + j, i, j
+    else:
+        return row, row, row
+
+
+@triton.jit
+def of_input(x: Pointer, row: tl.tensor, k: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    """The addresses of a tile of X, for a 1 x 1 convolution, and which of them exist."""
+    M, _, K = extent_of(sizes)
+    return x + (corner(row, sizes, S)[0].to(tl.int64) * K + k), (row < M) & (k < K)
+
+
+@triton.jit
+def load_input(x: Pointer, row: tl.tensor, k: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    pointers, inside = of_input(x, row, k, sizes, S)
+    return tl.load(pointers, inside, other=0)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.widens:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total)
+
+
+@triton.jit
+def long_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """`total + a'b`. The matrix units truncate as they add, which would bias a sum over all rows."""
+    return tl.fma(product(a.T, b, tl.zeros_like(total), S), 1.0, total)  # Triton would fold a plain sum into the dot
+
+
+@triton.jit
+def convolved(x: Pointer, w: Pointer, row: tl.tensor, n: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """A tile of Z."""
+    M, N, K = extent_of(sizes)
+    TAPS: tl.constexpr = S.taps[0] * S.taps[1]
+    pixel, i, j = corner(row, sizes, S)
+    x, w = x + pixel.to(tl.int64) * K, w + n * (TAPS * K)
+    steps, total = tl.cdiv(K, S.depth), tl.zeros((row.shape[0], n.shape[1]), tl.float32)
+    for step in tl.range(TAPS * steps, num_stages=S.stages):
+        tap, skipped, inside = 0, 0, row < M
+        if S.has_window:
+            tap = step // steps
+            di, dj = tap // S.taps[1] * S.dilation[0], tap % S.taps[1] * S.dilation[1]
+            inside &= within(i + di, size(sizes[3])) & within(j + dj, size(sizes[4]))
+            skipped = (di * size(sizes[4]) + dj) * K
+        first = (step - tap * steps) * S.depth
+        a = tl.load(x + (skipped + across(first, S.depth)), inside & (across(first, S.depth) < K), other=0)
+        b = tl.load(w + (tap * K + down(first, S.depth)), (n < N) & (down(first, S.depth) < K), other=0)
+        total = product(a, b, total, S)
+    return total
+
+
+@triton.jit
+def is_doubtful(table: Pointer, first: int, N: int) -> tl.tensor:
+    """Whether the group of that channel is."""
+    return tl.load(table + DOUBT_ROW * N + first) != 0

@@ -1,0 +1,228 @@
+"""The fused convolution and batch norm, on the data that its algebra finds hard."""
+
+import pytest
+import torch
+
+import hotops
+from hotops.ops.conv_norm import passes
+from hotops.ops.conv_norm.call import FIELDS, read
+from hotops.ops.conv_norm.cases import arguments
+from hotops.ops.conv_norm.geometry import GROUP
+from hotops.ops.conv_norm.kernels import statistics
+from hotops.ops.conv_norm.operators import CONV_BATCH_NORM
+from hotops.ops.conv_norm.reference import make_dependent
+from hotops.ops.suites import Maker
+from hotops.tuner import reference, scratch
+from hotops.tuner.arguments import differentiable, map_tensors
+from hotops.tuner.fusion import APART
+from tests.support import DEVICE, outcome
+
+HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
+
+
+def build(dtype=torch.float16, shape=(2, 40, 8, 9), outputs=136, **options):
+    return arguments(Maker(DEVICE, dtype), shape, outputs, **options)
+
+
+def fault(args, scale=1.0):
+    """By the tuner's check, on these very arguments."""
+    problem, stock = CONV_BATCH_NORM.problem(*args), CONV_BATCH_NORM.stock
+    grads = [scale * each for each in scratch.gradients_for(differentiable(stock(*map_tensors(scratch.copy, args))))]
+    unsure = CONV_BATCH_NORM.reference(problem, stock, DEVICE).unsure
+    check = reference.Reference(stock, stock, axis=None, unsure=unsure)
+    return check.fault(CONV_BATCH_NORM.candidates(problem)["triton"], args, grads)
+
+
+@pytest.fixture
+def doubts(monkeypatch):
+    """For each forward so far, which groups of channels were doubtful."""
+    found, train = [], passes.Forward.train
+
+    def spy(*args):
+        y, findings = train(*args)
+        found.append(findings[0].view(7, -1)[6, ::GROUP].bool().tolist())
+        return y, findings
+
+    monkeypatch.setattr(passes.Forward, "train", spy)
+    return found
+
+
+def far_means(x, weight):
+    """The weights cancel them, so PyTorch loses nothing by rounding the convolution's output."""
+    x.add_(0.125 / torch.finfo(x.dtype).eps)
+    weight[:, 1::2] = -weight[:, ::2]
+
+
+def constant_input(x, weight):
+    x[:, 3] = 5
+
+
+def outlier(x, weight):
+    x[0, :, 0, 0] = 300 * x[1, :, 1, 1]
+
+
+def dead_channel(x, weight):
+    weight[70] = 0
+
+
+@HALVES
+@pytest.mark.parametrize("alter", [far_means, constant_input, outlier, dead_channel])
+def test_hard_inputs_need_no_second_look(alter, dtype, doubts):
+    assert fault(build(dtype, alter=alter)) is None
+    assert alter is outlier or doubts == [[False] * 3]
+
+
+@HALVES
+@pytest.mark.parametrize(("gap", "mean"), [(2**-4, 0), (2**-7, 10), (2**-10, 0), (0, 10)])
+def test_cancelling_weights_are_found_in_their_group_alone(gap, mean, dtype, doubts):
+    assert fault(build(dtype, alter=lambda x, weight: make_dependent(x.add_(mean).mul_(32), weight, gap))) is None
+    assert doubts == [[False, False, True]]
+
+
+@HALVES
+def test_cancellation_just_short_of_doubt(dtype, doubts):
+    assert fault(build(dtype, alter=lambda x, weight: make_dependent(x, weight, 0.21))) is None
+    assert doubts == [[False] * 3]
+
+
+def test_without_the_second_look_they_would_be_wrong(monkeypatch, doubts):
+    if DEVICE.type != "cpu":
+        pytest.skip("a compiled kernel has the constant built in")
+    monkeypatch.setattr(statistics, "CANCELLATION", -1.0)
+    assert "is wrong" in fault(build(alter=lambda x, weight: make_dependent(x.mul_(32), weight, 2**-10)))
+    assert doubts == [[False] * 3]
+
+
+def test_each_call_looks_at_its_own_data(doubts, triton_backend):
+    for alter in (make_dependent, dead_channel, make_dependent):
+        CONV_BATCH_NORM(*build(alter=alter))
+    assert [any(each) for each in doubts] == [True, False, True]
+
+
+@pytest.mark.parametrize(("spread", "gradient"), [(1000, 1), (0.01, 1e-3), (1, 1e-3), (30, 100)])
+def test_float16_has_room_for_the_folded_weights(spread, gradient):
+    assert fault(build(alter=lambda x, weight: x.mul_(spread)), gradient) is None
+
+
+def test_rounding_does_not_add_up_over_the_rows():
+    """An earlier norm's weight gets such a sum. With a gradient that follows the output, its terms nearly cancel."""
+    args = build(shape=(2, 16, 32, 32), outputs=32, activation="")
+    grad = CONV_BATCH_NORM.stock(*map_tensors(scratch.copy, args)).detach()
+    grad += Maker(DEVICE, grad.dtype, seed=1).like(grad) / 8
+
+    def summed(run, convert):
+        x_grad = reference.evaluate(run, *map_tensors(convert, (args, [grad])))["gradient 0"]
+        return (x_grad.double() * args[0]).sum((0, 2, 3))
+
+    exact = summed(CONV_BATCH_NORM.stock, reference.widened)
+    kernels = CONV_BATCH_NORM.candidates(CONV_BATCH_NORM.problem(*args))["triton"]
+    ours, stock = ((summed(run, scratch.copy) - exact).norm() for run in (kernels, CONV_BATCH_NORM.stock))
+    assert ours <= 2 * stock
+
+
+def test_inputs_at_both_ends_of_float16(doubts):
+    def alter(x, weight):
+        x[:, 0], x[0, 0, 0, 0] = 60000, -60000
+        weight[:, 0] /= 64
+
+    assert fault(build(alter=alter)) is None
+    assert all(doubts[0])
+
+
+def test_a_norm_whose_weights_start_at_zero():
+    args = build(residual=True)
+    read(args)[1].weight.detach().zero_()
+    assert fault(args) is None
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", ["input", "gradient"])
+def test_what_is_not_finite_reaches_the_gradients(value, place, triton_backend):
+    """GradScaler skips a step by this."""
+    args = build(shape=(2, 8, 3, 4), outputs=8, activation="")
+    grad = Maker(DEVICE, torch.float16, seed=1).images(2, 8, 3, 4)
+    (args[0].detach() if place == "input" else grad)[1, 2, 1, 1] = value
+    ours, stock = (
+        reference.evaluate(run, map_tensors(scratch.copy, args), [grad])
+        for run in (CONV_BATCH_NORM, CONV_BATCH_NORM.stock)
+    )
+    assert not ours["gradient 1"].isfinite().all()
+    for name in stock:
+        assert torch.equal(ours[name].isfinite(), stock[name].isfinite()), name
+
+
+def test_the_convolutions_output_is_not_saved(triton_backend):
+    args, saved = build(shape=(4, 16, 8, 9), residual=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        y = CONV_BATCH_NORM(*args)
+    added = sum(each.nbytes for each in saved if each is not args[0] and each is not args[1])
+    assert 0 < added < y.nbytes / 2
+
+
+def test_inference_reads_the_live_tensors(launches, triton_backend):
+    args = build(training=False, grads=(), conv_bias=True, shape=(2, 8, 3, 4), outputs=8)
+    convolution, call = read(args)
+    for tensor in (convolution.weight, convolution.bias, *call[1:5]):
+        before = CONV_BATCH_NORM(*args)
+        tensor.data.mul_(2)
+        after = CONV_BATCH_NORM(*args)
+        assert not torch.equal(after, before)
+        torch.testing.assert_close(after, CONV_BATCH_NORM.stock(*args), rtol=4e-3, atol=2e-2)
+    assert set(launches) == {"convolve_normalized"}
+
+
+def test_results_repeat_bit_for_bit(triton_backend):
+    grads = [Maker(DEVICE, torch.float16, seed=1).images(2, 136, 8, 9)]
+    first, second = (reference.evaluate(CONV_BATCH_NORM, build(alter=make_dependent), grads) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def replaced(args, position, change):
+    return *args[:position], change(args[position]), *args[position + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: build(torch.float32), "16-bit"),
+        (lambda: build(outputs=12), "multiples of 8"),
+        (lambda: build(taps=(3, 3)), "only a plain 1 x 1"),
+        (lambda: build(conv_bias=True), "only a plain 1 x 1"),
+        (lambda: build(activation="silu"), "activation's backward"),
+        (lambda: build(momentum=None, present=("statistics", "batches")), "cumulative"),
+        (lambda: build(training=False), "no gradient is needed"),
+        (lambda: build(shape=(4, 8, 1, 1)), "channels-last"),
+        (lambda: replaced(build(), 0, torch.Tensor.contiguous), "channels-last"),
+        (lambda: replaced(build(residual=True), FIELDS + 8, torch.Tensor.contiguous), "channels-last"),
+    ],
+)
+def test_other_calls_run_apart_with_the_norms_own_kernels(make, reason, launches, triton_backend):
+    choice = CONV_BATCH_NORM.choose(make())
+    assert choice.name == APART
+    assert reason in choice.reason
+    torch.testing.assert_close(CONV_BATCH_NORM(*make()), CONV_BATCH_NORM.stock(*make()), rtol=4e-3, atol=4e-3)
+    assert launches
+    assert "convolve_normalized" not in launches
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize(
+    ("position", "change"),
+    [
+        (0, lambda x: x[:, :8]),
+        (0, lambda x: x[:1, :, :1, :1]),
+        (1, lambda weight: weight.float()),
+        (3, lambda stride: (0, 1)),
+        (FIELDS, lambda mean: mean[:8]),
+    ],
+)
+def test_bad_arguments_raise_what_pytorch_raises(position, change, backend):
+    args = replaced(build(), position, change)
+    with hotops.backend(backend):
+        ours, stock = (outcome(run, *args) for run in (CONV_BATCH_NORM, CONV_BATCH_NORM.stock))
+    assert isinstance(stock, Exception)
+    assert (type(ours), str(ours)) == (type(stock), str(stock))
+
+
+def test_on_a_gpu_only_tuning_chooses_the_kernels(h200):
+    assert CONV_BATCH_NORM.choose(build()).name == APART
