@@ -2,19 +2,20 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from hotops.cli import options
-from hotops.report.table import table
+from hotops.cli import listing, options
+from hotops.cli.files import AnyFile, failing_clearly, opened, opened_as_either, warn
+from hotops.cli.listing import counted
+from hotops.tunableop.exporting import exported
+from hotops.tunableop.reading import TunableOpFile
+from hotops.tunableop.writing import Written, add_to
 from hotops.tuner.entry import Entry
 from hotops.tuner.index import Index
-from hotops.tuner.results import results_at
-from hotops.tuner.results_file import ResultsFile, describe
+from hotops.tuner.results_file import ResultsFile
 from hotops.tuner.settings import results_path
 from hotops.tuner.upkeep import Judge
 
@@ -25,7 +26,11 @@ _file = click.argument("path", metavar="[FILE]", type=_PATH, required=False)
 @click.group(invoke_without_command=True)
 @click.pass_context
 def results(context: click.Context) -> None:
-    """Show, merge and prune results files. FILE is HOTOPS_RESULTS, or the one in your cache, unless given."""
+    """Show, merge, prune and export results files.
+
+    FILE is HOTOPS_RESULTS, or the one in your cache, unless given. All but prune also take the files of PyTorch's
+    TunableOp.
+    """
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
 
@@ -35,22 +40,10 @@ def results(context: click.Context) -> None:
 @options.imports
 @options.as_json
 def show(path: Path | None, as_json: bool) -> None:
-    """List the entries, and whether each holds on this machine."""
-    file = opened(path or results_path(), must_exist=path is not None)
-    judge = Judge(file.index)
-    entries = [(entry, judge.status(entry)) for entry in file.index]
-    if as_json:
-        click.echo(json.dumps([asdict(entry) | {"status": status} for entry, status in entries], indent=2))
-        return
-    click.echo(f"{file.path}: {_entries(len(entries))}")
-    rows = [
-        (e.operator, e.problem, e.device, e.search, status, e.choice, e.replay, str(e.cost(e.choice) or ""))
-        for e, status in entries
-    ]
-    if rows:
-        click.echo(
-            "\n" + table(("operator", "problem", "device", "search", "status", "choice", "replay", "us"), rows, 7)
-        )
+    """List the entries, and whether each holds on this machine; or the problems in a TunableOp file."""
+    file = opened_as_either(path or results_path(), must_exist=path is not None)
+    items, text = listing.of_rows(file) if isinstance(file, TunableOpFile) else listing.of_entries(file)
+    click.echo(json.dumps(items, indent=2) if as_json else text)
 
 
 @results.command()
@@ -58,14 +51,52 @@ def show(path: Path | None, as_json: bool) -> None:
 @click.option("-o", "--output", type=_PATH, help="The file to add to.  [default: your results file]")
 @options.as_json
 def merge(paths: Sequence[Path], output: Path | None, as_json: bool) -> None:
-    """Add the entries of some files to another. Where they disagree, the last file wins."""
-    lines = [line for path in paths for line in opened(path).index.lines()]
-    target = opened(output or results_path(), must_exist=False)
-    with failing_clearly(target.path):
-        added = target.append(lines)
-    total = len(target.index.lines())
-    summary = {"file": str(target.path), "added": added, "entries": total}
-    click.echo(json.dumps(summary, indent=2) if as_json else f"{target.path}: added {added}, and has {_entries(total)}")
+    """Add the entries of some files to another.
+
+    Where hotops' files disagree, the last wins. TunableOp's files need --output, and keep the fastest measured row.
+    """
+    files = list(map(opened_as_either, paths))
+    ours = [file for file in files if isinstance(file, ResultsFile)]
+    theirs = [file for file in files if isinstance(file, TunableOpFile)]
+    lines = [line for file in ours for line in file.index.lines()]
+    filled = [file for file in theirs if file.rows or file.validators or file.faults]
+    if lines and filled:
+        our = next(file for file in ours if file.index.count)
+        raise click.ClickException(
+            f"{our.path} is a hotops results file and {filled[0].path} is TunableOp's, so they cannot be merged; "
+            "`hotops tune` takes both"
+        )
+    if theirs and not lines:
+        if output is None:
+            raise click.UsageError("name the merged file with -o: TunableOp's rows cannot go into your results file")
+        with failing_clearly(output):
+            written = add_to(output, theirs)
+    else:
+        target = opened(output := output or results_path(), must_exist=False)
+        with failing_clearly(output):
+            written = Written(target.append(lines), len(target.index.lines()), [])
+    _report(output, written, as_json)
+
+
+@results.command()
+@click.argument("paths", metavar="[FILE]...", type=_PATH, nargs=-1)
+@click.option("-o", "--output", type=_PATH, help="The untuned file to add to.  [default: standard output]")
+@options.as_json
+def export(paths: Sequence[Path], output: Path | None, as_json: bool) -> None:
+    """Write the GEMMs as an untuned file, for torch.cuda.tunable.tune_gemm_in_file."""
+    files: list[AnyFile] = list(map(opened_as_either, paths or [results_path()]))
+    rows, notes = exported(files)
+    warn(notes)
+    if not rows:
+        names = ", ".join(str(file.path) for file in files)
+        why = "PyTorch can tune none of the GEMMs offline" if notes else "HOTOPS_MODE=record notes a program's GEMMs"
+        raise click.ClickException(f"there is nothing to export in {names}: {why}")
+    if output is None:
+        lines = [row.line for row in rows]
+        click.echo(json.dumps(lines, indent=2) if as_json else "\n".join(lines))
+        return
+    with failing_clearly(output):
+        _report(output, add_to(output, [TunableOpFile(output, rows=rows)]), as_json)
 
 
 @results.command()
@@ -86,27 +117,16 @@ def prune(path: Path | None, other_devices: bool, dry_run: bool, as_json: bool) 
     if as_json:
         click.echo(json.dumps({"file": str(file.path), "kept": len(kept), "dropped": dropped}, indent=2))
         return
-    click.echo(f"{file.path}: {'would keep' if dry_run else 'kept'} {_entries(len(kept))}")
+    click.echo(f"{file.path}: {'would keep' if dry_run else 'kept'} {counted(len(kept))}")
     for reason, count in dropped.items():
         click.echo(f"  {'would drop' if dry_run else 'dropped'} {count}: {reason}")
 
 
-def opened(path: Path, must_exist: bool = True) -> ResultsFile:
-    """Shared with the tuner and with other mentions of the path, so that a file is read once."""
-    file = results_at(path).file
-    with failing_clearly(path):
-        if must_exist:
-            path.stat()
-        file.refresh()
-    return file
-
-
-@contextmanager
-def failing_clearly(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise click.ClickException(f"{path}: {describe(error, path)}") from error
+def _report(path: Path, written: Written, as_json: bool) -> None:
+    added, total, notes = written
+    warn(notes)
+    summary = {"file": str(path), "added": added, "entries": total}
+    click.echo(json.dumps(summary, indent=2) if as_json else f"{path}: added {added}, and has {counted(total)}")
 
 
 def _pruned(index: Index, other_devices: bool) -> tuple[list[str], Counter[str]]:
@@ -119,7 +139,3 @@ def _pruned(index: Index, other_devices: bool) -> tuple[list[str], Counter[str]]
         else:
             kept.append(line)
     return sorted(kept), +dropped
-
-
-def _entries(count: int) -> str:
-    return f"{count} {'entry' if count == 1 else 'entries'}"

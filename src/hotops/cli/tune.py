@@ -11,17 +11,24 @@ import click
 import torch
 
 from hotops.cli import models, options
-from hotops.cli.results import opened
+from hotops.cli.files import AnyFile, opened_as_either
 from hotops.report.report import Report
 from hotops.report.timing import default_device
 from hotops.report.tune import tune, tuning_report
+from hotops.runtime.device import interpreting
+from hotops.tunableop.calls import entry_for
+from hotops.tunableop.reading import TunableOpFile
+from hotops.tunableop.tuning import Agenda
+from hotops.tuner.entry import Entry, Key
 from hotops.tuner.limits import Deadline
-from hotops.tuner.offline import tasks_in
 from hotops.tuner.ranks import rank
 from hotops.tuner.results import Results, results_at, users_results
 from hotops.tuner.results_file import ResultsFile, describe
 from hotops.tuner.session import Session
 from hotops.tuner.settings import named_results_path
+
+Lines = dict[Key, list[tuple[str, int]]]
+"""The names of the TunableOp files that have a problem, and its line numbers in them."""
 
 
 @click.command(name="tune")
@@ -32,18 +39,19 @@ from hotops.tuner.settings import named_results_path
 @options.imports
 @options.as_json
 def tune_command(names: Sequence[str], budget: float, batch: int | None, size: int | None, as_json: bool) -> None:
-    """Tune a model's training step, or the problems in results files.
+    """Tune a model's training step, or the problems in hotops' or TunableOp's files.
 
-    A file's results go to HOTOPS_RESULTS if that is set, and otherwise into the first FILE. Under torchrun,
-    the ranks divide the work.
+    A file's results go to HOTOPS_RESULTS if that is set, and otherwise into the first FILE that is hotops' own,
+    or the file in your cache. Under torchrun, the ranks divide the work.
     """
     if not budget >= 0:
         raise click.UsageError("--budget must be a number of seconds")
     is_model = len(names) == 1 and not _names_a_file(names[0])
     if not is_model and (batch or size):
         raise click.UsageError("--batch and --size are for models: a file's problems have their own sizes")
-    files = [] if is_model else [opened(Path(name).absolute()) for name in names]
-    results = users_results() if is_model else results_at(named_results_path() or Path(names[0]).absolute())
+    files = [] if is_model else [opened_as_either(Path(name).absolute()) for name in names]
+    ours = [file.path for file in files if isinstance(file, ResultsFile)]
+    results = results_at(named_results_path() or ours[0]) if ours else users_results()
     try:
         results.file.require_writable()
     except OSError as error:
@@ -72,14 +80,46 @@ def _names_a_file(name: str) -> bool:
     return os.path.isfile(name) or (":" not in name and any(mark in name for mark in "./\\"))
 
 
-def _tune_files(files: Sequence[ResultsFile], budget: float, results: Results) -> Report:
-    start, deadline, session = time.perf_counter(), Deadline(budget), Session(results)
-    tasks, obstacles = tasks_in((entry for file in files for entry in file.index), default_device(), deadline)
-    if obstacles and not tasks and deadline.left > 0:
-        raise click.ClickException(f"nothing can be tuned: {'; '.join(obstacles)}")
-    outcomes, names = session.tune_all(tasks, deadline), [file.path.name for file in files]
-    notes = [f"Left {count} out: {reason}." for reason, count in obstacles.items()]
-    return tuning_report(", ".join(names), outcomes, [None] * len(tasks), results, time.perf_counter() - start, notes)
+def _tune_files(files: Sequence[AnyFile], budget: float, results: Results) -> Report:
+    start, deadline, session, device = time.perf_counter(), Deadline(budget), Session(results), default_device()
+    entries, lines = _entries_in(files, cpu=device.type == "cpu" and interpreting())
+    if not entries and any(isinstance(file, TunableOpFile) and file.faults for file in files):
+        raise click.ClickException("nothing can be tuned: no line can be used")
+    agenda = Agenda(entries, device, deadline)
+    causes = {reason + _where(left_out, lines): len(left_out) for reason, left_out in agenda.obstacles.items()}
+    if causes and not agenda.tasks and deadline.left > 0:
+        raise click.ClickException(f"nothing can be tuned: {'; '.join(causes)}")
+    outcomes, names = agenda.tune(session, deadline), ", ".join(file.path.name for file in files)
+    notes = [f"Left {count} out: {cause}." for cause, count in causes.items()]
+    return tuning_report(names, outcomes, [None] * len(outcomes), results, time.perf_counter() - start, notes)
+
+
+def _entries_in(files: Sequence[AnyFile], cpu: bool) -> tuple[list[Entry], Lines]:
+    entries: list[Entry] = []
+    lines: Lines = {}
+    for file in files:
+        if isinstance(file, ResultsFile):
+            entries += file.index
+            continue
+        for row in file.rows:
+            entry = entry_for(row.gemm, cpu)
+            if entry.key not in lines:
+                entries.append(entry)
+            lines.setdefault(entry.key, []).append((file.path.name, row.number))
+    return entries, lines
+
+
+def _where(entries: Sequence[Entry], lines: Lines) -> str:
+    """As in ` (a.csv: lines 2-5, 9; b.csv: line 7)`."""
+    runs: dict[str, list[list[int]]] = {}
+    for name, number in sorted({place for entry in entries for place in lines.get(entry.key, ())}):
+        if name in runs and runs[name][-1][-1] == number - 1:
+            runs[name][-1][1:] = [number]
+        else:
+            runs.setdefault(name, []).append([number])
+    spans = {name: ", ".join("-".join(map(str, run)) for run in each) for name, each in runs.items()}
+    places = [f"{name}: {'line' if text.isdigit() else 'lines'} {text}" for name, text in spans.items()]
+    return f" ({'; '.join(places)})" if places else ""
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The problems in a results file, as tasks for this machine."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 import torch
@@ -13,28 +12,32 @@ from hotops.tuner.operator import NoKernel, operators_for
 from hotops.tuner.signature import Signature
 from hotops.tuner.task import Task
 
+Obstacles = dict[str, list[Entry]]
+"""The entries that cannot be tuned, by the reason."""
+
 
 class _Untunable(Exception):
     pass
 
 
-def tasks_in(entries: Iterable[Entry], gpu: torch.device, deadline: Deadline) -> tuple[list[Task], Counter[str]]:
-    """The largest first, as a file does not tell how often each is met; and why the others cannot be tuned."""
+def tasks_in(entries: Iterable[Entry], gpu: torch.device, deadline: Deadline, obstacles: Obstacles) -> list[Task]:
+    """The largest first, as a file does not tell how often each is met. Adds the others to `obstacles`."""
     tasks: dict[Key, Task] = {}
-    obstacles, seen = Counter[str](), set()
+    seen = set()
     for entry in entries:
+        if (entry.operator, entry.problem, entry.revision) in seen:
+            continue
         if deadline.left <= 0:
-            obstacles["the budget ran out before the whole file was read"] += 1
-            break
-        if (entry.operator, entry.problem, entry.revision) not in seen:
-            try:
-                task = _task(entry, gpu)
-            except _Untunable as reason:
-                obstacles[f"{entry.operator}: {reason}"] += 1
-            else:
-                tasks.setdefault(task.key, task)
-                seen.add((entry.operator, entry.problem, entry.revision))
-    return sorted(tasks.values(), key=lambda task: -task.signature.nbytes), obstacles
+            obstacles.setdefault("the budget ran out before the whole file was read", []).append(entry)
+            continue
+        try:
+            task = _task(entry, gpu)
+        except _Untunable as reason:
+            obstacles.setdefault(f"{entry.operator}: {reason}", []).append(entry)
+        else:
+            tasks.setdefault(task.key, task)
+            seen.add((entry.operator, entry.problem, entry.revision))
+    return sorted(tasks.values(), key=lambda task: -task.signature.nbytes)
 
 
 def _task(entry: Entry, gpu: torch.device) -> Task:

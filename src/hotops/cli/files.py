@@ -1,0 +1,47 @@
+"""Opens results files of either kind, hotops' or TunableOp's, and says what is wrong with them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from hotops.tunableop.reading import TunableOpFile, is_tunableop, read
+from hotops.tuner.results import results_at
+from hotops.tuner.results_file import ResultsFile, describe
+
+AnyFile = ResultsFile | TunableOpFile
+
+
+def opened(path: Path, must_exist: bool = True) -> ResultsFile:
+    """Shared with the tuner and with other mentions of the path, so that a file is read once."""
+    file = results_at(path).file
+    with failing_clearly(path):
+        if is_tunableop(path) and path.stat().st_size:
+            raise click.ClickException(f"{path} is refused: it is a TunableOp file, not a hotops results file")
+        if must_exist:
+            path.stat()
+        file.refresh()
+    return file
+
+
+def opened_as_either(path: Path, must_exist: bool = True) -> AnyFile:
+    with failing_clearly(path):
+        if not is_tunableop(path):
+            return opened(path, must_exist)
+        file = read(path)
+    warn(f"{path}: skipped line {number}: {fault}" for number, fault in file.faults.items())
+    return file
+
+
+def warn(notes: Iterable[str]) -> None:
+    for note in notes:
+        click.echo(f"hotops: {note}", err=True)
+
+
+@contextmanager
+def failing_clearly(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise click.ClickException(f"{path}: {describe(error, path)}") from error

@@ -1,0 +1,139 @@
+"""From a results or untuned file, as PyTorch wrote it or a spreadsheet saved it, to its rows."""
+
+import codecs
+import csv
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from hotops.tunableop.gemm import Gemm, shortened
+from hotops.tuner.index import looks_like_ours
+from hotops.tuner.results_file import BLOCK_BYTES, MAX_BYTES, Refused
+
+VALIDATOR = "Validator"
+
+_TAIL = "BLAS_PARAMS"
+_SEPARATOR = re.compile(r"[,;\t]")
+_PADDING = ",;\t \r\n\0\xa0\ufeff"
+"""Spreadsheets pad with separators and spaces, joining files leaves a BOM inside, and a power cut can leave zeros."""
+_TELLTALE = re.compile(rf"^[^\w\n{{]*(?:{VALIDATOR}\W+[A-Z_]+VERSION|\w+TunableOp_\w)", re.MULTILINE)
+_TIME = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|-?nan", re.ASCII | re.IGNORECASE)
+
+
+class Validator(NamedTuple):
+    number: int
+    name: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    op: str
+    params: str
+    gemm: Gemm
+    solution: str = ""
+    """Empty in an untuned file."""
+    time: str = ""
+    tail: str = ""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.op, self.params
+
+    @property
+    def milliseconds(self) -> float | None:
+        """None unless measured: PyTorch writes inf where nothing was timed, and 0 for a row read with no time."""
+        time = float(self.time or 0)
+        return time if 0 < time < math.inf else None
+
+    @property
+    def line(self) -> str:
+        return ",".join(filter(None, (self.op, self.params, self.solution, self.time, self.tail)))
+
+
+@dataclass
+class TunableOpFile:
+    path: Path
+    validators: list[Validator] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    faults: dict[int, str] = field(default_factory=dict)
+    """By line number."""
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self.validators) or any(row.solution for row in self.rows)
+
+
+def is_tunableop(path: Path) -> bool:
+    """By its content; or by its name, for the empty files that PyTorch leaves."""
+    if not path.is_file():
+        return False
+    with _open(path) as file:
+        head = file.read(BLOCK_BYTES)
+    if not head.strip(_PADDING):
+        return path.suffix.lower() == ".csv"
+    return bool(_TELLTALE.search(head)) and not looks_like_ours(head.encode())
+
+
+def read(path: Path) -> TunableOpFile:
+    """Raises `Refused`, or OSError."""
+    if path.stat().st_size > MAX_BYTES:
+        raise Refused(f"{path} is refused: it is larger than the limit of {MAX_BYTES >> 20} MiB")
+    found = TunableOpFile(path)
+    with _open(path) as file:
+        for number, line in enumerate(file, 1):
+            try:
+                _add(found, number, _cells(line), is_unfinished=not line.endswith("\n"))
+            except (ValueError, csv.Error) as fault:
+                found.faults[number] = str(fault)
+    return found
+
+
+def _open(path: Path) -> TextIO:
+    with path.open("rb") as file:
+        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+
+
+def _cells(line: str) -> list[str]:
+    """Each line by itself, so that a stray quote spoils no other, and joined files may differ in their separator."""
+    line = line.strip(_PADDING)
+    separator = _SEPARATOR.search(line)
+    parsed = next(csv.reader([line], delimiter=separator[0] if separator else ",", skipinitialspace=True))
+    cells = [cell.strip() for cell in parsed]
+    filled = [i for i, cell in enumerate(cells) if cell]
+    if len(filled) == 1 and _SEPARATOR.search(whole := cells[filled[0]]) and '"' not in whole:
+        return _cells(whole) if whole != line else [whole]  # a spreadsheet had the whole line in one cell
+    return cells[filled[0] : filled[-1] + 1] if filled else []
+
+
+def _add(file: TunableOpFile, number: int, cells: list[str], is_unfinished: bool) -> None:
+    if cells in ([], ["sep="]):  # Excel's hint, less its separator
+        return
+    if cells[0] == VALIDATOR:
+        if len(cells) < 3 or not all(re.fullmatch(r"[^,\n\ufffd]+", cell) for cell in cells[1:3]):
+            raise ValueError("a validator needs a name and a value, without commas")
+        file.validators.append(Validator(number, *cells[1:3]))
+        return
+    row = _row(number, cells)
+    if is_unfinished and not row.solution and file.has_results:  # its last size may have lost digits
+        raise ValueError("it is cut short")
+    file.rows.append(row)
+
+
+def _row(number: int, cells: list[str]) -> Row:
+    end = next((i for i, cell in enumerate(cells) if cell.startswith(_TAIL)), len(cells))
+    op, params, solution, time, beyond = [*cells[:end], *[""] * 5][:5]
+    gemm = Gemm.parse(op, params)
+    if (solution or time) and not re.fullmatch(r"[A-Za-z][\w.+-]*", solution, re.ASCII):
+        raise ValueError(f"its solution {shortened(solution)} is not a name")
+    if time and not _TIME.fullmatch(time.replace(",", ".")):
+        raise ValueError(f"its time {shortened(time)} is not a number of milliseconds")
+    if time.isdigit() and beyond[:1].isdigit():
+        raise ValueError(f"its time {shortened(f'{time},{beyond}')} is split in two; write it with a decimal point")
+    # PyTorch takes a fourth field for the time, so a tail needs one before it.
+    time = time.replace(",", ".") or "0" * bool(solution and cells[end:])
+    return Row(number, op, params, gemm, solution, time, ", ".join(cells[end:]))
