@@ -15,7 +15,6 @@ from hotops.cli.files import AnyFile, opened_as_either
 from hotops.report.report import Report
 from hotops.report.timing import default_device
 from hotops.report.tune import tune, tuning_report
-from hotops.runtime.device import interpreting
 from hotops.tunableop.calls import entry_for
 from hotops.tunableop.reading import TunableOpFile
 from hotops.tunableop.tuning import Agenda
@@ -81,8 +80,9 @@ def _names_a_file(name: str) -> bool:
 
 
 def _tune_files(files: Sequence[AnyFile], budget: float, results: Results) -> Report:
-    start, deadline, session, device = time.perf_counter(), Deadline(budget), Session(results), default_device()
-    entries, lines = _entries_in(files, cpu=device.type == "cpu" and interpreting())
+    start, deadline, session = time.perf_counter(), Deadline(budget), Session(results)
+    device = models.device() if any(isinstance(file, TunableOpFile) for file in files) else default_device()
+    entries, lines = _entries_in(files, has_gpu=device.type == "cuda")
     if not entries and any(isinstance(file, TunableOpFile) and file.faults for file in files):
         raise click.ClickException("nothing can be tuned: no line can be used")
     agenda = Agenda(entries, device, deadline)
@@ -94,7 +94,7 @@ def _tune_files(files: Sequence[AnyFile], budget: float, results: Results) -> Re
     return tuning_report(names, outcomes, [None] * len(outcomes), results, time.perf_counter() - start, notes)
 
 
-def _entries_in(files: Sequence[AnyFile], cpu: bool) -> tuple[list[Entry], Lines]:
+def _entries_in(files: Sequence[AnyFile], has_gpu: bool) -> tuple[list[Entry], Lines]:
     entries: list[Entry] = []
     lines: Lines = {}
     for file in files:
@@ -102,7 +102,7 @@ def _entries_in(files: Sequence[AnyFile], cpu: bool) -> tuple[list[Entry], Lines
             entries += file.index
             continue
         for row in file.rows:
-            entry = entry_for(row.gemm, cpu)
+            entry = entry_for(row.gemm, has_gpu)
             if entry.key not in lines:
                 entries.append(entry)
             lines.setdefault(entry.key, []).append((file.path.name, row.number))

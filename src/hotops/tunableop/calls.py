@@ -1,35 +1,39 @@
 """Between TunableOp's GEMMs and the calls that hotops' entries record."""
 
+import math
 from dataclasses import replace
 
 import torch
 
+from hotops.ops.gemm.products import GEMM, SCALED_GEMM
 from hotops.runtime.layouts import contiguous_strides
 from hotops.tunableop.gemm import BATCHED, PLAIN, SCALED, WITH_BIAS, Gemm, Matrix
 from hotops.tuner.entry import UNTUNED, Entry
 from hotops.tuner.revision import OURS
 from hotops.tuner.signature import Signature, TensorSpec
 
-GEMM, SCALED_GEMM = "gemm", "scaled_gemm"
 TF32 = "tf32"
+SMALL_PRODUCTS, SMALL_BYTES = 1 << 24, 1 << 26
+"""The most that is tuned without a GPU. No budget can stop a call, and a large one would take a CPU hours."""
 
 
 def operator_name(gemm: Gemm) -> str:
-    return SCALED_GEMM if gemm.kind == SCALED else GEMM
+    return (SCALED_GEMM if gemm.kind == SCALED else GEMM).name
 
 
 def is_gemm(entry: Entry) -> bool:
     """A user's operator may have the same name."""
-    return entry.operator in (GEMM, SCALED_GEMM) and entry.revision.startswith(OURS)
+    return entry.operator in (GEMM.name, SCALED_GEMM.name) and entry.revision.startswith(OURS)
 
 
-def allows_tf32(problem: str) -> bool:
-    """A call does not tell, as that is a setting; the problem's name does."""
-    return TF32 in problem.replace(",", " ").split()
+def names_dtype(entry: Entry, name: str) -> bool:
+    return name in entry.problem.replace(",", " ").split()
 
 
-def entry_for(gemm: Gemm, cpu: bool) -> Entry:
+def entry_for(gemm: Gemm, has_gpu: bool) -> Entry:
     """As if hotops had recorded it."""
+    products = math.prod(gemm.sizes.values()) * (gemm.batch or 1)
+    cpu = not has_gpu and products <= SMALL_PRODUCTS and gemm.nbytes <= SMALL_BYTES
 
     def operand(matrix: Matrix) -> TensorSpec:
         shape = (*filter(None, [gemm.batch]), matrix.rows, matrix.columns)
@@ -52,13 +56,13 @@ def entry_for(gemm: Gemm, cpu: bool) -> Entry:
 def gemm_of(entry: Entry) -> Gemm:
     """What PyTorch would hand to BLAS for the entry's call. Raises ValueError if that is no GEMM."""
     match entry.operator, Signature.parse(entry.call).args:
-        case "gemm", (TensorSpec() as a, TensorSpec() as b, TensorSpec() | None as bias, *_):
+        case GEMM.name, (TensorSpec() as a, TensorSpec() as b, TensorSpec() | None as bias, *_):
             gemm = _product(a, b, a.dtype)
-            gemm = replace(gemm, tf32=a.dtype is torch.float32 and allows_tf32(entry.problem))
+            gemm = replace(gemm, tf32=a.dtype is torch.float32 and names_dtype(entry, TF32))
             # Otherwise PyTorch copies the bias into the result, and has a plain GEMM add to that.
             is_fused = gemm.kind == PLAIN and min(gemm.b.rows, gemm.b.columns) > 1
             return replace(gemm, kind=WITH_BIAS, bias=bias.dtype) if bias and is_fused else gemm
-        case "scaled_gemm", (
+        case SCALED_GEMM.name, (
             TensorSpec() as a,
             TensorSpec() as b,
             TensorSpec() as scale_a,
