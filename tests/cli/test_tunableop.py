@@ -10,7 +10,6 @@ import torch
 from hotops.ops.gemm.products import GEMM
 from hotops.runtime import blas, machine
 from hotops.tunableop.precision import Precision
-from hotops.tuner import scratch
 from hotops.tuner.trial import Trial
 from tests.support import DEVICE, needs_gpu, python
 from tests.tunableop.support import BATCHED, HEADER, LINEAR, PUBLIC, SCALED, TAIL, needs_public_files, write
@@ -60,7 +59,7 @@ def test_our_own_gemms_have_sizes_too(hotops, ours):
 
 
 def test_merge_keeps_the_fastest_measured_row(hotops, tmp_path):
-    a = f"{LINEAR},A,0.5", f"{BATCHED},A,0", f"{SCALED},A,inf", f"{FLOAT},A", f"{LINEAR},A2,9e-2,{TAIL}"
+    a = f"{LINEAR},A,0.5", f"{BATCHED},A,0", f"{SCALED},A,inf", f"{FLOAT},Gemm_A", f"{LINEAR},A2,9e-2,{TAIL}"
     b = f"{LINEAR},B,0.1", f"{BATCHED},B,3", f"{SCALED},B,2", f"{FLOAT},B,nan", f"{TF32},B,inf"
     write(tmp_path / "0.csv", *HEADER, *a)
     write(tmp_path / "1.csv", *(line.replace(",", ";") + "\r" for line in (*reversed(HEADER), *b)))
@@ -227,7 +226,8 @@ def test_each_problem_is_tuned_under_its_precision(is_recorded, ambient, hotops,
 
 def test_what_cannot_fit_is_refused_before_anything_is_allocated(hotops, tmp_path, monkeypatch):
     allocations = []
-    monkeypatch.setattr(scratch, "made_up", lambda *args: allocations.append(args))
+    for name in ("empty", "zeros"):
+        monkeypatch.setattr(torch, name, lambda *args, **_: allocations.append(args))
     monkeypatch.setattr(machine, "memory_bytes", lambda _: 1 << 30)
     large = [f"GemmTunableOp_Half_TN,tn_{size}_99999_8" for size in (99999, 88888, 77777, 10**12, 99999)]
     status, out, err = hotops("tune", write(tmp_path / "a.csv", *large))

@@ -19,6 +19,7 @@ _SEPARATOR = re.compile(r"[,;\t]")
 _PADDING = ",;\t \r\n\0\xa0\ufeff"
 """Spreadsheets pad with separators and spaces, joining files leaves a BOM inside, and a power cut can leave zeros."""
 _TELLTALE = re.compile(rf"^[^\w\n{{]*(?:{VALIDATOR}\W+[A-Z_]+VERSION|\w+TunableOp_\w)", re.MULTILINE)
+_SOLUTION = re.compile(r"Default|Gemm_[\w-]+", re.ASCII)
 _TIME = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|-?nan", re.ASCII | re.IGNORECASE)
 
 
@@ -128,8 +129,10 @@ def _row(number: int, cells: list[str]) -> Row:
     end = next((i for i, cell in enumerate(cells) if cell.startswith(_TAIL)), len(cells))
     op, params, solution, time, beyond = [*cells[:end], *[""] * 5][:5]
     gemm = Gemm.parse(op, params)
-    if (solution or time) and not re.fullmatch(r"[A-Za-z][\w.+-]*", solution, re.ASCII):
-        raise ValueError(f"its solution {shortened(solution)} is not a name")
+    # PyTorch 2.11 raises on a solution that it lacks. One of an unknown form may be a newer PyTorch's, if it was timed.
+    is_new = time and re.fullmatch(r"(?!default$)[a-z][\w-]*", solution, re.ASCII | re.IGNORECASE)
+    if (solution or time) and not (_SOLUTION.fullmatch(solution) or is_new):
+        raise ValueError(f"its solution {shortened(solution)} is not a name such as Default or Gemm_Rocblas_21")
     if time and not _TIME.fullmatch(time.replace(",", ".")):
         raise ValueError(f"its time {shortened(time)} is not a number of milliseconds")
     if time.isdigit() and beyond[:1].isdigit():
