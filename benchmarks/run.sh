@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# Writes the raw results behind docs/benchmarks.md into a folder. Run `make test` first, for .venv, and add transformers.
+# Writes the raw results behind docs/benchmarks.md into a folder. Run `make test` first, for .venv, and add
+# transformers and psutil.
 set -euo pipefail
 folder=${1:-benchmarks/results}
 mkdir -p "$folder/operators"
 export HOTOPS_RESULTS=$(mktemp -d)/results.jsonl  # as a new user has it
 
-for table in batch_norm pooling cat-in-networks cat-configurations grouped depthwise large-kernels timm-layers; do
+for table in batch_norm pooling cat-in-networks cat-configurations grouped depthwise large-kernels timm-layers \
+  gemm conv-norm conv-norm-inference; do
   .venv/bin/hotops bench --ops "$table" --compile --json > "$folder/operators/$table.json"
 done
 for model in resnext50_32x4d convnext_tiny; do
@@ -14,6 +16,8 @@ done
 .venv/bin/hotops bench resnet50 --batch 256 --compile --json > "$folder/resnet50-256.json"
 .venv/bin/hotops bench resnet50 --batch 32 --json > "$folder/resnet50-32.json"
 .venv/bin/hotops bench densenet121 --batch 256 --json > "$folder/densenet121-256.json"
+.venv/bin/python benchmarks/training.py --json "$folder/training.json"
+.venv/bin/python benchmarks/inference.py > "$folder/inference.json"
 .venv/bin/python benchmarks/layouts.py > "$folder/layouts.json"
 .venv/bin/python benchmarks/sweep/run.py --json "$folder/sweep.json" || true  # its faults are among its results
 .venv/bin/python benchmarks/first_step.py > "$folder/first-step.json"

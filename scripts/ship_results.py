@@ -3,6 +3,7 @@
 Usage: .venv/bin/python scripts/ship_results.py
 """
 
+import copy
 import math
 import os
 import tempfile
@@ -24,7 +25,7 @@ MODELS = {
     "resnext50_32x4d": (256, 128, 64, 32),
     "squeezenet1_1": (256, 64),
 }
-"""With their batch sizes."""
+"""With their batch sizes in training. Inference is tuned at the first."""
 
 
 def lines_of(path: Path) -> list[str]:
@@ -44,6 +45,9 @@ def main() -> None:
                 images = torch.randn(batch, 3, 224, 224, device=gpu).contiguous(memory_format=torch.channels_last)
                 with torch.autocast("cuda", torch.bfloat16):
                     print(hotops.tune(model, images, budget=math.inf))
+                if batch == batches[0]:
+                    with torch.no_grad():
+                        print(hotops.tune(copy.deepcopy(model).bfloat16().eval(), images.bfloat16(), budget=math.inf))
         lines = lines_of(Path(fresh))
 
     path = SHIPPED / f"{machine.architecture(gpu)}.jsonl"

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import nn
-from torchvision.models.resnet import BasicBlock
+from torchvision.models.resnet import BasicBlock, Bottleneck
 
 import hotops
 from tests.support import DEVICE, needs_gpu, twins
@@ -49,7 +49,7 @@ def test_a_pretrained_resnet_gives_the_same_top_five(launches):
 def small_resnet():
     shortcut = nn.Sequential(nn.Conv2d(32, 64, 1, 2, bias=False), nn.BatchNorm2d(64))
     stem = nn.Conv2d(1, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-    blocks = BasicBlock(32, 32), BasicBlock(32, 64, 2, shortcut)
+    blocks = BasicBlock(32, 32), BasicBlock(32, 64, 2, shortcut), Bottleneck(64, 16)
     model = nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
     return model.to(DEVICE, memory_format=torch.channels_last)
 
@@ -86,4 +86,4 @@ def test_a_small_resnet_learns_digits_as_well_as_stock(launches):
     print("stock", *(f"{each:.1%}" for each in stock), "hotops", *(f"{each:.1%}" for each in ours))
     assert min(stock) > 0.9
     assert abs(statistics.mean(ours) - statistics.mean(stock)) <= max(stock) - min(stock)
-    assert {"partial_gradient_sums", "backward_by_columns", "patch_backward"} <= set(launches)
+    assert {"partial_gradient_sums", "backward_by_columns", "patch_backward", "folded_input_gradient"} <= set(launches)

@@ -29,12 +29,14 @@ from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import hotops
-from hotops.ops.norm.operators import APART, BATCH_NORM, CHAIN
+from hotops.ops.conv_norm.operators import CONV_BATCH_NORM
+from hotops.ops.norm.operators import BATCH_NORM, CHAIN
 from hotops.report import timing
 from hotops.report.model_bench import tame
 from hotops.report.table import table
 from hotops.runtime.layouts import contiguous_view
 from hotops.tuner.arguments import tensors
+from hotops.tuner.fusion import APART
 from hotops.tuner.log import one_line
 from hotops.tuner.task import is_kernel
 
@@ -127,7 +129,7 @@ def counting_rewritten(row: Row) -> Iterator[None]:
 
         return patch.object(operator, "choose", choose)
 
-    with counted(BATCH_NORM), counted(CHAIN):
+    with counted(BATCH_NORM), counted(CHAIN), counted(CONV_BATCH_NORM):
         yield
 
 
