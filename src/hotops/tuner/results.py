@@ -11,10 +11,11 @@ from hotops.tuner import log
 from hotops.tuner.entry import BRIEF, FULL, UNTUNED, Entry
 from hotops.tuner.index import Index
 from hotops.tuner.limits import Deadline
-from hotops.tuner.results_file import LOCK_SECONDS, Refused, ResultsFile, describe
+from hotops.tuner.results_file import Refused, ResultsFile, describe
 from hotops.tuner.revision import OURS
 from hotops.tuner.settings import results_path
 from hotops.tuner.task import Task
+from hotops.tuner.writing import LOCK_SECONDS
 
 SHIPPED = Path(__file__).parent / "shipped"
 

@@ -8,7 +8,6 @@ import errno
 import io
 import os
 import stat
-import tempfile
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
@@ -19,9 +18,9 @@ from typing import BinaryIO
 from hotops.tuner import log
 from hotops.tuner.entry import FORMAT
 from hotops.tuner.index import Index, NewerFormat, looks_like_ours, split_lines
+from hotops.tuner.writing import LOCK_SECONDS, locked, replace
 
 MAX_BYTES = 1 << 30
-LOCK_SECONDS = 10
 BLOCK_BYTES = 1 << 18
 LISTED_FAULTS = 8
 
@@ -84,7 +83,7 @@ class ResultsFile:
             if self._offset + len(data) > MAX_BYTES:
                 raise OSError(errno.EFBIG, f"it has reached the limit of {MAX_BYTES >> 20} MiB")
             if self._is_utf16:
-                self._replace(self.path, _from_utf16(self.path.read_bytes()))
+                replace(self.path, _from_utf16(self.path.read_bytes()), like=self.path)
             with self.path.open("a+b", buffering=0) as file:
                 _append_or_undo(file, data)
             self.refresh()
@@ -102,44 +101,16 @@ class ResultsFile:
             yield lines
             data = "".join(f"{line}\n" for line in lines).encode()
             if data != (old := self.path.read_bytes()):
-                self._replace(Path(f"{self.path}.bak"), old)
-                self._replace(self.path, data)
+                replace(Path(f"{self.path}.bak"), old, like=self.path)
+                replace(self.path, data, like=self.path)
                 self.refresh()
 
     @contextmanager
     def _locked(self, patience: float = LOCK_SECONDS) -> Iterator[None]:
-        from filelock import FileLock, Timeout
-
         self.refresh()  # a file that is refused gets no lock file beside it either
-        target = Path(os.path.realpath(self.path))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            if target.exists() and not os.access(target, os.W_OK):
-                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-            # The lock is open to all, or the first of several users would shut out the rest.
-            with FileLock(f"{target}.lock", mode=0o666).acquire(patience, poll_interval=0.005):
-                self.refresh()
-                yield
-        except Timeout as error:
-            raise OSError(errno.EBUSY, "another process holds its lock") from error
-        except NotImplementedError as error:
-            raise OSError(errno.ENOLCK, "its file system has no locks") from error
-
-    def _replace(self, path: Path, data: bytes) -> None:
-        """At one stroke, with the results file's mode and owner."""
-        target, status = Path(os.path.realpath(path)), self.path.stat()
-        descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(descriptor)
-            os.chmod(name, stat.S_IMODE(status.st_mode))
-            with suppress(OSError, AttributeError):  # only root may, and Windows cannot
-                os.chown(name, status.st_uid, status.st_gid)
-            os.replace(name, target)
-        finally:
-            Path(name).unlink(missing_ok=True)
+        with locked(self.path, patience):
+            self.refresh()
+            yield
 
     def _forget(self) -> None:
         self.index, self._seen, self._is_utf16 = Index(), None, False
