@@ -24,10 +24,11 @@ def build(dtype=torch.float16, shape=(2, 40, 8, 9), outputs=136, **options):
     return arguments(Maker(DEVICE, dtype), shape, outputs, **options)
 
 
-def fault(args, scale=1.0):
+def fault(args, scale=1.0, mean=0.0):
     """By the tuner's check, on these very arguments."""
     problem, stock = CONV_BATCH_NORM.problem(*args), CONV_BATCH_NORM.stock
-    grads = [scale * each for each in scratch.gradients_for(differentiable(stock(*map_tensors(scratch.copy, args))))]
+    outputs = differentiable(stock(*map_tensors(scratch.copy, args)))
+    grads = [scale * each + mean for each in scratch.gradients_for(outputs)]
     unsure = CONV_BATCH_NORM.reference(problem, stock, DEVICE).unsure
     check = reference.Reference(stock, stock, axis=None, unsure=unsure)
     return check.fault(CONV_BATCH_NORM.candidates(problem)["triton"], args, grads)
@@ -36,14 +37,14 @@ def fault(args, scale=1.0):
 @pytest.fixture
 def doubts(monkeypatch):
     """For each forward so far, which groups of channels were doubtful."""
-    found, train = [], passes.Forward.train
+    found, train = [], passes.Forward.__call__
 
     def spy(*args):
         y, findings = train(*args)
         found.append(findings[0].view(7, -1)[6, ::GROUP].bool().tolist())
         return y, findings
 
-    monkeypatch.setattr(passes.Forward, "train", spy)
+    monkeypatch.setattr(passes.Forward, "__call__", spy)
     return found
 
 
@@ -118,6 +119,30 @@ def test_rounding_does_not_add_up_over_the_rows():
     kernels = CONV_BATCH_NORM.candidates(CONV_BATCH_NORM.problem(*args))["triton"]
     ours, stock = ((summed(run, scratch.copy) - exact).norm() for run in (kernels, CONV_BATCH_NORM.stock))
     assert ours <= 2 * stock
+
+
+def test_a_far_mean_is_subtracted_before_the_gradients_are_summed(doubts):
+    def alter(x, weight):
+        x.add_(1000)
+        weight[:, 1::2] = -weight[:, ::2]
+
+    assert fault(build(shape=(2, 8, 64, 64), outputs=8, activation="", alter=alter), mean=8) is None
+    assert doubts == [[False]]
+
+
+def test_inputs_of_very_different_scales_are_doubtful(doubts):
+    def alter(x, weight):
+        scales = torch.logspace(-3, 3, 40, device=DEVICE).view(-1, 1, 1)
+        x.mul_(scales)
+        weight.div_(scales)
+
+    args = build(outputs=16, activation="", alter=alter)
+    grads = [Maker(DEVICE, torch.float16, seed=1).images(2, 16, 8, 9) + CONV_BATCH_NORM.stock(*args).detach()]
+    exact = reference.evaluate(CONV_BATCH_NORM.stock, *map_tensors(reference.widened, (args, grads)))["gradient 0"]
+    with hotops.backend("triton"):
+        errors = reference.evaluate(CONV_BATCH_NORM, args, grads)["gradient 0"] - exact
+    assert (errors.norm(2, (0, 2, 3)) / exact.norm(2, (0, 2, 3))).max() <= reference.tolerance(0, torch.float16)
+    assert doubts == [[True]]
 
 
 def test_inputs_at_both_ends_of_float16(doubts):

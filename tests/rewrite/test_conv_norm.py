@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import Bottleneck
 
 import hotops
+from hotops.ops.norm.operators import BATCH_NORM
 from hotops.rewrite import layout
+from hotops.tuner import choosing, state
 from hotops.tuner.reference import tolerance
 from tests.support import DEVICE, images
 from tests.tuner.support import entries
@@ -103,6 +105,11 @@ def read_twice(m, x):
     return m.norm(z).relu() + z
 
 
+def its_own_residual(m, x):
+    z = m.conv(x)
+    return (m.norm(z) + z).relu()
+
+
 def input_overwritten(m, x):
     x = x * 2
     z = m.conv(x)
@@ -123,7 +130,7 @@ def gradient_stopped(m, x):
     return m.norm(z).relu() + x.mean() + m.conv.weight.mean()
 
 
-@pytest.mark.parametrize("body", [read_twice, autocast_ends_between, gradient_stopped])
+@pytest.mark.parametrize("body", [read_twice, its_own_residual, autocast_ends_between, gradient_stopped])
 def test_what_could_tell_keeps_them_apart(body, launches):
     assert_as_accurate(Pair(body))
     assert launches
@@ -158,14 +165,27 @@ def test_explain_names_the_fusion_or_the_norm_alone():
         with hotops.backend("triton"):
             assert "norm   conv2d+batch_norm+relu  2x16x8x6 float32  triton" in str(hotops.explain(model, x))
         with hotops.backend("torch"):
-            assert "norm   batch_norm+relu  2x32x8x6 float16  torch" in str(hotops.explain(model, x))
+            report = str(hotops.explain(model, x))
+    assert "norm   batch_norm+relu  2x32x8x6 float16  torch" in report
+    assert 'run apart for conv2d+batch_norm+relu: the backend is "torch"' in report
 
 
-def test_tuning_races_it_against_its_steps_and_tunes_those_too(results_path):
+@pytest.mark.parametrize("is_unmeasured", [False, True])
+def test_tuning_races_it_against_its_steps_and_tunes_those_too(is_unmeasured, results_path, monkeypatch):
+    nested, choose = set(), BATCH_NORM.choose
+
+    def spy(args):
+        choice = choose(args)
+        nested.update([choice.name] * state.is_measuring())
+        return choice
+
+    monkeypatch.setattr(BATCH_NORM, "choose", spy)
+    monkeypatch.setattr(choosing, "_is_unmeasured", lambda _: is_unmeasured)
     model, x = Pair().to(DEVICE, memory_format=torch.channels_last), images(2, 16, 4, 3)
     with torch.autocast(DEVICE.type, torch.float16):
         hotops.tune(model, x, budget=600)
     found = {each["operator"]: each for each in entries(results_path)}
+    assert nested == {"triton-1"}
     assert found.keys() == {"conv_batch_norm", "batch_norm"}
     assert {"triton", "apart", "torch"} <= found["conv_batch_norm"]["microseconds"].keys()
     assert not any("wrong" in reason for reason in found["conv_batch_norm"].get("skipped", {}).values())

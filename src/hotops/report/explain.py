@@ -1,5 +1,6 @@
 """`explain`: what runs each layer of a model, and why."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass
 from functools import partial
@@ -105,6 +106,7 @@ class _Observer:
         self._records = records
         self._turns = False
         self._absorbed: set[str] = set()
+        self._unfused: dict[str, set[str]] = defaultdict(set)
         self._modules = dict(model.named_modules())
         self._names = {str(id(module)): name for name, module in self._modules.items()}
 
@@ -142,6 +144,7 @@ class _Observer:
             if choice.replay and capturing():
                 runs, reason = choice.replay, "it is faster where the host's time does not count"
             if runs == APART and isinstance(operator, Fusion):
+                self._unfused[f"{operator.describe(*args)}: {reason}"].add(layer)
                 return operator.apart(*args, through=lambda part: self._observed(part, layer))
             self.calls.append(_Call(layer or "(model)", operator.describe(*args), _described(args[0]), runs, reason))
             return choice.run(*args)
@@ -149,7 +152,9 @@ class _Observer:
         return observed
 
     def notes(self) -> list[str]:
-        notes = []
+        notes = [
+            f"In {len(layers)} of the layers, the steps run apart for {why}." for why, layers in self._unfused.items()
+        ]
         seen = {call.layer for call in self.calls} | self._absorbed
         missed = [name for name, module in self._modules.items() if name and name not in seen and _has_kernel(module)]
         if missed:

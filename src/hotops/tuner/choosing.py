@@ -84,6 +84,8 @@ def _is_unmeasured(device: torch.device) -> bool:
 
 def _first_use(task: Task) -> Verdict:
     """Checks the rule's choice, and races it briefly against PyTorch."""
+    if state.is_measuring():  # it is a step of the candidate under trial, which is checked as a whole
+        return Verdict(task.default, task.reason, final=False)
     if torch.are_deterministic_algorithms_enabled():
         return _doubt(task, task.default) or Verdict(task.default, task.reason)
     baseline, jobs = task.operator.baseline, compiling.Jobs()

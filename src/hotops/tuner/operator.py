@@ -64,6 +64,8 @@ class Operator(ABC, Generic[P]):
     baseline = PYTORCH
     """The candidate that runs when no other may."""
 
+    builds_on: "tuple[Operator[Any], ...]" = ()
+    """Operators in other folders whose code its candidates run."""
     surroundings = ""
     """A digest of code that the revision does not cover. When it changes, a stored winner is checked again."""
 
@@ -118,7 +120,7 @@ class Operator(ABC, Generic[P]):
 
     @cached_property
     def revision(self) -> str:
-        return revision.of_folder(Path(inspect.getfile(type(self))).parent)
+        return revision.of_folders(*(Path(inspect.getfile(type(each))).parent for each in (self, *self.builds_on)))
 
     def made_realistic(self, args: Arguments) -> Arguments:
         """Alters random arguments in place, where they would be invalid or would hide a fault."""

@@ -17,8 +17,8 @@ OURS = "hotops-"
 MAX_CALLABLES = 300
 
 
-def of_folder(folder: Path) -> str:
-    sources = sorted(path for path in folder.rglob("*.py") if path.name != "cases.py")
+def of_folders(*folders: Path) -> str:
+    sources = sorted(path for folder in folders for path in folder.rglob("*.py") if path.name != "cases.py")
     return OURS + _digest(path.read_text(encoding="utf-8") for path in sources)
 
 

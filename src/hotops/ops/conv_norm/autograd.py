@@ -24,22 +24,22 @@ class Plan:
         self._backwards: dict[tuple[bool, ...], passes.Backward] = {}
 
     def __call__(self, *args: Any) -> Any:
-        running_mean, running_var, weight, bias, _, momentum, _, _, residual, batches, fork = args[FIELDS : FIELDS + 11]
+        running_mean, running_var, weight, bias, _, momentum, _, _, residual, batches, fork = args[FIELDS:][:11]
         norm, (x, w, conv_bias) = self.problem.norm, self.problem.prepare(*args[:3])
         if norm.differentiable:
             return _apply(x, w, weight, bias, residual, (self, running_mean, running_var, batches, momentum, fork))
         state = weight, bias, running_mean, running_var, batches
         if norm.training:
-            y = self.forward.train(x, w, residual, state, momentum)[0]
+            y = self.forward(x, w, residual, state, momentum)[0]
         else:
             y = self.inference(x, w, conv_bias, residual, state)
         return (y, y) if fork else y
 
     @cached_property
-    def inference(self) -> "passes.Inference":
-        from hotops.ops.conv_norm.passes import Inference
+    def inference(self) -> "passes.Convolution":
+        from hotops.ops.conv_norm.passes import Convolution
 
-        return Inference(self.problem, self._tiles)
+        return Convolution(self.problem, self._tiles)
 
     @cached_property
     def forward(self) -> "passes.Forward":
@@ -62,7 +62,7 @@ class _ConvNorm(torch.autograd.Function):
         rest: tuple[Any, ...],
     ) -> Any:  # fmt: skip
         plan, running_mean, running_var, batches, momentum, fork = rest
-        y, findings = plan.forward.train(x, w, residual, (weight, bias, running_mean, running_var, batches), momentum)
+        y, findings = plan.forward(x, w, residual, (weight, bias, running_mean, running_var, batches), momentum)
         ctx.save_for_backward(x, w, weight, *findings)
         ctx.set_materialize_grads(False)
         ctx.plan = plan
@@ -76,8 +76,8 @@ class _ConvNorm(torch.autograd.Function):
             return (None,) * 6
         plan, needs, (x, w, weight, *findings) = ctx.plan, ctx.needs_input_grad, ctx.saved_tensors
         if backward_needs_pytorch(grad) or (other_grad is not None and not is_plain(other_grad)):
-            total = grad if other_grad is None else grad + other_grad
-            grads = differentiable.gradients(plan.problem, x, w, weight, findings[-1], total)
+            total, bits = grad if other_grad is None else grad + other_grad, findings[-1]
+            grads = differentiable.gradients(plan.problem, x, w, weight, bits, total)
         else:
             grads = plan.backward(needs[:4], other_grad is not None)(x, w, findings, grad, other_grad)
         return *(each if needed else None for each, needed in zip(grads, needs[:5], strict=True)), None

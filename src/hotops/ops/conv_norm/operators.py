@@ -24,7 +24,7 @@ from hotops.tuner.signature import Signature, dtype_name, near
 class _ConvBatchNorm(Fusion[Problem]):
     """Takes the fields of `Convolution`, and then those of the norm's `Call` after `x`."""
 
-    name, baseline = "conv_batch_norm", APART
+    name, baseline, builds_on = "conv_batch_norm", APART, (BATCH_NORM,)
 
     def stock(self, *args: Any) -> Any:
         return BATCH_NORM.stock(*convolved(args))

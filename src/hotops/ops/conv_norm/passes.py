@@ -9,6 +9,7 @@ from torch import Tensor
 from hotops.ops.conv_norm import geometry
 from hotops.ops.conv_norm.geometry import CHANNELS, GROUP, RECHECK, SHARE_DEPTH, WEIGHTS, Tiles, launch
 from hotops.ops.conv_norm.kernels import backward, forward, statistics, sums
+from hotops.ops.conv_norm.kernels.tiles import TABLE_ROWS
 from hotops.ops.conv_norm.problem import Problem
 from hotops.ops.norm.passes import State
 from hotops.runtime.buffers import Buffer
@@ -22,14 +23,30 @@ Findings = Sequence[Tensor | None]
 """What forward leaves for backward: the table, the moments, the covariances and the activation's bits."""
 
 
-class _Pass:
+class Convolution:
+    """The last launch of a forward pass, and in inference the only one."""
+
+    def __init__(self, problem: Problem, tiles: Tiles) -> None:
+        (M, N, _), norm, tile = problem.extent, problem.norm, tiles.forward
+        self.w_strides = channels_last_strides(problem.weight_shape)
+        self.new_output = Buffer(norm.shape, norm.strides, norm.dtype, norm.device)
+        self.launch = launch(
+            forward.convolve_normalized, problem, tile, (ceil_div(M, tile.rows) * ceil_div(N, tile.columns),),
+            {"activation": norm.activation}, eps=norm.eps, slope=norm.slope,
+        )  # fmt: skip
+
+    def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, state: State) -> Tensor:
+        y, bias = self.new_output(), bias if bias is None else bias.contiguous()
+        self.launch((x, with_strides(w, self.w_strides), residual, None, y, None, bias, *state[:-1]))
+        return y
+
+
+class _TrainingPass:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._norm = problem, problem.norm
-        self._x_strides = channels_last_strides(problem.input_shape)
-        self._w_strides = channels_last_strides(problem.weight_shape)
-        self._new_output = Buffer(problem.norm.shape, problem.norm.strides, problem.norm.dtype, problem.norm.device)
         self._groups = ceil_div(problem.norm.channels, GROUP)
-        self._recheck_splits = geometry.splits(problem, RECHECK, self._groups)
+        # Few groups are doubtful at once, so each gets more than its share of the device.
+        self._recheck_splits = geometry.splits(problem, RECHECK, programs=min(self._groups, 4))
         self._new_rechecks = self._floats(2 * self._recheck_splits * problem.norm.channels)
 
     def _floats(self, count: int) -> Buffer:
@@ -44,24 +61,9 @@ class _Pass:
         )  # fmt: skip
 
 
-class Inference(_Pass):
+class Forward(_TrainingPass):
     def __init__(self, problem: Problem, tiles: Tiles) -> None:
         super().__init__(problem)
-        (M, N, _), norm, tile = problem.extent, problem.norm, tiles.forward
-        self._convolve = launch(
-            forward.convolve_normalized, problem, tile, (ceil_div(M, tile.rows) * ceil_div(N, tile.columns),),
-            {"activation": norm.activation}, eps=norm.eps, slope=norm.slope,
-        )  # fmt: skip
-
-    def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, state: State) -> Tensor:
-        y, bias = self._new_output(), bias if bias is None else bias.contiguous()
-        self._convolve((x, with_strides(w, self._w_strides), residual, None, y, None, bias, *state[:4]))
-        return y
-
-
-class Forward(Inference):
-    def __init__(self, problem: Problem, tiles: Tiles) -> None:
-        super().__init__(problem, tiles)
         (M, N, K), norm, tile = problem.extent, problem.norm, geometry.covariance_tile(problem)
         blocks, size, shares = ceil_div(K, tile.depth), (K + 2) * K, ceil_div(K, SHARE_DEPTH)
         splits = geometry.splits(problem, tile, blocks**2)
@@ -75,30 +77,32 @@ class Forward(Inference):
         )
         self._finish = launch(
             statistics.finish_statistics, problem, RECHECK, (self._groups,),
-            eps=norm.eps, unbiasing=M / (M - 1), splits=self._recheck_splits,
+            eps=norm.eps, unbiasing=M / (M - 1), recheck_splits=self._recheck_splits,
         )  # fmt: skip
-        self._new_floats = [self._floats(count) for count in (splits * size, size, N * K, 4 * shares * N, 7 * N)]
+        self._convolution = Convolution(problem, tiles)
+        counts = splits * size, size, N * K, statistics.ESTIMATES.value * shares * N, TABLE_ROWS.value * N
+        self._new_floats = list(map(self._floats, counts))
         has_bits = norm.differentiable and norm.activation
         self._new_bits = Buffer.flat(M * ceil_div(N, 32), torch.int32, norm.device) if has_bits else None
 
-    def train(
+    def __call__(
         self, x: Tensor, w: Tensor, residual: Tensor | None, state: State, momentum: float
     ) -> tuple[Tensor, Findings]:
         partials, moments, covariances, shares, table = [new() for new in self._new_floats]
-        w, rechecks = with_strides(w, self._w_strides), self._new_rechecks()
-        y, bits = self._new_output(), self._new_bits() if self._new_bits else None
+        w, rechecks = with_strides(w, self._convolution.w_strides), self._new_rechecks()
+        y, bits = self._convolution.new_output(), self._new_bits() if self._new_bits else None
         self._reduce((x, partials))
         self._combine((partials, moments))
         self._project((w, moments, covariances, shares))
-        self._recheck((x, w, shares, rechecks))
+        self._recheck((x, w, shares, rechecks, table))
         self._finish((shares, rechecks, *state, table), float(momentum))
-        self._convolve((x, w, residual, table, y, bits, None, None, None, None, None))
-        if state[4] is not None:
-            torch.autograd.graph.increment_version(state[4])
+        self._convolution.launch((x, w, residual, table, y, bits, None, None, None, None, None))
+        if (batches := state[-1]) is not None:
+            torch.autograd.graph.increment_version(batches)
         return y, (table, moments, covariances, bits)
 
 
-class Backward(_Pass):
+class Backward(_TrainingPass):
     """For one pattern of absent gradients, as a launch serves only one."""
 
     def __init__(self, problem: Problem, tiles: Tiles, needs: tuple[bool, ...]) -> None:
@@ -109,16 +113,16 @@ class Backward(_Pass):
         splits = geometry.splits(problem, tile, programs)
         self._reduce = launch(
             backward.partial_gradient_products, problem, tile, (programs, splits),
-            {"activation": norm.activation}, slope=norm.slope,
+            {"activation": norm.activation}, leak=norm.slope,
         )  # fmt: skip
         self._combine = self._combination(size, splits)
         rechecks = self._recheck_splits
         self._recheck = launch(backward.recheck_slopes, problem, RECHECK, (self._groups, rechecks))
         programs = self._groups * ceil_div(K, RECHECK.depth)
-        self._exact = launch(backward.exact_gradients, problem, RECHECK, (programs, splits), splits=rechecks)
+        self._exact = launch(backward.exact_gradients, problem, RECHECK, (programs, splits), recheck_splits=rechecks)
         self._finish = launch(
             backward.parameter_gradients, problem, CHANNELS, (ceil_div(N, CHANNELS.columns),),
-            splits=rechecks, exact_splits=splits,
+            recheck_splits=rechecks, splits=splits,
         )  # fmt: skip
         shares, programs = ceil_div(K, SHARE_DEPTH), ceil_div(M, input_tile.rows) * ceil_div(K, input_tile.columns)
         self._fold = launch(backward.fold_weights, problem, WEIGHTS, (shares, shares))
@@ -127,6 +131,8 @@ class Backward(_Pass):
         self._new_floats = [
             self._floats(count) for count in (splits * size, size, 3 * N, backward.UNITS.value + shares * K)
         ]
+        self._x_strides, self._w_strides = map(channels_last_strides, (problem.input_shape, problem.weight_shape))
+        self._new_output = Buffer(norm.shape, norm.strides, norm.dtype, norm.device)
         self._new_folded = Buffer.flat((2 * K + N) * K, norm.dtype, norm.device)
         vector = Buffer.flat(N, norm.parameter_dtype, norm.device)
         gradients = (
@@ -152,10 +158,10 @@ class Backward(_Pass):
         x_grad, w_grad, weight_grad, bias_grad = [new() if new else None for new in self._new_gradients]
         rechecks, z_grad = self._new_rechecks(), None if x_grad is None else self._new_output()
 
-        self._reduce((x, grad, other_grad, bits, None if g is grad else g, partials))
+        self._reduce((x, moments, grad, other_grad, bits, None if g is grad else g, partials))
         self._combine((partials, products))
         self._recheck((x, w, g, table, rechecks))
-        self._exact((x, w, g, table, products, rechecks, z_grad, partials))
+        self._exact((x, w, g, table, products, rechecks, z_grad, partials))  # the first partial results are spent
         self._finish(
             (w, table, moments, covariances, products, rechecks, partials, w_grad, weight_grad, bias_grad, fit)
         )

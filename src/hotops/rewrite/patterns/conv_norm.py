@@ -42,4 +42,6 @@ def _may_fuse(convolution: fx.Node, norm: fx.Node) -> bool:
     weight = example(named["weight"]) if named and named["groups"] == 1 else None
     if weight is None or z is None or z.dtype.itemsize != 2 or device.obstacle(z.device) or call.frozen:
         return False
+    if call.residual is convolution:
+        return False
     return may_pay(example_geometry(weight)[0], call.training is True) and (call.training or not needs_grad(norm))

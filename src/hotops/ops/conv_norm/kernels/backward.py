@@ -8,14 +8,14 @@ transpose's with X, multiply out into terms that need no Z:
 These terms cancel, and a matrix's rounding is the same in every row, so it would add up in the layers before. Hence B
 and c are made from A as it was rounded, and B is kept as two matrices: itself rounded, and what that leaves.
 
-`products` is G'X, and then the sums of G. `fit` is three rows of channels: scale, slope and mean(g).
+`products` is G'(X - pivot), and then the sums of G. `fit` is three rows of channels: scale, slope and mean(g).
 """
 
 import triton
 import triton.language as tl
 
 from hotops.ops.conv_norm.kernels import sums, tiles
-from hotops.ops.conv_norm.kernels.statistics import mean_of
+from hotops.ops.conv_norm.kernels.statistics import less_pivot, offset_of, pivot_of
 from hotops.ops.norm.kernels import channels
 from hotops.ops.norm.kernels.activations import through_cut
 from hotops.ops.norm.kernels.tiles import last_tile_first
@@ -40,13 +40,14 @@ def _block_of_weights(K: int, S: tl.constexpr) -> tl.tuple:
 
 @kernel
 def partial_gradient_products(
-    x: Pointer, grad: Pointer, other_grad: Pointer, bits: Pointer, g: Pointer, partials: Pointer,
-    slope: float, sizes: tl.tuple, S: tl.constexpr,
+    x: Pointer, moments: Pointer, grad: Pointer, other_grad: Pointer, bits: Pointer, g: Pointer, partials: Pointer,
+    leak: float, sizes: tl.tuple, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also stores G, unless that is `grad` itself."""
     M, N, K = tiles.extent_of(sizes)
     block, first_k = _block_of_weights(K, S)
     n, k = tiles.across(block * S.columns, S.columns), tiles.across(first_k, S.depth)
+    pivot = pivot_of(moments, k, K)
     products, totals = tl.zeros((S.columns, S.depth), tl.float32), tl.zeros((S.rows, S.columns), tl.float32)
     for first in tl.range(tl.program_id(1) * S.rows, M, tl.num_programs(1) * S.rows, num_stages=S.stages):
         row = tiles.down(first, S.rows)
@@ -54,10 +55,10 @@ def partial_gradient_products(
         if other_grad is not None:
             values += tiles.load(other_grad, row, n, M, N).to(tl.float32)
         if bits is not None:
-            values = through_cut(values, tiles.load_bits(bits, row, block * S.columns, M, N, S.columns), slope, S)
+            values = through_cut(values, tiles.load_bits(bits, row, block * S.columns, M, N, S.columns), leak, S)
         rounded = values.to(grad.dtype.element_ty)
         tiles.store(g, rounded, row, n, tl.where(first_k == 0, M, 0), N)
-        products = tiles.long_product(rounded, tiles.load_input(x, row, k, sizes, S), products, S)
+        products = tiles.long_product(rounded, less_pivot(x, row, k, pivot, sizes, S), products, S)
         totals += rounded.to(tl.float32)  # the very same values, or a far mean would not cancel
 
     partials += tl.program_id(1) * (K + 1) * N
@@ -79,7 +80,7 @@ def recheck_slopes(
 @kernel
 def exact_gradients(
     x: Pointer, w: Pointer, g: Pointer, table: Pointer, products: Pointer, rechecks: Pointer,
-    z_grad: Pointer, partials: Pointer, splits: int, sizes: tl.tuple, S: tl.constexpr,
+    z_grad: Pointer, w_partials: Pointer, recheck_splits: int, sizes: tl.tuple, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """A doubtful group's gradient of Z, and this split's share of its weights' gradient."""
     M, N, K = tiles.extent_of(sizes)
@@ -88,7 +89,7 @@ def exact_gradients(
         n, k = tiles.across(block * S.columns, S.columns), tiles.across(first_k, S.depth)
         mean, inverse_deviation, scale, _ = channels.load_table(table, n, N)
         g_mean = channels.load(products + K * N, n, N) / M
-        offset, moment = sums.rechecked(rechecks, n, splits, sizes)
+        offset, moment = sums.rechecked(rechecks, n, recheck_splits, sizes)
         slope = (moment - g_mean * offset) * inverse_deviation * inverse_deviation
         total = tl.zeros((S.columns, S.depth), tl.float32)
         for first in range(tl.program_id(1) * S.rows, M, tl.num_programs(1) * S.rows):
@@ -98,7 +99,7 @@ def exact_gradients(
             values = values.to(g.dtype.element_ty)
             tiles.store(z_grad, values, row, n, tl.where(first_k == 0, M, 0), N)
             total = tiles.long_product(values, tiles.load_input(x, row, k, sizes, S), total, S)
-        tiles.store(partials + tl.program_id(1) * K * N, total, tiles.down(block * S.columns, S.columns), k, N, K)
+        tiles.store(w_partials + tl.program_id(1) * K * N, total, tiles.down(block * S.columns, S.columns), k, N, K)
 
 
 @triton.jit
@@ -107,26 +108,27 @@ def _centred(
 ) -> tl.tensor:
     """G'(X - mean(X))."""
     _, N, K = tiles.extent_of(sizes)
-    return tiles.load(products, n, k, N, K) - g_total * mean_of(moments, k, sizes)
+    return tiles.load(products, n, k, N, K) - g_total * offset_of(moments, k, sizes)
 
 
 @kernel
 def parameter_gradients(
     w: Pointer, table: Pointer, moments: Pointer, covariances: Pointer, products: Pointer,
-    rechecks: Pointer, partials: Pointer, w_grad: Pointer, weight_grad: Pointer, bias_grad: Pointer, fit: Pointer,
-    splits: int, exact_splits: int, sizes: tl.tuple, S: tl.constexpr,
+    rechecks: Pointer, w_partials: Pointer, w_grad: Pointer, weight_grad: Pointer, bias_grad: Pointer, fit: Pointer,
+    recheck_splits: int, splits: int, sizes: tl.tuple, S: tl.constexpr,
 ) -> None:  # fmt: skip
     M, N, K = tiles.extent_of(sizes)
     n = tiles.down(tl.program_id(0) * S.columns, S.columns)
     _, inverse_deviation, scale, _ = channels.load_table(table, n, N)
     g_total, moment = channels.load(products + K * N, n, N), tl.zeros(n.shape, tl.float32)
     if tiles.is_doubtful(table, tl.program_id(0) * S.columns, N):
-        offset, mean_moment = sums.rechecked(rechecks, n, splits, sizes)
-        moment, scale = mean_moment * M - g_total * offset, tl.zeros_like(scale)
+        offset, mean_moment = sums.rechecked(rechecks, n, recheck_splits, sizes)
+        moment = mean_moment * M - g_total * offset
+        scale = tl.zeros_like(scale)  # which leaves the group out of A, B and c
         for first in range(0, K, S.depth):
             total = tl.zeros((S.columns, S.depth), tl.float32)
-            for split in range(exact_splits):
-                total += tiles.load(partials + split * K * N, n, tiles.across(first, S.depth), N, K)
+            for split in range(splits):
+                total += tiles.load(w_partials + split * K * N, n, tiles.across(first, S.depth), N, K)
             tiles.store(w_grad, total, n, tiles.across(first, S.depth), N, K)
     else:
         for first in range(0, K, S.depth):
@@ -183,7 +185,8 @@ def fold_weights(
     fine = _rounded(b - coarse, folded)
     tiles.store(folded, coarse, j, k, K, K)
     tiles.store(folded + K * K, fine, j, k, K, K)
-    share = tl.sum((coarse + fine) * mean_of(moments, j, sizes), 0, keep_dims=True) * b_unit
+    mean = pivot_of(moments, j, K) + offset_of(moments, j, sizes)  # if it overflowed, all are doubtful and B is zero
+    share = tl.sum(tl.where(b == 0, 0.0, (coarse + fine) * mean), 0, keep_dims=True) * b_unit
     share += tl.where(first_j == 0, tl.sum(shift, 0, keep_dims=True) * a_unit, 0.0)
     tl.store(shifts + UNITS + tl.program_id(1) * K + k, -share, k < K)
     if tl.program_id(0) + tl.program_id(1) == 0:

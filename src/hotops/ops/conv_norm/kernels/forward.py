@@ -28,7 +28,8 @@ def convolve_normalized(
         entries = moments.table_rows(state, state[2] - channels.load(conv_bias, n, N), state[3], eps)
     else:
         entries = channels.load_table(table, n, N)
-    z = tl.fma(z, entries[2], entries[3] - entries[0] * entries[2])  # a third vector would cost 32 registers
+    mean, scale, shift = entries[0], entries[2], entries[3]
+    z = tl.fma(z, scale, shift - mean * scale)  # a third vector would cost 32 registers
     if residual is not None:
         z += shortcut.to(tl.float32)
     if bits is not None:

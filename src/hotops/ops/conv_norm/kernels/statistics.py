@@ -20,7 +20,15 @@ CANCELLATION = tl.constexpr(1 / 64)
 """The least share of its terms' size that a variance may have. Backward's rounding grows with the inverse root."""
 OFFSET_WEIGHT = tl.constexpr(1 / 8)
 """What is left of a mean harms only the sums in float32, and not backward's 16-bit matrices."""
+PIVOT_WEIGHT = tl.constexpr(4.0)
+"""Subtracting a pivot rounds the rare values that are far from it."""
+RANGE_WEIGHT = tl.constexpr(2.0**-16)
+"""Where inputs differ in scale by thousands, and weights make up for it, backward's matrices outrun float16."""
 LARGEST = tl.constexpr(3.4e38)
+
+MEAN, VARIANCE, SQUARES, TERMS, SPREADS, ESTIMATES = map(tl.constexpr, range(6))
+"""Of a channel: its mean and variance; the sums of its squared weights, of those times their inputs' spreads, and of
+the spreads alone."""
 
 
 @triton.jit
@@ -34,11 +42,11 @@ def _pivot(x: Pointer, k: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _less_pivot(
+def less_pivot(
     x: Pointer, row: tl.tensor, k: tl.tensor, pivot: tl.tensor, sizes: tl.tuple, S: tl.constexpr
 ) -> tl.tensor:
     pointers, inside = tiles.of_input(x, row, k, sizes, S)
-    return tl.where(inside, tl.load(pointers, inside, other=0).to(tl.float32) - pivot, 0.0)
+    return tl.where(inside, tl.load(pointers, inside, other=0).to(tl.float32) - pivot, 0.0).to(x.dtype.element_ty)
 
 
 @kernel
@@ -53,10 +61,10 @@ def partial_covariances(x: Pointer, partials: Pointer, sizes: tl.tuple, S: tl.co
     products, totals = tl.zeros((S.depth, S.depth), tl.float32), tl.zeros((S.rows, S.depth), tl.float32)
     for first in tl.range(split * S.rows, M, tl.num_programs(1) * S.rows, num_stages=S.stages):
         row = tiles.down(first, S.rows)
-        d = _less_pivot(x, row, k, pivot, sizes, S)
-        other = d if S.is_one_block else _less_pivot(x, row, tiles.across(first_j, S.depth), other_pivot, sizes, S)
-        products = tiles.long_product(other.to(x.dtype.element_ty), d.to(x.dtype.element_ty), products, S)
-        totals += d
+        d = less_pivot(x, row, k, pivot, sizes, S)
+        other = d if S.is_one_block else less_pivot(x, row, tiles.across(first_j, S.depth), other_pivot, sizes, S)
+        products = tiles.long_product(other, d, products, S)
+        totals += d.to(tl.float32)
 
     partials += split * (K + 2) * K
     tiles.store(partials, products, tiles.down(first_j, S.depth), k, K, K)
@@ -72,16 +80,15 @@ def offset_of(moments: Pointer, k: tl.tensor, sizes: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def mean_of(moments: Pointer, k: tl.tensor, sizes: tl.tuple) -> tl.tensor:
-    K = tiles.extent_of(sizes)[2]
-    return channels.load(moments + (K + 1) * K, k, K) + offset_of(moments, k, sizes)
+def pivot_of(moments: Pointer, k: tl.tensor, K: int) -> tl.tensor:
+    return channels.load(moments + (K + 1) * K, k, K)
 
 
 @kernel
 def project_covariances(
     w: Pointer, moments: Pointer, covariances: Pointer, shares: Pointer, sizes: tl.tuple, S: tl.constexpr
 ) -> None:
-    """`covariances` is W cov(X), which backward needs. `shares` gets these inputs' share of each `_estimate`."""
+    """`covariances` is W cov(X), which backward needs. `shares` gets these inputs' share of the estimates."""
     M, N, K = tiles.extent_of(sizes)
     n, k = tiles.down(tl.program_id(0) * S.columns, S.columns), tiles.across(tl.program_id(1) * S.depth, S.depth)
     offset, total = offset_of(moments, k, sizes), tl.zeros((S.columns, S.depth), tl.float32)
@@ -92,48 +99,52 @@ def project_covariances(
         total = tl.dot(weights, covariance, total, input_precision=S.precision)
     tiles.store(covariances, total, n, k, N, K)
 
-    weights = tiles.load(w, n, k, N, K).to(tl.float32)
+    weights, pivot = tiles.load(w, n, k, N, K).to(tl.float32), pivot_of(moments, k, K)
     spread = tl.load(moments + k * (K + 1), k < K, other=0) / M - (1 - OFFSET_WEIGHT) * offset * offset
-    terms = weights * mean_of(moments, k, sizes), weights * total, weights * weights * spread, weights * weights
-    for i in tl.static_range(4):
-        tl.store(
-            shares + (i * tl.num_programs(1) + tl.program_id(1)) * N + n, tl.sum(terms[i], 1, keep_dims=True), n < N
-        )
+    spread, squares = tl.where(pivot == 0, spread, spread * PIVOT_WEIGHT), weights * weights
+    means = weights.to(tl.float64) * (pivot.to(tl.float64) + offset)  # far ones may cancel
+    terms = means, weights * total, squares, squares * spread, spread.broadcast_to(squares.shape)
+    for i in tl.static_range(ESTIMATES):
+        tl.store(shares + (i * tl.num_programs(1) + tl.program_id(1)) * N + n, tl.sum(terms[i], 1)[:, None], n < N)
 
 
 @triton.jit
-def _estimate(shares: Pointer, n: tl.tensor, eps: float, sizes: tl.tuple, S: tl.constexpr) -> tl.tuple:
-    """A group's means, variances and squared lengths of weights, and whether it is doubtful."""
+def _estimate(shares: Pointer, which: tl.constexpr, n: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """One that overflowed is zero, as a place to measure from."""
     _, N, K = tiles.extent_of(sizes)
-    kind = tl.cdiv(K, S.share_depth) * N
-    mean, variance = sums.of_shares(shares, n, N, K, S), sums.of_shares(shares + kind, n, N, K, S)
-    terms, squares = sums.of_shares(shares + 2 * kind, n, N, K, S), sums.of_shares(shares + 3 * kind, n, N, K, S)
-    is_sound = (variance + eps >= CANCELLATION * terms) & (variance + terms < LARGEST)  # and so not NaN
-    return tl.where(tl.abs(mean) < LARGEST, mean, 0.0), variance, squares, tl.min(is_sound.to(tl.int32)) == 0
+    total = sums.of_shares(shares + which * tl.cdiv(K, S.share_depth) * N, n, N, K, S)
+    return tl.where(tl.abs(total) < LARGEST, total, 0.0) if which == MEAN else total
 
 
 @kernel
 def recheck_statistics(
-    x: Pointer, w: Pointer, shares: Pointer, rechecks: Pointer, eps: float, sizes: tl.tuple, S: tl.constexpr
-) -> None:
-    n = tiles.across(tl.program_id(0) * S.columns, S.columns)
-    mean, _, _, is_doubtful = _estimate(shares, n, eps, sizes, S)
-    if is_doubtful:
-        sums.recheck(x, w, None, rechecks, mean, n, sizes, S)
+    x: Pointer, w: Pointer, shares: Pointer, rechecks: Pointer, table: Pointer,
+    eps: float, sizes: tl.tuple, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """Decides which groups are doubtful."""
+    N, n = tiles.extent_of(sizes)[1], tiles.across(tl.program_id(0) * S.columns, S.columns)
+    variance, squares = _estimate(shares, VARIANCE, n, sizes, S), _estimate(shares, SQUARES, n, sizes, S)
+    terms = _estimate(shares, TERMS, n, sizes, S) + RANGE_WEIGHT * squares * _estimate(shares, SPREADS, n, sizes, S)
+    is_sound = (variance + eps >= CANCELLATION * terms) & (variance + terms < LARGEST)  # and so not NaN
+    doubt = 1 - tl.min(is_sound.to(tl.float32))
+    if tl.program_id(1) == 0:
+        channels.store(table + tiles.SQUARES_ROW * N, (squares, doubt.broadcast_to(n.shape)), n, N)
+    if doubt != 0:
+        sums.recheck(x, w, None, rechecks, _estimate(shares, MEAN, n, sizes, S), n, sizes, S)
 
 
 @kernel
 def finish_statistics(
     shares: Pointer, rechecks: Pointer,
     weight: Pointer, bias: Pointer, running_mean: Pointer, running_var: Pointer, batches: Pointer, table: Pointer,
-    momentum: float, eps: float, unbiasing: float, splits: int, sizes: tl.tuple, S: tl.constexpr,
+    momentum: float, eps: float, unbiasing: float, recheck_splits: int, sizes: tl.tuple, S: tl.constexpr,
 ) -> None:  # fmt: skip
     N, n = tiles.extent_of(sizes)[1], tiles.across(tl.program_id(0) * S.columns, S.columns)
     state = norm.load_state(weight, bias, running_mean, running_var, n, N)
-    mean, variance, squares, is_doubtful = _estimate(shares, n, eps, sizes, S)
-    if is_doubtful:
-        offset, moment = sums.rechecked(rechecks, n, splits, sizes)
+    mean, variance = _estimate(shares, MEAN, n, sizes, S), _estimate(shares, VARIANCE, n, sizes, S)
+    if tiles.is_doubtful(table, tl.program_id(0) * S.columns, N):
+        offset, moment = sums.rechecked(rechecks, n, recheck_splits, sizes)
         mean, variance = mean + offset, moment - offset * offset
     entries = norm.table_rows(state, mean, tl.where(variance < 0, 0.0, variance), eps)
-    channels.store(table, entries + (squares, tl.zeros_like(mean) + is_doubtful.to(tl.float32)), n, N)
+    channels.store(table, entries, n, N)
     norm.track(running_mean, running_var, batches, state, entries, momentum, unbiasing, n, N, S)

@@ -6,12 +6,17 @@ import triton.language as tl
 from hotops.ops.norm.kernels.tiles import size
 from hotops.runtime.jit import Pointer, quotient, within
 
-SQUARES_ROW, DOUBT_ROW = tl.constexpr(5), tl.constexpr(6)
+SQUARES_ROW, DOUBT_ROW, TABLE_ROWS = map(tl.constexpr, range(5, 8))
 
 
 @triton.jit
 def extent_of(sizes: tl.tuple) -> tl.tuple:
     return size(sizes[0]), size(sizes[1], 8), size(sizes[2], 8)
+
+
+@triton.jit
+def images_of(sizes: tl.tuple) -> tl.tuple:
+    return size(sizes[3]), size(sizes[4]), size(sizes[5]), size(sizes[6])
 
 
 @triton.jit
@@ -53,11 +58,12 @@ def load_bits(bits: Pointer, row: tl.tensor, first: int, M: int, N: int, COUNT: 
 def corner(row: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.tuple:
     """Where a row's window starts in the input: the pixel's index, and its two coordinates."""
     if S.gathers:
-        line = quotient(row, size(sizes[6]))
-        image = quotient(line, size(sizes[5]))
-        i = (line - image * size(sizes[5])) * S.stride[0] - S.padding[0]
-        j = (row - line * size(sizes[6])) * S.stride[1] - S.padding[1]
-        return (image * size(sizes[3]) + i) * size(sizes[4]) + j, i, j
+        height, width, out_height, out_width = images_of(sizes)
+        line = quotient(row, out_width)
+        image = quotient(line, out_height)
+        i = (line - image * out_height) * S.stride[0] - S.padding[0]
+        j = (row - line * out_width) * S.stride[1] - S.padding[1]
+        return (image * height + i) * width + j, i, j
     else:
         return row, row, row
 
@@ -92,6 +98,7 @@ def long_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) 
 def convolved(x: Pointer, w: Pointer, row: tl.tensor, n: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.tensor:
     """A tile of Z."""
     M, N, K = extent_of(sizes)
+    height, width, _, _ = images_of(sizes)
     TAPS: tl.constexpr = S.taps[0] * S.taps[1]
     pixel, i, j = corner(row, sizes, S)
     x, w = x + pixel.to(tl.int64) * K, w + n * (TAPS * K)
@@ -101,8 +108,8 @@ def convolved(x: Pointer, w: Pointer, row: tl.tensor, n: tl.tensor, sizes: tl.tu
         if S.has_window:
             tap = step // steps
             di, dj = tap // S.taps[1] * S.dilation[0], tap % S.taps[1] * S.dilation[1]
-            inside &= within(i + di, size(sizes[3])) & within(j + dj, size(sizes[4]))
-            skipped = (di * size(sizes[4]) + dj) * K
+            inside &= within(i + di, height) & within(j + dj, width)
+            skipped = (di * width + dj) * K
         first = (step - tap * steps) * S.depth
         a = tl.load(x + (skipped + across(first, S.depth)), inside & (across(first, S.depth) < K), other=0)
         b = tl.load(w + (tap * K + down(first, S.depth)), (n < N) & (down(first, S.depth) < K), other=0)
