@@ -2,6 +2,7 @@
 
 from hotops.ops.cat.function import cat, stack
 from hotops.ops.conv.function import conv1d, conv2d, conv3d
+from hotops.ops.gemm.function import addmm, bmm, linear, matmul, mm, scaled_mm
 from hotops.ops.norm.function import batch_norm, batch_norm_act
 from hotops.ops.pool.function import (
     adaptive_avg_pool1d,
@@ -30,22 +31,28 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "addmm",
     "amax",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
     "batch_norm_act",
+    "bmm",
     "cat",
     "conv1d",
     "conv2d",
     "conv3d",
+    "linear",
     "lp_pool1d",
     "lp_pool2d",
     "lp_pool3d",
+    "matmul",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
     "mean",
+    "mm",
+    "scaled_mm",
     "stack",
 ]

@@ -1,6 +1,7 @@
 """Compiles the kernels of the declared cases for one GPU, with none present, and prints their resources as JSON.
 
-It runs as a script, because the tests' own process has Triton's interpreter on.
+It runs as a script, because the tests' own process has Triton's interpreter on. Arguments after the GPU's name keep it
+to those tables' suites.
 """
 
 import json
@@ -15,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hotops.ops.gemm.products import GEMM, SCALED_GEMM
 from hotops.ops.norm.call import Call
 from hotops.ops.norm.operators import BATCH_NORM
 from hotops.ops.norm.sync.operator import KERNELS, SYNC_BATCH_NORM
@@ -29,7 +31,7 @@ from hotops.tuner.task import is_kernel
 SHARED_MEMORY_KIB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "sm_80": 163, "sm_90": 227}
 WORKLOAD_TARGETS = "gfx942", "sm_90"
 """The workloads' default kernels take minutes for all targets, so they are built for one of each make."""
-SURVEYS = "norm-forms", "cat-configurations", "timm-layers", "large-kernels"
+SURVEYS = "norm-forms", "cat-configurations", "timm-layers", "large-kernels", "gemm"
 
 
 def resources(compiled):
@@ -85,6 +87,7 @@ def pretend(name):
         overlaps_launches=name == "sm_90",
         shared=SHARED_MEMORY_KIB[name] << 10,
         multiplies_from_shared=name == "sm_90",
+        float8=device.float8_formats(name),
     )
 
 
@@ -101,7 +104,16 @@ def synchronized(ranks, *args):
     return SYNC_BATCH_NORM.candidates(SYNC_BATCH_NORM.problem(*args))[KERNELS](*args)
 
 
-def main(name):
+def large_products():
+    """They are offered the largest tiles and the persistent schedule, as no small case is."""
+    a, bias = torch.empty(4096, 64, dtype=torch.bfloat16), torch.empty(4096, dtype=torch.bfloat16)
+    yield "large gemm", GEMM, (a, a.t(), bias, "relu")
+    if formats := device.facts(a.device).float8:
+        a, scale = a.to(formats[0]), torch.ones(())
+        yield "large scaled gemm", SCALED_GEMM, (a, a.t(), scale, scale, None, torch.bfloat16, True)
+
+
+def main(name, *tables):
     pretend(name)
     built = {}
 
@@ -109,15 +121,18 @@ def main(name):
         compiled = launch.kernel.warmup(*tensors, *scalars, grid=launch.grid, **launch.fixed, **launch.options)
         if compiled.hash not in built:
             scheme, itemsize = convolution_scheme(launch), next((t.itemsize for t in tensors if t is not None), 0)
-            is_half_matrix = bool(scheme and scheme.matrix) and itemsize == 2
-            about = {"case": case.name, "workload": case in suite.workloads, "half_matrix": is_half_matrix}
+            is_matrix = bool(scheme and scheme.matrix) or launch.kernel.__name__ == "multiply"
+            about = {"case": label, "workload": is_workload, "half_matrix": is_matrix and itemsize <= 2}
             about["intended_load"] = intended_load(launch, itemsize)
             built[compiled.hash] = about | resources(compiled)
 
     Launch.__call__ = compile_only
     for suite in suites():
+        if tables and suite.table not in tables:
+            continue
         workloads = suite.workloads if name in WORKLOAD_TARGETS and suite.table not in SURVEYS else []
         for case in [*workloads, *(case for case in suite.cases if case.cross_compile)]:
+            label, is_workload = case.name, case in workloads
             make = Maker("cpu", case.dtypes[0], max_batch=2)
             args = case.build(make)
             outputs = tensors(suite.operator.stock(*args)).values()
@@ -128,10 +143,15 @@ def main(name):
             if suite.operator is BATCH_NORM and Call(*args).training and case not in workloads:
                 for ranks in (1, 2, 1000):
                     reference.evaluate(partial(synchronized, ranks), args, grads)
+    for label, operator, args in large_products():  # noqa: B007
+        is_workload = True
+        for candidate, run in operator.candidates(operator.problem(*args)).items():
+            if is_kernel(candidate):
+                run(*args)
     if flush := pacing.instruction_cache_flush(torch.device("cpu")):
         flush()
     print(json.dumps(list(built.values())))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -64,12 +64,18 @@ def second_order(run, args, grads):
     return first | {f"second {i}": each for i, each in enumerate(second)}
 
 
-def assert_conforms(suite, case, dtype, name, grads, evaluate=reference.evaluate):
-    def on_cpu(convert):
-        args, incoming = (map_tensors(convert, each) for each in (case.build(Maker(DEVICE, dtype)), grads))
-        return evaluate(suite.operator.stock, args, incoming)
+def in_float64(operator):
+    """PyTorch's product of 8-bit floats takes no others."""
+    return getattr(operator, "exact", operator.stock)
 
-    exact, pytorch = on_cpu(lambda t: reference.widened(t.cpu())), on_cpu(torch.Tensor.cpu)
+
+def assert_conforms(suite, case, dtype, name, grads, evaluate=reference.evaluate):
+    def on_cpu(run, convert):
+        args, incoming = (map_tensors(convert, each) for each in (case.build(Maker(DEVICE, dtype)), grads))
+        return evaluate(run, args, incoming)
+
+    exact = on_cpu(in_float64(suite.operator), lambda t: reference.widened(t.cpu()))
+    pytorch = on_cpu(suite.operator.stock, torch.Tensor.cpu)
     args = case.build(Maker(DEVICE, dtype))
     untouched = [grad.clone() for grad in grads]
     found = evaluate(candidates(suite, args)[name], args, grads)
@@ -152,6 +158,12 @@ def test_second_order_gradients_conform(suite, case, dtype, name, launches):
     assert bool(launches) == is_kernel(name)
 
 
+def first_with_gradients(suite):
+    if suite.table == "gemm":  # whose kernels are cross-compiled through the operators that have no gradients
+        return with_gradients(suite)[:1]
+    return [case for case in suite.cases if case.cross_compile][:1]
+
+
 RELAYOUTS = {
     "contiguous": lambda g: g.contiguous(),
     "slice of a cat": lambda g: torch.cat([g[:, :3], g], 1)[:, 3:],
@@ -163,7 +175,7 @@ RELAYOUTS = {
 @pytest.mark.parametrize("layout", RELAYOUTS)
 @pytest.mark.parametrize(
     ("suite", "case", "dtype", "name"),
-    combinations(lambda suite: [case for case in suite.cases if case.cross_compile][:1], lambda case: case.dtypes[:1]),
+    combinations(first_with_gradients, lambda case: case.dtypes[:1]),
 )
 def test_incoming_gradients_may_have_any_strides(suite, case, dtype, name, layout, launches):
     grads = [RELAYOUTS[layout](grad) for grad in incoming_gradients(suite, case, dtype)]
@@ -176,12 +188,15 @@ def test_reference_on_the_device_agrees_with_the_cpu(suite):
     case, stock = suite.cases[0], suite.operator.stock
     args, grads = case.build(Maker(DEVICE, torch.float32)), incoming_gradients(suite, case, torch.float32)
     wide = [map_tensors(lambda t: reference.widened(t.cpu()), each) for each in (args, grads)]
-    exact = {name: value.detach().to(DEVICE) for name, value in reference.evaluate(stock, *wide).items()}
-    spoiled = exact | {"gradient 0": exact["gradient 0"] * 1.25}
+    exact = {
+        name: value.detach().to(DEVICE) for name, value in reference.evaluate(in_float64(suite.operator), *wide).items()
+    }
+    victim = "gradient 0" if grads else "output 0"
+    spoiled = exact | {victim: exact[victim] * 1.25}
 
     whole = suite.operator.reference(suite.operator.problem(*args), stock, DEVICE)
     in_chunks = dataclasses.replace(whole, chunk=tensors(args)[0].numel() // 5)
     right, wrong = in_chunks.errors(args, grads, [exact, spoiled], Deadline())
 
     assert max(map(max, right.values())) < 1e-12
-    assert wrong["gradient 0"] == pytest.approx([0.25, 0.25])
+    assert wrong[victim] == pytest.approx([0.25, 0.25])

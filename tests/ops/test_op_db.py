@@ -11,15 +11,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import hotops
 import hotops.functional as H
 from hotops.ops.pool.arguments import spatial_rank
 from hotops.tuner.arguments import differentiable, map_tensors, tensors
+from hotops.tuner.reference import tolerance
 from tests.ops.convolving import LAYOUTS, assert_convolves
 from tests.support import DEVICE, outcome
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
 
-NAMES = [name for name in H.__all__ if not name.startswith(("batch_norm", "conv", "lp_pool"))]  # op_db has no Lp
+PRODUCTS = ["linear", "matmul", "mm", "addmm", "bmm"]
+APART = "batch_norm", "conv", "lp_pool", "scaled_mm", *PRODUCTS  # op_db has no Lp pooling
+NAMES = [name for name in H.__all__ if not name.startswith(APART)]
 CONVOLUTIONS = ["conv1d", "conv2d", "conv3d"]
 SHARE = 8
 SHARDS = 6 if DEVICE.type == "cuda" else 1
@@ -123,6 +127,37 @@ def test_batch_norm_samples(dtype, layout, launches):
         assert (ours[0].dtype, ours[0].stride()) == (expected[0].dtype, expected[0].stride()), sample
         for found, truth in zip(ours, exact, strict=True):
             torch.testing.assert_close(found.cpu(), truth.to(found.dtype), msg=lambda text, at=sample: f"{at}: {text}")
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_product_samples(name, launches):
+    """All of them. Those that the kernels refuse must get PyTorch's result under the default backend."""
+
+    def results(function, args, kwargs, grad=None):
+        y = function(*args, **kwargs)
+        grad = torch.randn_like(y) if grad is None else grad.to(y)
+        return grad, y, *torch.autograd.grad(y, list(differentiable((args, kwargs)).values()), grad)
+
+    calls = [
+        ((each.input, *each.args), each.kwargs)
+        for each in info(name).reference_inputs(DEVICE, torch.float32, requires_grad=True)
+    ]
+    if name == "addmm":  # none of whose samples adds a vector
+        calls += [((b.new_ones(b.shape[1]).requires_grad_(), a, b), {}) for (_, a, b), _ in calls]
+    for call in calls:
+        grad, *stock = results(info(name).op, *call)
+        exact = results(info(name).op, *map_tensors(lambda tensor: tensor.cpu().double(), call), grad)
+        try:
+            ours = results(getattr(H, name), *call, grad)
+        except NotImplementedError:
+            with hotops.backend("auto"):
+                ours = results(getattr(H, name), *call, grad)
+        assert ours[1].stride() == stock[0].stride(), call
+        for found, usual, truth in zip(ours[1:], stock, exact[1:], strict=True):
+            error, pytorch_error = ((each.cpu() - truth).norm() / (truth.norm() + 1e-300) for each in (found, usual))
+            assert (found.shape, found.dtype) == (usual.shape, usual.dtype), call
+            assert error <= tolerance(pytorch_error, found.dtype), call
+    assert "multiply" in launches
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES + CONVOLUTIONS if name != "stack"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-_STANDARD_FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
+STANDARD_FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Facts:
 @functools.cache
 def facts(device: torch.device) -> Facts:
     if interpreting():
-        return Facts(processors=2, float8=_STANDARD_FLOAT8)
+        return Facts(processors=2, float8=STANDARD_FLOAT8)
     properties = torch.cuda.get_device_properties(device)
     nvidia = torch.version.hip is None
     return Facts(
@@ -52,7 +52,7 @@ def float8_formats(architecture: str) -> tuple[torch.dtype, ...]:
     if architecture.startswith("gfx942"):
         return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
     is_recent = architecture.startswith("sm_") and int(architecture[3:]) >= 89
-    return _STANDARD_FLOAT8 if is_recent or architecture.startswith(("gfx950", "gfx12")) else ()
+    return STANDARD_FLOAT8 if is_recent or architecture.startswith(("gfx950", "gfx12")) else ()
 
 
 @functools.cache

@@ -35,6 +35,7 @@ class Launch:
     The kernel's parameters are its pointers, then the scalars that each call passes, then `fixed`.
     Every call must pass the same dtypes, and `None` in the same places. With `overlap`, the kernel may
     start before the previous one ends, and must call `await_previous_kernel`. `registers` limits a thread's on NVIDIA.
+    `stages` is the depth to which the loads that feed a product are pipelined.
     """
 
     __slots__ = ("_direct", "_tail", "device", "fixed", "grid", "kernel", "options")
@@ -48,6 +49,7 @@ class Launch:
         warps: int,
         overlap: bool = False,
         registers: int = 0,
+        stages: int = 0,
         **fixed: object,
     ) -> None:
         self.kernel = kernel
@@ -55,6 +57,8 @@ class Launch:
         self.grid = (*grid, 1, 1)[:3]
         self.fixed = fixed
         self.options = {"num_warps": warps} | ({"launch_pdl": True} if overlap else {})
+        if stages:
+            self.options["num_stages"] = stages
         if registers and devices.facts(device).nvidia:
             self.options["maxnreg"] = registers
         self._tail = tuple(fixed[name] for name in kernel.arg_names if name in fixed)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.choosing import Verdict, verdict
-from hotops.tuner.operator import PYTORCH, Choice, Operator
+from hotops.tuner.operator import PYTORCH, Choice, NoKernel, Operator
 from hotops.tuner.survey import current_survey
 from hotops.tuner.task import Task, is_kernel
 
@@ -30,26 +30,32 @@ class Composite(Operator[P]):
 
     @abstractmethod
     def repays_assembly(self, problem: P, savings: dict[str, float | None]) -> bool:
-        """Whether the roles that have a kernel save the device more than Python costs the host.
+        """Whether the roles that leave PyTorch's own call save the device more than Python costs the host.
 
         The savings are in microseconds, where they have been measured. A part's own race cannot see that cost.
         """
 
     def candidates(self, problem: P) -> dict[str, Candidate]:
-        """For tests and benchmarks: under each name, every part's candidate of that name, or else its default."""
+        """For tests and benchmarks: under each name, every part's candidate of that name, or else its first like it."""
         offers = self.candidates_by_role(problem)
 
         def named(name: str) -> Candidate:
-            runs = {role: offer.get(name, next(iter(offer.values()))) for role, offer in offers.items()}
+            runs = {
+                role: offer.get(name) or offer[next(iter(offer)) if is_kernel(name) else PYTORCH]
+                for role, offer in offers.items()
+            }
             return self.assembled(problem, runs)
 
-        kernels = {name: named(name) for offer in offers.values() for name in offer if is_kernel(name)}
-        return kernels | {PYTORCH: self.stock}
+        names = dict.fromkeys(name for offer in offers.values() for name in offer if name != PYTORCH)
+        return {name: named(name) for name in names} | {PYTORCH: self.stock}
 
     def _settle(self, args: Arguments, backend: str, epoch: int) -> Choice:
         problem = self.problem(*args)
         parts = self.parts(problem, args)
         tasks = {role: Task(*part) for role, part in parts.items()}
+        for task in tasks.values() if backend == "triton" else ():
+            if obstacle := task.operator.kernel_obstacle(task.problem):
+                raise NoKernel(obstacle)
         if survey := current_survey():
             for role, task in tasks.items():
                 survey.run(task, *parts[role][1])
@@ -60,7 +66,7 @@ class Composite(Operator[P]):
         eager = {role: each.name for role, each in verdicts.items()}
         captured = {role: each.replay or each.name for role, each in verdicts.items()}
         reason = _reason(verdicts)
-        savings = {role: each.saving for role, each in verdicts.items() if is_kernel(each.name)}
+        savings = {role: each.saving for role, each in verdicts.items() if each.name != PYTORCH}
         if savings and not insistence and not self.repays_assembly(problem, savings):
             eager, reason = dict.fromkeys(eager, PYTORCH), "so short a call costs the host less in PyTorch"
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from hotops.ops.gemm import rule, vendor
+from hotops.ops.gemm import rule, tiles, vendor
 from hotops.ops.gemm.padding import PADDED, Padded
+from hotops.ops.gemm.plans import kernel_candidates
 from hotops.ops.gemm.problem import Problem, problem_of, scaled_problem_of
 from hotops.ops.support import FLOATS
 from hotops.runtime import blas
@@ -33,7 +34,7 @@ class _Product(Operator[Problem]):
         return self.stock(*args)
 
     def kernel_obstacle(self, problem: Problem) -> str | None:
-        return "there is no kernel for a product"
+        return tiles.obstacle(problem)
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         a, b, out = problem.matrices
@@ -62,7 +63,7 @@ class _Gemm(_Product):
         return problem_of(*args)
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
-        offered: dict[str, Candidate] = {PYTORCH: self.stock}
+        offered = kernel_candidates(problem) | {PYTORCH: self.stock}
         if problem.device.type == "cuda":
             offered |= vendor.back_ends()
         if problem.a.dtype in FLOATS and not problem.is_aligned:
@@ -97,7 +98,7 @@ class _ScaledGemm(_Product):
         return problem
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
-        return {PYTORCH: self.stock}
+        return kernel_candidates(problem) | {PYTORCH: self.stock}
 
     def prefers_pytorch(self, problem: Problem) -> str:
         return rule.UNTIMED

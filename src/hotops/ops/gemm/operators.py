@@ -1,0 +1,168 @@
+"""The public calls, each of which is made of up to three products."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from hotops.ops.gemm import forms, rule
+from hotops.ops.gemm.autograd import Call, Gradient, Passes, Preparation
+from hotops.ops.gemm.problem import Problem
+from hotops.ops.gemm.products import GEMM, SCALED_GEMM, switches
+from hotops.ops.support import require, require_kernels, require_plain
+from hotops.runtime.layouts import fingerprints
+from hotops.runtime.modes import ORDINARY, any_autocast, autocast_dtype, capturing
+from hotops.tuner import state
+from hotops.tuner.arguments import Arguments, Candidate
+from hotops.tuner.composite import Composite, Parts
+from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice, NoWork
+from hotops.tuner.reference import Reference
+from hotops.tuner.settings import current_backend, verbosity
+
+P = TypeVar("P")
+
+
+class _Glancing(Composite[P]):
+    """Most products go to PyTorch. One whose operands look like those of such a call follows it, with no key built."""
+
+    def __init__(self, name: str, stock: Candidate) -> None:
+        self.name, self._stock = name, stock
+        super().__init__()
+        self._glanced: dict[Any, Choice] = {}
+
+    def stock(self, *args: Any) -> Any:
+        return self._stock(*args)
+
+    def __call__(self, *args: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._stock(*args)
+        a, b = args[0], args[1]
+        if type(a) not in ORDINARY or type(b) not in ORDINARY or current_backend() != "auto":
+            return self.choose(args).run(*args)
+        try:
+            modes = torch.is_grad_enabled() and (a.requires_grad, b.requires_grad), any_autocast()
+            glance = a.shape, a.stride(), b.shape, b.stride(), a.dtype, a.is_cuda, args[-1] is None, modes
+        except RuntimeError:  # nested or sparse
+            return self._stock(*args)
+        first = self._glanced.get(glance)
+        is_current = first is not None and first.epoch == state.epoch
+        if first and is_current and first.name == PYTORCH and not (first.replay and capturing()):
+            return self._stock(*args)
+
+        choice = self.choose(args)
+        # The first choice stays, or a checkpoint's recomputation could take another path than its first run.
+        if not (is_current or verbosity()):
+            if len(self._glanced) >= MAX_CHOICES:
+                self._glanced.clear()
+            self._glanced[glance] = choice
+        return choice.run(*args)
+
+
+class Product(_Glancing[Call]):
+    """Takes two operands and, where PyTorch's function does, a bias."""
+
+    def __init__(self, name: str, stock: Candidate, form: forms.Form) -> None:
+        super().__init__(name, stock)
+        self._form = form
+
+    def key(self, *args: Any) -> tuple[Any, ...]:
+        return fingerprints(*args), args[0].layout, args[1].layout, switches(args[0])
+
+    def problem(self, *args: Any) -> Call:
+        given = [*args[:2], *(bias for bias in args[2:] if bias is not None)]
+        for tensor in given:
+            require_plain(tensor)
+            require(autocast_dtype(tensor) is autocast_dtype(args[0]), "the dtypes differ")
+            if not tensor.numel():
+                raise NoWork("an operand is empty")
+        if not args[0].is_cuda:
+            require_kernels(args[0].device)
+        prepare = Preparation(self._form, autocast_dtype(args[0]))
+        products, turned = _products(prepare, args)
+        is_differentiable = torch.is_grad_enabled() and any(each.requires_grad for each in given)
+        return Call(prepare, {role: GEMM.problem(*each) for role, each in products.items()}, turned, is_differentiable)
+
+    def parts(self, call: Call, args: Arguments) -> Parts:
+        return {role: (GEMM, each) for role, each in _products(call.preparation, args)[0].items()}
+
+    def candidates_by_role(self, call: Call) -> dict[str, dict[str, Candidate]]:
+        return {role: GEMM.candidates(problem) for role, problem in call.problems.items()}
+
+    def assembled(self, call: Call, runs: dict[str, Candidate]) -> Candidate:
+        return Passes(call, current_backend() == "triton" or rule.is_long(call.problems["forward"]), runs)
+
+    def repays_assembly(self, call: Call, savings: dict[str, float | None]) -> bool:
+        return rule.repays_python(call.problems, savings, call.is_differentiable)
+
+    def reference(self, call: Call, baseline: Candidate, device: torch.device) -> Reference:
+        return Reference(self.stock, baseline, axis=None)
+
+
+def _products(prepare: Preparation, args: Arguments) -> tuple[dict[str, Arguments], tuple[bool, bool]]:
+    """Arguments like those that `GEMM` gets in each role, and `Call.turned`."""
+    wants_a, wants_b = (torch.is_grad_enabled() and each.requires_grad for each in args[:2])
+    (a, b, _), bias = prepare(*args)
+    a, b = a.detach(), b.detach()
+    products = {"forward": (a, b, bias if bias is None else bias.detach(), "")}
+    GEMM.problem(*products["forward"])
+    turned = a.stride() == (1, len(a)), b.stride() == (1, len(b))
+    grad = a.new_empty(*a.shape[:-1], b.shape[-1]) if wants_a or wants_b else a
+    if wants_a:
+        products["a_grad"] = Gradient(turned[0]).arguments(grad, b.mT)
+    if wants_b:
+        products["b_grad"] = Gradient(turned[1]).arguments(a.mT, grad)
+    return products, turned
+
+
+class _ScaledProduct(_Glancing[Problem]):
+    """Takes `SCALED_GEMM`'s arguments, and then the name of the scales' recipe."""
+
+    def key(self, *args: Any) -> tuple[Any, ...]:
+        return SCALED_GEMM.key(*args)
+
+    def problem(self, *args: Any) -> Problem:
+        problem = SCALED_GEMM.problem(*args[:-1])
+        require((problem.scaling == "row-wise") == (args[-1] == "RowWise"), "the scales do not fit their recipe")
+        if not args[0].is_cuda:
+            require_kernels(args[0].device)
+        return problem
+
+    def parts(self, problem: Problem, args: Arguments) -> Parts:
+        return {"forward": (SCALED_GEMM, args[:-1])}
+
+    def candidates_by_role(self, problem: Problem) -> dict[str, dict[str, Candidate]]:
+        return {"forward": SCALED_GEMM.candidates(problem)}
+
+    def assembled(self, problem: Problem, runs: dict[str, Candidate]) -> Candidate:
+        return runs["forward"]
+
+    def repays_assembly(self, problem: Problem, savings: dict[str, float | None]) -> bool:
+        return True  # there is none
+
+
+def _scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    fast: bool,
+    name: str,
+) -> Tensor:
+    recipe = getattr(F.ScalingType, name)
+    return F.scaled_mm(a, b, scale_a, recipe, scale_b, recipe, bias=bias, output_dtype=dtype, use_fast_accum=fast)
+
+
+def _addmm(a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+    return torch.addmm(bias, a, b)
+
+
+LINEAR = Product("linear", F.linear, forms.linear)
+MATMUL = Product("matmul", torch.matmul, forms.matmul)
+MM = Product("mm", torch.mm, forms.matrices)
+ADDMM = Product("addmm", _addmm, forms.matrices)
+BMM = Product("bmm", torch.bmm, forms.batches)
+SCALED_MM = _ScaledProduct("scaled_mm", _scaled_mm)

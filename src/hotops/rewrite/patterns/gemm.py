@@ -1,0 +1,50 @@
+"""Matrix products, one node for one. Those that could only be handed back to PyTorch stay as they are."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import fx
+
+from hotops.ops.gemm import function, operators
+from hotops.rewrite import nodes
+from hotops.runtime.dynamo import example
+
+
+class _Form(NamedTuple):
+    signature: Callable[..., Any]
+    operator: operators.Product
+    operands: tuple[str, str]
+    bias: tuple[str, ...] = ()
+
+
+_FORMS = {
+    "matmul": _Form(function.matmul, operators.MATMUL, ("input", "other")),
+    "mm": _Form(function.mm, operators.MM, ("input", "mat2")),
+    "bmm": _Form(function.bmm, operators.BMM, ("input", "mat2")),
+    "addmm": _Form(function.addmm, operators.ADDMM, ("mat1", "mat2"), ("input",)),
+}
+_OPTIONS = {"out": None, "out_dtype": None, "beta": 1, "alpha": 1}
+
+TARGETS = {spelling: form for name, form in _FORMS.items() for spelling in nodes.spellings(name)}
+TARGETS[F.linear] = _Form(function.linear, operators.LINEAR, ("input", "weight"), ("bias",))
+
+
+def apply(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        form = TARGETS[node.target] if nodes.calls(node, TARGETS) else None
+        if form and (named := nodes.arguments_if_known(node, form.signature)) and _is_usual(form, named):
+            nodes.retarget(node, form.operator, {name: named[name] for name in form.operands + form.bias})
+
+
+def _is_usual(form: _Form, named: dict[str, Any]) -> bool:
+    return (
+        all(named.get(name, default) == default for name, default in _OPTIONS.items())
+        and all(_rank(named[name]) >= 2 for name in form.operands)
+        and all(named[name] is None or _rank(named[name]) == 1 for name in form.bias)
+    )
+
+
+def _rank(value: object) -> int:
+    tensor = example(value)
+    return 0 if tensor is None else tensor.dim()
