@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hotops.ops.gemm import vendor
 from hotops.ops.gemm.forms import Form, Operands
-from hotops.ops.gemm.padding import Pad, Padded
+from hotops.ops.gemm.padding import Pad, Padded, resized
 from hotops.ops.gemm.problem import Problem
 from hotops.runtime import blas
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply, gradients_in_use
@@ -68,6 +68,7 @@ class Passes:
         b_grad = Gradient(call.turned[1], runs.get("b_grad", vendor.product))
         self.call, self.asks_about_leaves = call, asks_about_leaves
         self.forward, self.a_grad, self.b_grad = forward, a_grad, b_grad
+        self.shape = call.problems["forward"].out_shape
         pad_b = forward.pads[1] if isinstance(forward, Padded) else None
         self.pad_b = pad_b if pad_b and pad_b.transposed() == a_grad.pads[1] else None
         self.pad_grad = a_grad.pads[0] if a_grad.pads[0] == b_grad.pads[1] else None
@@ -76,7 +77,7 @@ class Passes:
         (a, b, shape), bias = self.call.preparation(*args)
         if self.call.is_differentiable:
             return _apply(a, b, bias, shape, self)
-        return self.forward(a, b, bias, "").resize_(shape)
+        return resized(self.forward(a, b, bias, ""), shape)
 
 
 class _Multiply(torch.autograd.Function):
@@ -87,8 +88,7 @@ class _Multiply(torch.autograd.Function):
         ctx.save_for_backward(a if wants_b else None, b if wants_a else None, padded_b)
         ctx.set_materialize_grads(False)
         ctx.passes, ctx.strides = passes, (a.stride(), b.stride())
-        # A view could not be written to, and would cost autograd a node.
-        return passes.forward(a, b if padded_b is None else padded_b, bias, "").resize_(shape)
+        return resized(passes.forward(a, b if padded_b is None else padded_b, bias, ""), shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -99,7 +99,7 @@ class _Multiply(torch.autograd.Function):
         wants_a, wants_b, wants_bias = gradients_in_use(ctx, passes.asks_about_leaves)[:3]
         # Saved-tensor hooks may hand back another layout than the kernels were planned for.
         has_moved = (wants_b and a.stride() != ctx.strides[0]) or (wants_a and b.stride() != ctx.strides[1])
-        grad = factor = grad.reshape(problem.out.shape[not problem.is_batched :])
+        grad = factor = grad if grad.shape == passes.shape else grad.reshape(passes.shape)
         if has_moved or backward_needs_pytorch(grad) or (problem.tf32 and not blas.may_use_tf32()):
             a_grad, b_grad = Gradient(a_grad.is_turned), Gradient(b_grad.is_turned)
         elif wants_a or wants_b:

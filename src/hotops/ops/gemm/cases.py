@@ -63,6 +63,11 @@ def _scaled(
     return Case(" ".join(filter(None, words)), build, dtypes, cross_compile=row_wise)
 
 
+def _has_float8() -> bool:
+    """PyTorch emulates the product on the CPU, and refuses it on an older GPU."""
+    return not torch.cuda.is_available() or bool(device.facts(torch.device("cuda")).float8)
+
+
 def _call(name: str, *operands: tuple[Shape, str] | None, dtypes: Sequence[torch.dtype] = BF16) -> Case:
     def build(make: Maker) -> Arguments:
         made = (each and (laid_out(make, *each) if each[1] else make.normal(*each[0])) for each in operands)
@@ -99,7 +104,7 @@ _GEMM_CASES = [
     _gemm((1, 1, 1), "nn", BF16, bias=True),
 ]
 _SCALED_CASES = [
-    _scaled((19, 48, 144), row_wise=False, bias=False, fast=False, dtypes=FLOATS),
+    _scaled((19, 48, 144), row_wise=False, bias=False, fast=False, dtypes=FP16 + BF16),
     _scaled((35, 32, 1040), row_wise=True, bias=True, fast=False, dtypes=BF16),
     _scaled((3, 80, 32), row_wise=False, bias=True, fast=True, dtypes=FP16, second=1),
 ]
@@ -124,7 +129,7 @@ _WORKLOADS = [
 _suite = partial(Suite, workloads=[], traffic=_traffic, flops=_flops, table="gemm", compiles=False)
 SUITES = [
     _suite(GEMM, _GEMM_CASES),
-    _suite(SCALED_GEMM, _SCALED_CASES),
+    _suite(SCALED_GEMM, _SCALED_CASES if _has_float8() else []),
     _suite(LINEAR, _LINEAR_CASES, workloads=_WORKLOADS),
     _suite(MATMUL, _MATMUL_CASES),
     _suite(MM, [_call("transposed", ((9, 10), "t"), ((10, 3), "T"))]),

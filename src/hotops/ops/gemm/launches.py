@@ -75,7 +75,7 @@ class Scheme:
 class Multiply:
     def __init__(self, problem: Problem, tile: Tile) -> None:
         sizes, place = problem.sizes, problem.device
-        batch, m, n, k = sizes
+        n, k = sizes[2:]
         processors, scheme = device.facts(place).processors, constants(Scheme.of(problem, tile))
         steps = ceil_div(k, tile.depth)
         stretch = ceil_div(steps, tile.splits(sizes, processors)) if tile.schedule == "split" else steps
@@ -93,7 +93,7 @@ class Multiply:
 
         self._multiply, self._programs, self._combine = launch(jobs), launch, None
         self._is_sized, self._jobs = tile.schedule != "persistent", jobs
-        shape = (batch, m, n)[not problem.is_batched :]
+        shape = problem.out_shape
         self._new_out = Buffer(shape, contiguous_strides(shape), problem.out_dtype, place)
         if tile.schedule == "split":
             size = math.prod(shape)

@@ -106,7 +106,6 @@ def _products(prepare: Preparation, args: Arguments) -> tuple[dict[str, Argument
     (a, b, _), bias = prepare(*args)
     a, b = a.detach(), b.detach()
     products = {"forward": (a, b, bias if bias is None else bias.detach(), "")}
-    GEMM.problem(*products["forward"])
     turned = a.stride() == (1, len(a)), b.stride() == (1, len(b))
     grad = a.new_empty(*a.shape[:-1], b.shape[-1]) if wants_a or wants_b else a
     if wants_a:

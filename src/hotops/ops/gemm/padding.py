@@ -17,30 +17,32 @@ PADDED = "torch-padded"
 class Pad(NamedTuple):
     """Makes dense, aligned copies of one operand. It lets such a copy through, so that products can share one."""
 
-    rows: int
-    columns: int
-    by_columns: bool
+    shape: Shape
+    strides: Shape
+
+    @classmethod
+    def of(cls, matrix: Matrix, shape: Shape) -> "Pad | None":
+        """None for an operand that can be used as it is."""
+        rows, columns = shape[-2:]
+        if matrix.is_aligned and matrix.shape[1:] == (rows, columns):
+            return None
+        strides = rows * columns, *((1, rows) if matrix.order == "columns" else (columns, 1))
+        return cls(shape, strides[-len(shape) :])
 
     def transposed(self) -> "Pad":
-        return Pad(self.columns, self.rows, not self.by_columns)
+        return Pad(*((*each[:-2], each[-1], each[-2]) for each in self))
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        *batch, rows, columns = tensor.shape
-        shape, strides = (*batch, self.rows, self.columns), self._strides[-tensor.dim() :]
-        if tensor.shape == shape and tensor.stride() == strides:
+        given, (shape, strides) = tensor.shape, self
+        if given == shape and tensor.stride() == strides:
             return tensor
         # `F.pad` would write the whole copy twice.
         copy = tensor.new_empty_strided(shape, strides)
-        copy.as_strided(tensor.shape, strides).copy_(tensor)
-        if rows < self.rows:
-            copy.narrow(-2, rows, self.rows - rows).zero_()
-        if columns < self.columns:
-            copy.narrow(-1, columns, self.columns - columns).zero_()
+        copy.as_strided(given, strides).copy_(tensor)
+        for axis in -2, -1:
+            if added := shape[axis] - given[axis]:
+                copy.narrow(axis, given[axis], added).zero_()
         return copy
-
-    @property
-    def _strides(self) -> Shape:
-        return self.rows * self.columns, *((1, self.rows) if self.by_columns else (self.columns, 1))
 
 
 class Padded:
@@ -55,10 +57,10 @@ class Padded:
 
         rows, columns = rounded(m, a.order == "columns"), rounded(n, True)
         depth = rounded(k, a.order != "columns" or b.order == "columns")
-        self.pads = _pad(a, rows, depth), _pad(b, depth, columns)
-        """None for an operand that is used as it is."""
+        outer = (batch,) * problem.is_batched
+        self.pads = Pad.of(a, (*outer, rows, depth)), Pad.of(b, (*outer, depth, columns))
         self.copies_output = columns > n or (rows > m and batch > 1)
-        self._shape, self._added_columns = (batch, m, n)[not problem.is_batched :], columns - n
+        self._shape, self._added_columns = problem.out_shape, columns - n
 
     def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Tensor:
         pad_a, pad_b = self.pads
@@ -67,9 +69,9 @@ class Padded:
         out = vendor.product(pad_a(a) if pad_a else a, pad_b(b) if pad_b else b, bias, activation)
         if self.copies_output:
             return out.as_strided(self._shape, out.stride()).clone(memory_format=torch.contiguous_format)
-        return out.resize_(self._shape)  # drops the last rows; autograd would not let a view be written to
+        return resized(out, self._shape)
 
 
-def _pad(matrix: Matrix, rows: int, columns: int) -> Pad | None:
-    is_fit = matrix.is_aligned and matrix.shape[1:] == (rows, columns)
-    return None if is_fit else Pad(rows, columns, matrix.order == "columns")
+def resized(out: Tensor, shape: Shape) -> Tensor:
+    """A contiguous result's first elements. A view would cost autograd a node, or forbid writing to it."""
+    return out if out.shape == shape else out.resize_(shape)

@@ -75,6 +75,10 @@ class Problem:
         return batch, m, self.b.shape[2], k
 
     @property
+    def out_shape(self) -> Shape:
+        return self.sizes[not self.is_batched : 3]
+
+    @property
     def out(self) -> Matrix:
         batch, m, n, _ = self.sizes
         return Matrix((batch, m, n), (m * n * (batch > 1), n * (m > 1), 1), self.out_dtype)
