@@ -165,6 +165,19 @@ def test_wide_dtypes_are_tuned_among_the_vendors(dtype, results_path, monkeypatc
         H.linear(*args)
 
 
+def test_a_tuned_layer_serves_the_other_calls(results_path, launches, monkeypatch):
+    monkeypatch.setenv("PYTORCH_TUNABLEOP_MAX_TUNING_ITERATIONS", "3")
+    x, weight = args = leaves((12, 10), (7, 10))
+    with hotops.tuning():
+        assert_close(step(H.linear, *args), step(F.linear, *args))
+    tuned = entries(results_path)
+    assert [(each["operator"], each.get("skipped")) for each in tuned] == [("gemm", None)] * 3
+    assert all({"torch", PADDED, "triton-16x16"} <= set(each["microseconds"]) for each in tuned)
+    assert "multiply" in launches
+    monkeypatch.setattr(MATMUL, "repays_assembly", lambda *_: True)
+    assert MATMUL.choose((x, weight.t())).reason == "tuned"
+
+
 needs_both_back_ends = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build for GPUs")
 
 

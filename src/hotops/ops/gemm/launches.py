@@ -1,6 +1,7 @@
 """A product's launches, for a problem and a tile. Importing this imports Triton."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,48 +74,42 @@ class Scheme:
 
 
 class Multiply:
-    def __init__(self, problem: Problem, tile: Tile) -> None:
-        sizes, place = problem.sizes, problem.device
-        n, k = sizes[2:]
-        processors, scheme = device.facts(place).processors, constants(Scheme.of(problem, tile))
-        steps = ceil_div(k, tile.depth)
-        stretch = ceil_div(steps, tile.splits(sizes, processors)) if tile.schedule == "split" else steps
+    """`dtypes` are those of the tensors that it will be called with."""
+
+    def __init__(self, problem: Problem, tile: Tile, dtypes: Sequence[torch.dtype | None]) -> None:
+        sizes, place, shape = problem.sizes, problem.device, problem.out_shape
+        scheme, steps = constants(Scheme.of(problem, tile)), ceil_div(sizes[3], tile.depth)
+        wanted = tile.splits(sizes, device.facts(place).processors) if tile.schedule == "split" else 1
+        stretch = ceil_div(steps, wanted)
         splits = ceil_div(steps, stretch)
         jobs = splits * tile.count(sizes)
 
         names = "a_batch", "a_row", "a_column", "b_batch", "b_row", "b_column", "batch", "m", "n", "k"
         fixed: dict[str, Any] = dict(zip(names, (*problem.a.strides, *problem.b.strides, *sizes), strict=True))
+        fixed |= {"stretch": stretch, "jobs": jobs, "S": scheme}
 
         def launch(programs: int) -> Launch:
-            return Launch(
-                kernels.multiply, place, (programs,), warps=tile.warps, stages=tile.stages,
-                **fixed, stretch=stretch, jobs=jobs, S=scheme,
-            )  # fmt: skip
+            return Launch(kernels.multiply, place, (programs,), warps=tile.warps, stages=tile.stages, **fixed)
 
-        self._multiply, self._programs, self._combine = launch(jobs), launch, None
-        self._is_sized, self._jobs = tile.schedule != "persistent", jobs
-        shape = problem.out_shape
+        self._multiply, self._combine = launch(jobs), None
         self._new_out = Buffer(shape, contiguous_strides(shape), problem.out_dtype, place)
-        if tile.schedule == "split":
+        if tile.schedule == "persistent":
+            self._multiply = launch(min(jobs, self._multiply.slots([*dtypes, problem.out_dtype])))
+        elif tile.schedule == "split":
             size = math.prod(shape)
             self._new_parts = Buffer.flat(splits * size, torch.float32, place)
             self._combine = Launch(
                 kernels.combine_splits, place, (ceil_div(size, COMBINE_BLOCK),), warps=4,
-                size=size, n=n, splits=splits, BLOCK=COMBINE_BLOCK, S=scheme,
+                size=size, n=sizes[2], splits=splits, BLOCK=COMBINE_BLOCK, S=scheme,
             )  # fmt: skip
 
-    def __call__(
-        self, a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, bias: Tensor | None
-    ) -> Tensor:
+    def __call__(self, factors: Sequence[Tensor | None], bias: Tensor | None) -> Tensor:
+        """`factors` are the operands and their scales."""
         out = self._new_out()
         if self._combine:
             parts = self._new_parts()
-            self._multiply((a, b, scale_a, scale_b, None, parts))
+            self._multiply((*factors, None, parts))
             self._combine((parts, bias, out))
-            return out
-        tensors = a, b, scale_a, scale_b, bias, out
-        if not self._is_sized:  # one wave, by the compiled kernel's own registers and shared memory
-            slots = self._multiply.slots([each if each is None else each.dtype for each in tensors])
-            self._multiply, self._is_sized = self._programs(min(self._jobs, slots)), True
-        self._multiply(tensors)
+        else:
+            self._multiply((*factors, bias, out))
         return out

@@ -1,6 +1,5 @@
 """The kernel candidates. Most are offered and never run, so they build nothing until their first call."""
 
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -26,18 +25,20 @@ def kernel_candidate(problem: Problem, tile: tiles.Tile) -> Candidate:
 class _Plan:
     def __init__(self, problem: Problem, tile: tiles.Tile) -> None:
         self._problem, self._tile = problem, tile
+        self._multiply: Multiply | None = None
 
     def product(self, a: Tensor, b: Tensor, bias: Tensor | None, *_settled: object) -> Tensor:
-        return self._multiply(a, b, None, None, bias if bias is None else bias.contiguous())
+        return self._run((a, b, None, None), bias)
 
     def scaled_product(
         self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, *_settled: object
     ) -> Tensor:
-        bias = bias if bias is None else bias.contiguous()
-        return self._multiply(a, b, scale_a.contiguous(), scale_b.contiguous(), bias)
+        return self._run((a, b, scale_a.contiguous(), scale_b.contiguous()), bias)
 
-    @cached_property
-    def _multiply(self) -> "Multiply":
-        from hotops.ops.gemm.launches import Multiply
+    def _run(self, factors: tuple[Tensor | None, ...], bias: Tensor | None) -> Tensor:
+        if self._multiply is None:
+            from hotops.ops.gemm.launches import Multiply
 
-        return Multiply(self._problem, self._tile)
+            dtypes = [None if each is None else each.dtype for each in (*factors, bias)]
+            self._multiply = Multiply(self._problem, self._tile, dtypes)
+        return self._multiply(factors, bias if bias is None else bias.contiguous())

@@ -67,7 +67,7 @@ def tiles(problem: Problem) -> list[Tile]:
     snug = [tile for rows, columns in SHAPES if rows <= m and columns <= n and (tile := fitted(problem, rows, columns))]
     # Large tiles read least, but must leave few processors idle. Splitting k is the other way to occupy them.
     plain = sorted(snug, key=lambda tile: -min(2 * tile.count(sizes), processors))[:MAX_SHAPES]
-    persistent = [tile for tile in plain if problem.is_aligned and tile.count(sizes) > 2 * processors]
+    persistent = [tile for tile in plain if _may_persist(problem, tile) and tile.count(sizes) > 2 * processors]
     split = [tile for tile in snug if tile.splits(sizes, processors) > 1]
     return [
         *plain,
@@ -92,3 +92,10 @@ def fitted(problem: Problem, rows: int, columns: int) -> Tile | None:
     # A persistent schedule turns its result round in shared memory while the next operands arrive.
     stages = min(4, (facts.shared - result) // stage) if facts.nvidia else 2
     return Tile(rows, columns, depth, max(threads // facts.lanes, 4), stages) if stages >= 2 else None
+
+
+def _may_persist(problem: Problem, tile: Tile) -> bool:
+    """The outer loop takes registers, which the largest tile and Radeons do not have to spare."""
+    facts = device.facts(problem.device)
+    is_radeon = not (facts.nvidia or facts.lanes == 64 or device.interpreting())
+    return problem.is_aligned and tile[:2] != SHAPES[0] and not is_radeon
