@@ -14,6 +14,7 @@ from hotops.runtime.collectives import ALONE
 from hotops.runtime.layouts import aligned
 from hotops.tuner import reference
 from hotops.tuner.arguments import differentiable, map_tensors, tensors
+from hotops.tuner.fusion import APART
 from hotops.tuner.limits import Deadline
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.task import is_kernel
@@ -32,6 +33,7 @@ def combinations(cases=lambda suite: suite.cases, dtypes=lambda case: case.dtype
         for dtype in dtypes(case)
         for name, run in candidates(suite, case.build(Maker(DEVICE, dtype))).items()
         if not (DEVICE.type == "cpu" and run == suite.operator.stock)  # which is the reference itself
+        and name != APART  # whose steps have cases of their own
         and not (name == PYTORCH and is_rough_in_pytorch(suite, case))
     ]
 
@@ -194,7 +196,8 @@ def test_reference_on_the_device_agrees_with_the_cpu(suite):
     victim = "gradient 0" if grads else "output 0"
     spoiled = exact | {victim: exact[victim] * 1.25}
 
-    whole = suite.operator.reference(suite.operator.problem(*args), stock, DEVICE)
+    problem = suite.operator.problem(*case.build(Maker(DEVICE, case.dtypes[0])))
+    whole = suite.operator.reference(problem, stock, DEVICE)
     in_chunks = dataclasses.replace(whole, chunk=tensors(args)[0].numel() // 5)
     right, wrong = in_chunks.errors(args, grads, [exact, spoiled], Deadline())
 

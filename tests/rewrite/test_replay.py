@@ -14,6 +14,7 @@ from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 import hotops
+from hotops.ops.gemm.operators import LINEAR
 from hotops.rewrite.model import shelves
 from hotops.rewrite.replay import parts, shelf
 from hotops.runtime import graphs
@@ -241,7 +242,7 @@ def test_a_failed_capture_leaves_autocast_as_it_was(monkeypatch):
             return model.spare(y.repeat(1, 2))
 
     def failing(self, target, *call):
-        if target is F.linear and torch.is_autocast_enabled(DEVICE.type):
+        if target is LINEAR and torch.is_autocast_enabled(DEVICE.type):
             raise RuntimeError("not now")
         return fx.Interpreter.call_function(self, target, *call)
 

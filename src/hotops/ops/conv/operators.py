@@ -15,7 +15,7 @@ from hotops.ops.conv.problem import Settings, require_grouped
 from hotops.ops.conv.reference import reference_for
 from hotops.ops.support import each_axis, require, require_floats
 from hotops.runtime.layouts import Shape, fingerprints, matcher
-from hotops.runtime.modes import ORDINARY, any_autocast, capturing, convolution_switches
+from hotops.runtime.modes import ORDINARY, any_autocast, autocast_dtype, capturing, convolution_switches
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.composite import Composite, Parts
@@ -67,7 +67,7 @@ class Conv(Composite[Call]):
         return registered.lower(call, *args[:3])
 
     def key(self, *args: Any) -> tuple[Any, ...]:
-        autocast = any_autocast() and _autocast_dtype(args[0])
+        autocast = any_autocast() and autocast_dtype(args[0])
         # `repr` takes lists, and tells 2 from 2.0, which PyTorch refuses.
         return fingerprints(*args[:3]), repr(args[3:]), torch.is_grad_enabled(), autocast, convolution_switches()
 
@@ -78,7 +78,7 @@ class Conv(Composite[Call]):
         require_grouped(settings.groups, x.device)
         require(weight.dim() == self._rank + 2 and x.dim() - self._rank in (1, 2), "a tensor has the wrong rank")
         padding, ends = _padding(settings, weight.shape[2:])
-        prepare = Preparation(_autocast_dtype(x), x.dim() == weight.dim(), ends)
+        prepare = Preparation(autocast_dtype(x), x.dim() == weight.dim(), ends)
         gradients = tuple(torch.is_grad_enabled() and each is not None and each.requires_grad for each in args[:3])
         return Call(FORWARD.problem(*_operands(prepare, args), *settings._replace(padding=padding)), prepare, gradients)
 
@@ -131,11 +131,6 @@ def _padding(settings: Settings, taps: Shape) -> tuple[Any, Shape]:
     totals = [step * (count - 1) * (name == "same") for step, count in zip(dilation, taps, strict=True)]
     ends = tuple(end for total in reversed(totals) for end in (0, total % 2))
     return [total // 2 for total in totals], ends if any(ends) else ()
-
-
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    place = "cuda" if x.is_cuda else x.device.type
-    return torch.get_autocast_dtype(place) if place in ("cuda", "cpu") and torch.is_autocast_enabled(place) else None
 
 
 CONV1D, CONV2D, CONV3D = Conv(torch.conv1d, 1), Conv(torch.conv2d, 2), Conv(torch.conv3d, 3)
