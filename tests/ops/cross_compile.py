@@ -32,6 +32,9 @@ SHARED_MEMORY_KIB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "
 WORKLOAD_TARGETS = "gfx942", "sm_90"
 """The workloads' default kernels take minutes for all targets, so they are built for one of each make."""
 SURVEYS = "norm-forms", "cat-configurations", "timm-layers", "large-kernels", "gemm"
+MATRIX_KERNELS = {
+    "multiply", "convolve_normalized", "partial_covariances", "partial_gradient_products", "folded_input_gradient",
+}  # fmt: skip
 
 
 def resources(compiled):
@@ -121,7 +124,7 @@ def main(name, *tables):
         compiled = launch.kernel.warmup(*tensors, *scalars, grid=launch.grid, **launch.fixed, **launch.options)
         if compiled.hash not in built:
             scheme, itemsize = convolution_scheme(launch), next((t.itemsize for t in tensors if t is not None), 0)
-            is_matrix = bool(scheme and scheme.matrix) or launch.kernel.__name__ == "multiply"
+            is_matrix = bool(scheme and scheme.matrix) or launch.kernel.__name__ in MATRIX_KERNELS
             about = {"case": label, "workload": is_workload, "half_matrix": is_matrix and itemsize <= 2}
             about["intended_load"] = intended_load(launch, itemsize)
             built[compiled.hash] = about | resources(compiled)

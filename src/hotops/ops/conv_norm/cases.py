@@ -58,8 +58,8 @@ _COUNTED = "statistics", "weight", "bias", "batches"
 _CASES = [
     _case("residual", (2, 24, 7, 10), 72, FP16, True, residual=True, fork=True, present=_COUNTED),
     _case("strided shortcut", (3, 136, 5, 6), 80, cross_compile=True, stride=(2, 3), activation=""),
-    _case("far means", (2, 8, 5, 9), 16, FP16 + BF16, activation="relu6", alter=lambda x, weight: x.add_(60)),
-    _case("dependent inputs", (2, 40, 6, 7), 72, FP16 + BF16, alter=make_dependent),
+    _case("far means", (2, 8, 5, 9), 16, BF16 + FP16, activation="relu6", alter=lambda x, weight: x.add_(60)),
+    _case("dependent inputs", (2, 40, 6, 7), 72, BF16 + FP16, alter=make_dependent),
     _case("bare", (2, 8, 3, 4), 8, FP16, activation="leaky_relu", present=(), grads=("conv",)),
     _case("frozen weights", (2, 8, 3, 4), 8, FP16, narrow_parameters=True, grads=("input",)),
     _case("no gradients", (2, 8, 3, 4), 8, grads=()),

@@ -150,10 +150,10 @@ def _units(table: Pointer, fit: Pointer, N: int) -> tl.tuple:
     a, b, doubts = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32)
     for first in range(0, N, WIDE):
         n = first + tl.arange(0, WIDE)
-        scale, squares = tl.abs(channels.load(fit, n, N)), channels.load(table + tiles.SQUARES_ROW * N, n, N)
+        scale, squares = tl.abs(channels.load(fit, n, N)), channels.load(table + N * tiles.SQUARES_ROW, n, N)
         a = tl.maximum(a, scale * tl.sqrt(squares))
         b += scale * tl.abs(channels.load(fit + N, n, N)) * squares
-        doubts += channels.load(table + tiles.DOUBT_ROW * N, n, N)
+        doubts += channels.load(table + N * tiles.DOUBT_ROW, n, N)
     return tl.maximum(tl.max(a), TINY) / CEILING, tl.maximum(tl.sum(b), TINY) / CEILING, tl.sum(doubts)
 
 

@@ -38,7 +38,7 @@ def _pivot(x: Pointer, k: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.ten
     sample = tiles.load_input(x, row, k, sizes, S).to(tl.float32)
     mean = tl.sum(sample, 0, keep_dims=True) / SAMPLE
     variance = tl.sum((sample - mean) * (sample - mean), 0, keep_dims=True) / SAMPLE
-    return tl.where(mean * mean > FAR * FAR * variance, mean.to(x.dtype.element_ty).to(tl.float32), 0.0)
+    return tl.where(mean * mean > variance * FAR * FAR, mean.to(x.dtype.element_ty).to(tl.float32), 0.0)
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def project_covariances(
     tiles.store(covariances, total, n, k, N, K)
 
     weights, pivot = tiles.load(w, n, k, N, K).to(tl.float32), pivot_of(moments, k, K)
-    spread = tl.load(moments + k * (K + 1), k < K, other=0) / M - (1 - OFFSET_WEIGHT) * offset * offset
+    spread = tl.load(moments + k * (K + 1), k < K, other=0) / M - offset * offset * (1 - OFFSET_WEIGHT)
     spread, squares = tl.where(pivot == 0, spread, spread * PIVOT_WEIGHT), weights * weights
     means = weights.to(tl.float64) * (pivot.to(tl.float64) + offset)  # far ones may cancel
     terms = means, weights * total, squares, squares * spread, spread.broadcast_to(squares.shape)
@@ -124,11 +124,11 @@ def recheck_statistics(
     """Decides which groups are doubtful."""
     N, n = tiles.extent_of(sizes)[1], tiles.across(tl.program_id(0) * S.columns, S.columns)
     variance, squares = _estimate(shares, VARIANCE, n, sizes, S), _estimate(shares, SQUARES, n, sizes, S)
-    terms = _estimate(shares, TERMS, n, sizes, S) + RANGE_WEIGHT * squares * _estimate(shares, SPREADS, n, sizes, S)
-    is_sound = (variance + eps >= CANCELLATION * terms) & (variance + terms < LARGEST)  # and so not NaN
+    terms = _estimate(shares, TERMS, n, sizes, S) + squares * _estimate(shares, SPREADS, n, sizes, S) * RANGE_WEIGHT
+    is_sound = (variance + eps >= terms * CANCELLATION) & (variance + terms < LARGEST)  # and so not NaN
     doubt = 1 - tl.min(is_sound.to(tl.float32))
     if tl.program_id(1) == 0:
-        channels.store(table + tiles.SQUARES_ROW * N, (squares, doubt.broadcast_to(n.shape)), n, N)
+        channels.store(table + N * tiles.SQUARES_ROW, (squares, doubt.broadcast_to(n.shape)), n, N)
     if doubt != 0:
         sums.recheck(x, w, None, rechecks, _estimate(shares, MEAN, n, sizes, S), n, sizes, S)
 

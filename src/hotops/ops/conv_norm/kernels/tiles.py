@@ -120,4 +120,4 @@ def convolved(x: Pointer, w: Pointer, row: tl.tensor, n: tl.tensor, sizes: tl.tu
 @triton.jit
 def is_doubtful(table: Pointer, first: int, N: int) -> tl.tensor:
     """Whether the group of that channel is."""
-    return tl.load(table + DOUBT_ROW * N + first) != 0
+    return tl.load(table + N * DOUBT_ROW + first) != 0
