@@ -408,6 +408,52 @@ def test_a_call_left_to_pytorch_builds_no_key_until_choices_are_reconsidered(res
     assert launches == ["multiply"] * 2
 
 
+def test_sizes_that_never_repeat_are_chosen_for_once_a_range(hopper, monkeypatch):
+    decided, decide = [], LINEAR._decide
+    monkeypatch.setattr(LINEAR, "_decide", lambda args, backend: decided.append(args) or decide(args, backend))
+    for rows in range(1000, 2000):
+        H.linear(*layer(rows, 8, 8))
+    assert len(decided) <= 3 * 4  # ranges, and alignments
+
+
+def test_near_sizes_hide_no_problem_from_the_record(results_path, tf32, monkeypatch):
+    monkeypatch.setenv("HOTOPS_MODE", "record")
+    calls = [
+        (laid_out(Maker(DEVICE, torch.float32), (*batch, m, k), layout), torch.ones(8, k, device=DEVICE), None)
+        for batch, m, k, layout in itertools.product([(), (10,), (13,)], [20, 26], [32, 33, 34], "ntN")
+    ]
+
+    def recorded(run):
+        state.reconsider_choices()
+        for dtype, allowed in [(None, False), (None, True), (torch.float16, False), (torch.bfloat16, False)]:
+            tf32("allow_tf32", allowed)
+            with torch.autocast(DEVICE.type, dtype, enabled=bool(dtype)):
+                for args in calls:
+                    run(*args)
+        return {each["problem"] for each in entries(results_path)}
+
+    assert recorded(H.linear) == recorded(lambda *args: LINEAR.choose(args))
+
+
+@pytest.mark.parametrize("between", ["another backend", "a new result", "a transform"])
+def test_a_checkpoint_recomputes_as_it_first_ran(between, results_path, monkeypatch):
+    """PyTorch saves the operands in the other order, which a checkpoint cannot see if they are square."""
+    monkeypatch.setattr(MATMUL, "repays_assembly", lambda *_: True)
+    args, near = leaves((32, 32), (32, 32)), leaves((36, 36), (36, 36))
+    result = Task(GEMM, (*map(torch.detach, args), None, "")).entry("full", choice="triton-16x16").line
+    if between == "a transform":
+        results_path.write_text(result)
+    H.matmul(*(near if between == "a new result" else args))
+    with hotops.backend("triton" if between == "another backend" else "auto"):
+        y = checkpoint(H.matmul, *args, use_reentrant=False)
+    if between == "a new result":
+        results_path.write_text(result)
+        state.reconsider_choices()
+    elif between == "a transform":
+        torch.vmap(lambda row: row + H.matmul(*args))(args[0])
+    assert_close((y, *torch.autograd.grad(y, args, y.detach().cos())), step(torch.matmul, *args))
+
+
 def float8_operands(m, n, k, row_wise):
     formats = device.facts(DEVICE).float8
     if not formats:
@@ -436,6 +482,15 @@ def test_scaled_mm(recipe, triton_backend, launches):
         expected = outcome(F.scaled_mm, *call)
         assert isinstance(expected, Exception)
         assert repr(outcome(H.scaled_mm, *call)) == repr(expected)
+
+
+def test_scaled_products_of_one_shape_are_each_recorded(results_path, monkeypatch):
+    monkeypatch.setenv("HOTOPS_MODE", "record")
+    monkeypatch.setattr(F, "scaled_mm", lambda *_, **__: None)  # which PyTorch 2.11 lacks on the CPU
+    a, b, scale_a, scale_b = float8_operands(16, 16, 16, row_wise=False)
+    for dtype, fast in itertools.product([torch.bfloat16, torch.float16], [False, True]):
+        H.scaled_mm(a, b, scale_a, TENSOR_WISE, scale_b, TENSOR_WISE, output_dtype=dtype, use_fast_accum=fast)
+    assert len(entries(results_path)) == 4
 
 
 def test_scaled_mm_has_pytorchs_signature():

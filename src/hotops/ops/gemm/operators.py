@@ -1,71 +1,40 @@
 """The public calls, each of which is made of up to three products."""
 
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from hotops.ops.gemm import forms, rule
 from hotops.ops.gemm.autograd import Call, Gradient, Passes, Preparation
+from hotops.ops.gemm.glancing import Glancing
 from hotops.ops.gemm.problem import Problem
 from hotops.ops.gemm.products import GEMM, SCALED_GEMM, switches
 from hotops.ops.support import require, require_kernels, require_plain
+from hotops.runtime import blas
 from hotops.runtime.layouts import fingerprints
-from hotops.runtime.modes import ORDINARY, any_autocast, autocast_dtype, capturing
-from hotops.tuner import state
+from hotops.runtime.modes import any_autocast, autocast_dtype
 from hotops.tuner.arguments import Arguments, Candidate
-from hotops.tuner.composite import Composite, Parts
-from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice, NoWork
+from hotops.tuner.composite import Parts
+from hotops.tuner.operator import NoWork
 from hotops.tuner.reference import Reference
-from hotops.tuner.settings import current_backend, verbosity
-
-P = TypeVar("P")
+from hotops.tuner.settings import current_backend
 
 
-class _Glancing(Composite[P]):
-    """Most products go to PyTorch. One whose operands look like those of such a call follows it, with no key built."""
-
-    def __init__(self, name: str, stock: Candidate) -> None:
-        self.name, self._stock = name, stock
-        super().__init__()
-        self._glanced: dict[Any, Choice] = {}
-
-    def stock(self, *args: Any) -> Any:
-        return self._stock(*args)
-
-    def __call__(self, *args: Any) -> Any:
-        if is_dynamo_compiling():
-            return self._stock(*args)
-        a, b = args[0], args[1]
-        if type(a) not in ORDINARY or type(b) not in ORDINARY or current_backend() != "auto":
-            return self.choose(args).run(*args)
-        try:
-            modes = torch.is_grad_enabled() and (a.requires_grad, b.requires_grad), any_autocast()
-            glance = a.shape, a.stride(), b.shape, b.stride(), a.dtype, a.is_cuda, args[-1] is None, modes
-        except RuntimeError:  # nested or sparse
-            return self._stock(*args)
-        first = self._glanced.get(glance)
-        is_current = first is not None and first.epoch == state.epoch
-        if first and is_current and first.name == PYTORCH and not (first.replay and capturing()):
-            return self._stock(*args)
-
-        choice = self.choose(args)
-        # The first choice stays, or a checkpoint's recomputation could take another path than its first run.
-        if not (is_current or verbosity()):
-            if len(self._glanced) >= MAX_CHOICES:
-                self._glanced.clear()
-            self._glanced[glance] = choice
-        return choice.run(*args)
-
-
-class Product(_Glancing[Call]):
+class Product(Glancing[Call]):
     """Takes two operands and, where PyTorch's function does, a bias."""
 
     def __init__(self, name: str, stock: Candidate, form: forms.Form) -> None:
         super().__init__(name, stock)
         self._form = form
+
+    def manner(self, args: Arguments) -> Hashable:
+        a, b = args[0], args[1]
+        dtype = (any_autocast() and autocast_dtype(a)) or a.dtype
+        learning = torch.is_grad_enabled() and (a.requires_grad, b.requires_grad)
+        return dtype, dtype is torch.float32 and blas.may_use_tf32(), a.is_cuda, args[-1] is None, learning
 
     def key(self, *args: Any) -> tuple[Any, ...]:
         return fingerprints(*args), args[0].layout, args[1].layout, switches(args[0])
@@ -115,8 +84,11 @@ def _products(prepare: Preparation, args: Arguments) -> tuple[dict[str, Argument
     return products, turned
 
 
-class _ScaledProduct(_Glancing[Problem]):
+class _ScaledProduct(Glancing[Problem]):
     """Takes `SCALED_GEMM`'s arguments, and then the name of the scales' recipe."""
+
+    def manner(self, args: Arguments) -> Hashable:
+        return args[0].dtype, args[1].dtype, args[0].is_cuda, args[4] is None, args[5:]
 
     def key(self, *args: Any) -> tuple[Any, ...]:
         return SCALED_GEMM.key(*args)
