@@ -135,6 +135,13 @@ def test_a_result_that_was_cut_short_is_no_untuned_problem(tmp_path):
     assert read(tmp_path / "file").faults == {2: "it is cut short"}
 
 
+@pytest.mark.parametrize(("time", "faults"), [(",0.5", {3: "it is cut short"}), ("", {})])
+def test_a_solution_that_was_cut_short_is_not_taken_for_another(time, faults, tmp_path):
+    (tmp_path / "file").write_text(f"{HEADER[0]}\n{BATCHED},Gemm_Rocblas_2134{time}\n{LINEAR},Gemm_Rocblas_21")
+    file = read(tmp_path / "file")
+    assert (file.faults, len(file.rows)) == (faults, 2 - len(faults))
+
+
 @pytest.mark.parametrize(
     ("name", "text", "is_theirs"),
     [

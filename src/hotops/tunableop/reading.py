@@ -120,9 +120,16 @@ def _add(file: TunableOpFile, number: int, cells: list[str], is_unfinished: bool
         file.validators.append(Validator(number, *cells[1:3]))
         return
     row = _row(number, cells)
-    if is_unfinished and not row.solution and file.has_results:  # its last size may have lost digits
+    if is_unfinished and _ends_early(row, file):
         raise ValueError("it is cut short")
     file.rows.append(row)
+
+
+def _ends_early(row: Row, file: TunableOpFile) -> bool:
+    """Whether it lacks a field that the rows before it have. Its last size, or its solution, may have lost digits."""
+    if not row.solution:
+        return file.has_results
+    return row.solution != "Default" and not row.time and any(each.time for each in file.rows)
 
 
 def _row(number: int, cells: list[str]) -> Row:
