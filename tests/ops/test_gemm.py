@@ -408,6 +408,22 @@ def test_a_call_left_to_pytorch_builds_no_key_until_choices_are_reconsidered(res
     assert launches == ["multiply"] * 2
 
 
+@pytest.mark.parametrize("first", ["another shape", "another dtype", "no split sums"])
+def test_no_call_follows_one_that_was_invalid_or_barred(first, results_path, launches, monkeypatch):
+    x, weight = map(torch.detach, leaves((4, 64), (4, 64)))
+    results_path.write_text(Task(GEMM, (x, weight.t(), None, "")).entry("full", choice="triton-16x16").line)
+    monkeypatch.setattr(LINEAR, "repays_assembly", lambda *_: True)
+    if first == "no split sums":
+        with monkeypatch.context() as patch:
+            patch.setattr(blas, "may_split_sums", lambda: False)
+            H.linear(x, weight)
+    else:
+        with pytest.raises(RuntimeError):
+            H.linear(x, weight.int() if first == "another dtype" else weight.new_ones(4, 68))
+    assert_close(H.linear(x, weight), F.linear(x, weight))
+    assert launches == ["multiply"]
+
+
 def test_sizes_that_never_repeat_are_chosen_for_once_a_range(hopper, monkeypatch):
     decided, decide = [], LINEAR._decide
     monkeypatch.setattr(LINEAR, "_decide", lambda args, backend: decided.append(args) or decide(args, backend))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from hotops.runtime import blas
 from hotops.runtime.modes import ORDINARY, capturing, in_backward, interception
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
@@ -52,15 +53,16 @@ class Glancing(Composite[P]):
             return self.choose(args).run(*args)
 
         if first is None or ((first.epoch != state.epoch or first.backend != backend) and _is_due(first, backend)):
-            if interception() or current_survey() or verbosity():
+            if interception() or current_survey() or verbosity() or not blas.may_split_sums():
                 return self.choose(args).run(*args)
             outline = _outline(a), _outline(b), glance[-1]
             first = self._near.get(outline)
             if first is None or _is_due(first, backend):
                 choice = self.choose(args)
+                result = choice.run(*args)  # an invalid call must not decide how valid ones run
                 _remember(self._near, outline, choice)
                 _remember(self._same, glance, choice)
-                return choice.run(*args)
+                return result
             _remember(self._same, glance, first)
         if first.name == PYTORCH and first.backend != "triton" and not (first.replay and capturing()):
             return self._stock(*args)
