@@ -17,6 +17,7 @@ from hotops.rewrite.model import capture_obstacle, require_module, shelves
 from hotops.rewrite.patterns.chains import ABSORBED
 from hotops.rewrite.replay.segment import Segment
 from hotops.rewrite.replay.shelf import Shelf, why_not_recorded
+from hotops.rewrite.subclasses import dispatching_once
 from hotops.runtime import dynamo
 from hotops.runtime.modes import capturing
 from hotops.tuner.arguments import tensors
@@ -116,7 +117,8 @@ class _Observer:
             if isinstance(each, fx.GraphModule):
                 self._instrument(each.graph)
                 each.recompile()
-        return partial(self._run_and_record, segment) if self._records else segment.run
+        run = partial(self._run_and_record, segment) if self._records else segment.run
+        return dispatching_once(run, example_inputs)
 
     def _run_and_record(self, segment: Segment, *inputs: Any) -> Any:
         """Keeps the calls of the run that the model would repeat."""

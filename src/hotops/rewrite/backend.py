@@ -9,6 +9,7 @@ from hotops.rewrite import checkpoints, effects, layout
 from hotops.rewrite.patterns import batch_norm, cat, chains, conv, conv_norm, forks, frozen, gemm, pool
 from hotops.rewrite.replay.segment import Segment
 from hotops.rewrite.replay.shelf import replayable
+from hotops.rewrite.subclasses import dispatching_once
 
 PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
     effects.follow_writes, frozen.apply, batch_norm.apply, chains.apply, conv_norm.pair, layout.apply, forks.apply,
@@ -24,7 +25,7 @@ def may_rewrite(function: object, args: tuple[Any, ...], keywords: dict[str, Any
 
 
 def backend(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-    return replayable(Segment(rewrite(module)))
+    return dispatching_once(replayable(Segment(rewrite(module))), example_inputs)
 
 
 def rewrite(module: fx.GraphModule) -> fx.GraphModule:

@@ -1,12 +1,13 @@
 """Activation checkpointing. Dynamo only tags the region, for a compiler to act on, and there is none here."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from hotops.runtime import dynamo
+from hotops.runtime import dynamo, modes
 from hotops.tuner.settings import keeping_backend
 
 
@@ -38,10 +39,12 @@ def _checkpointed(state: set[int], options: dict[str, Any]) -> Callable[..., Any
 
     def checkpointed(body: fx.GraphModule, *inputs: Any) -> Any:
         held = [each if i in state else None for i, each in enumerate(inputs)]
+        overrides = nullcontext if modes.function_overrides_apply() else modes.no_function_overrides
 
         @keeping_backend
         def run(*passed: Any) -> Any:
-            return body.forward(*(held[i] if i in state else each for i, each in enumerate(passed)))
+            with overrides():  # a recomputation comes after `dispatching_once` has returned
+                return body.forward(*(held[i] if i in state else each for i, each in enumerate(passed)))
 
         return checkpoint(run, *(None if i in state else each for i, each in enumerate(inputs)), **options)
 

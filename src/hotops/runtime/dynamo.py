@@ -241,6 +241,11 @@ def example(node: object) -> torch.Tensor | None:
     return value if isinstance(value, torch.Tensor) else None
 
 
+def is_ordinary(fake: torch.Tensor) -> bool:
+    """False for a subclass that wraps other tensors, which Dynamo's example does too."""
+    return type(fake) is torch._subclasses.FakeTensor
+
+
 def example_geometry(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A fake tensor's sizes and strides in the call being traced. Reading them adds no guard."""
 

@@ -203,6 +203,15 @@ def is_plain(value: object) -> bool:
     )
 
 
+function_overrides_apply = torch._C._is_torch_function_enabled
+no_function_overrides = torch._C.DisableTorchFunctionSubclass
+
+
+def overrides_functions(kind: Any) -> bool:
+    """Whether PyTorch calls a tensor class's `__torch_function__`."""
+    return kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
 def is_lazy(tensor: Tensor) -> bool:
     """Whether PyTorch applies a conjugation, a negation or zeros as it reads."""
     return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()

@@ -18,7 +18,7 @@ from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.composite import Parts
-from hotops.tuner.operator import NoWork
+from hotops.tuner.operator import Choice, NoWork
 from hotops.tuner.reference import Reference
 from hotops.tuner.settings import current_backend
 
@@ -29,6 +29,9 @@ class Product(Glancing[Call]):
     def __init__(self, name: str, stock: Candidate, form: forms.Form) -> None:
         super().__init__(name, stock)
         self._form = form
+
+    def for_models(self) -> "Product":
+        return _ModelsProduct(self.name, self._stock, self._form)
 
     def manner(self, args: Arguments) -> Hashable:
         a, b = args[0], args[1]
@@ -67,6 +70,13 @@ class Product(Glancing[Call]):
 
     def reference(self, call: Call, baseline: Candidate, device: torch.device) -> Reference:
         return Reference(self.stock, baseline, axis=None)
+
+
+class _ModelsProduct(Product):
+    """Models multiply all sorts of tensors, and one that has no kernel must not shut a model out of a backend."""
+
+    def _fall_back(self, backend: str, reason: str, excused: bool = False) -> Choice:
+        return super()._fall_back(backend, reason, excused=True)
 
 
 def _products(prepare: Preparation, args: Arguments) -> tuple[dict[str, Arguments], tuple[bool, bool]]:

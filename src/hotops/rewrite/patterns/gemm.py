@@ -8,7 +8,7 @@ from torch import fx
 
 from hotops.ops.gemm import function, operators
 from hotops.rewrite import nodes
-from hotops.runtime.dynamo import example
+from hotops.runtime.dynamo import example, is_ordinary
 
 
 class _Form(NamedTuple):
@@ -19,15 +19,15 @@ class _Form(NamedTuple):
 
 
 _FORMS = {
-    "matmul": _Form(function.matmul, operators.MATMUL, ("input", "other")),
-    "mm": _Form(function.mm, operators.MM, ("input", "mat2")),
-    "bmm": _Form(function.bmm, operators.BMM, ("input", "mat2")),
-    "addmm": _Form(function.addmm, operators.ADDMM, ("mat1", "mat2"), ("input",)),
+    "matmul": _Form(function.matmul, operators.MATMUL.for_models(), ("input", "other")),
+    "mm": _Form(function.mm, operators.MM.for_models(), ("input", "mat2")),
+    "bmm": _Form(function.bmm, operators.BMM.for_models(), ("input", "mat2")),
+    "addmm": _Form(function.addmm, operators.ADDMM.for_models(), ("mat1", "mat2"), ("input",)),
 }
 _OPTIONS = {"out": None, "out_dtype": None, "beta": 1, "alpha": 1}
 
 TARGETS = {spelling: form for name, form in _FORMS.items() for spelling in nodes.spellings(name)}
-TARGETS[F.linear] = _Form(function.linear, operators.LINEAR, ("input", "weight"), ("bias",))
+TARGETS[F.linear] = _Form(function.linear, operators.LINEAR.for_models(), ("input", "weight"), ("bias",))
 
 
 def apply(graph: fx.Graph) -> None:
@@ -46,5 +46,6 @@ def _is_usual(form: _Form, named: dict[str, Any]) -> bool:
 
 
 def _rank(value: object) -> int:
+    """0 for a subclass, whose `__torch_function__` can tell one spelling from another."""
     tensor = example(value)
-    return 0 if tensor is None else tensor.dim()
+    return tensor.dim() if tensor is not None and is_ordinary(tensor) else 0
