@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     columns: int
     depth: int
     warps: int
+    """Of 32 lanes. Where waves have 64 there are half as many, so that a lane's loads stay as wide."""
     stages: int
     registers: int = 255
     """A thread's limit on NVIDIA. With none, the assembler spills a few to reach a round number."""
@@ -42,8 +43,8 @@ WEIGHTS = Tile(rows=1, columns=32, depth=SHARE_DEPTH, warps=4, stages=3)
 CHANNELS = Tile(rows=1, columns=16, depth=64, warps=4, stages=1)
 
 
-NARROW = Tiles(Tile(128, 64, 64, 8, 3, 128), Tile(32, 128, 64, 8, 4, 128), Tile(128, 64, 64, 8, 3, 128))
-WIDE = Tiles(Tile(128, 128, 64, 8, 3), Tile(32, 128, 128, 8, 4), Tile(128, 128, 64, 8, 3))
+NARROW = Tiles(Tile(128, 64, 64, 8, 3, 128), Tile(32, 128, 64, 4, 4), Tile(128, 64, 64, 8, 3, 128))
+WIDE = Tiles(Tile(128, 128, 64, 8, 3), Tile(32, 128, 128, 8, 3), Tile(128, 128, 64, 8, 3))
 SMALL = Tiles(Tile(64, 64, 64, 4, 3), Tile(32, 64, 64, 4, 4), Tile(64, 64, 64, 4, 3))
 
 
@@ -63,7 +64,8 @@ def covariance_tile(problem: Problem) -> Tile:
 def _fitted(tiles: Tiles, problem: Problem) -> Tiles:
     (_, outputs, inputs), (forward, products, input_grad) = problem.extent, tiles
     if not device.facts(problem.norm.device).multiplies_from_shared:  # operands take registers
-        forward, input_grad = forward._replace(depth=32), input_grad._replace(depth=32)
+        forward, products = forward._replace(depth=32), products._replace(columns=64)
+        input_grad = input_grad._replace(rows=64, depth=32)
     forward = forward._replace(columns=_covering(outputs, forward.columns), depth=_covering(inputs, forward.depth))
     if inputs <= forward.depth and not problem.has_window:  # with one step, further stages only take room
         forward = forward._replace(stages=1)
@@ -122,7 +124,7 @@ def launch(
         kernel,
         norm.device,
         grid,
-        warps=tile.warps,
+        warps=tile.warps * 32 // facts.lanes,
         registers=tile.registers,
         **fixed,
         sizes=extent,
