@@ -138,6 +138,16 @@ def test_export_adds_each_gemm_once_and_names_what_it_leaves_out(hotops, tmp_pat
     assert old.read_text().splitlines() == [LINEAR.replace("Half", "float"), LINEAR]
 
 
+@pytest.mark.parametrize("name", ["-", "/dev/stdout"])
+def test_standard_output_is_not_taken_for_a_file(name, hotops, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    untuned = write(tmp_path / "untuned.csv", LINEAR)
+    assert hotops("results", "export", untuned, "-o", name) == (0, f"{LINEAR}\n", "")
+    status, out, err = hotops("results", "merge", untuned, "-o", name)
+    assert (status, out, "cannot go to standard output" in err) == (2, "", True)
+    assert not (tmp_path / "-").exists()
+
+
 @needs_public_files
 def test_the_public_files_can_be_exported_for_another_pytorch(hotops, rebuilt, tmp_path):
     hotops("results", "export", *PUBLIC.glob("*.csv"), "-o", tmp_path / "out.csv")

@@ -1,7 +1,8 @@
 """Opens results files of either kind, hotops' or TunableOp's, and says what is wrong with them."""
 
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
@@ -32,6 +33,14 @@ def opened_as_either(path: Path, must_exist: bool = True) -> AnyFile:
         file = read(path)
     warn(f"{path}: skipped line {number}: {fault}" for number, fault in file.faults.items())
     return file
+
+
+def is_standard_output(path: Path) -> bool:
+    """Under any name. A file is added to by replacing it, which would cut it off from the stream."""
+    with suppress(OSError):
+        if os.path.samestat(path.stat(), os.fstat(1)):
+            return True
+    return str(path) == "-"
 
 
 def warn(notes: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from hotops.cli import listing, options
-from hotops.cli.files import AnyFile, failing_clearly, opened, opened_as_either, warn
+from hotops.cli.files import AnyFile, failing_clearly, is_standard_output, opened, opened_as_either, warn
 from hotops.cli.listing import counted
 from hotops.tunableop.exporting import exported
 from hotops.tunableop.reading import TunableOpFile
@@ -55,6 +55,8 @@ def merge(paths: Sequence[Path], output: Path | None, as_json: bool) -> None:
 
     Where hotops' files disagree, the last wins. TunableOp's files need --output, and keep the fastest measured row.
     """
+    if output and is_standard_output(output):
+        raise click.UsageError("a merge adds to a file, and cannot go to standard output; name one with -o")
     files = list(map(opened_as_either, paths))
     ours = [file for file in files if isinstance(file, ResultsFile)]
     theirs = [file for file in files if isinstance(file, TunableOpFile)]
@@ -91,7 +93,7 @@ def export(paths: Sequence[Path], output: Path | None, as_json: bool) -> None:
         names = ", ".join(str(file.path) for file in files)
         why = "PyTorch can tune none of the GEMMs offline" if notes else "HOTOPS_MODE=record notes a program's GEMMs"
         raise click.ClickException(f"there is nothing to export in {names}: {why}")
-    if output is None:
+    if output is None or is_standard_output(output):
         lines = [row.line for row in rows]
         click.echo(json.dumps(lines, indent=2) if as_json else "\n".join(lines))
         return
