@@ -58,3 +58,14 @@ def test_nothing_changes():
 
     torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
     assert type(model) is kind
+
+
+def test_an_input_of_a_bare_subclass_is_explained_and_left_alone():
+    class Tagged(torch.Tensor):
+        pass
+
+    x = images().as_subclass(Tagged)
+    before = x.clone()
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool2d(2))
+    assert "max_pool2d" in str(hotops.explain(model, x))
+    assert torch.equal(x, before)

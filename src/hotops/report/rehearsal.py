@@ -69,9 +69,15 @@ def _deep_copy(model: nn.Module, *inputs: Any) -> tuple[Any, ...]:
 
 
 class _Detaching(torch.overrides.TorchFunctionMode):
-    """Cuts tensors off from their history, which `deepcopy` refuses."""
+    """Clones what `deepcopy` refuses: a tensor with a history, or of a subclass with no `new_empty` of its own."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().requires_grad_().clone()
-        return func(*args, **(kwargs or {}))
+        if func is not Tensor.__deepcopy__:
+            return func(*args, **(kwargs or {}))
+        tensor = args[0]
+        if not tensor.is_leaf:
+            return tensor.detach().requires_grad_().clone()
+        try:
+            return func(*args)
+        except RuntimeError:
+            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
