@@ -14,7 +14,6 @@ from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 import hotops
-from hotops.ops.gemm.operators import LINEAR
 from hotops.rewrite.model import shelves
 from hotops.rewrite.replay import parts, shelf
 from hotops.runtime import graphs
@@ -239,10 +238,10 @@ def test_an_input_that_is_overwritten_later_frees_the_recording(replays):
 def test_a_failed_capture_leaves_autocast_as_it_was(monkeypatch):
     def tail(model, y):
         with torch.autocast(DEVICE.type, torch.bfloat16):
-            return model.spare(y.repeat(1, 2))
+            return torch.sin(model.spare(y.repeat(1, 2)))
 
     def failing(self, target, *call):
-        if target is LINEAR and torch.is_autocast_enabled(DEVICE.type):
+        if target is torch.sin and torch.is_autocast_enabled(DEVICE.type):
             raise RuntimeError("not now")
         return fx.Interpreter.call_function(self, target, *call)
 
