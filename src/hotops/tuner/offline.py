@@ -1,17 +1,15 @@
 """The problems in a results file, as tasks for this machine."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
-from hotops.runtime import machine
 from hotops.tuner import log, scratch
-from hotops.tuner.arguments import Arguments, flatten, replace_each
+from hotops.tuner.arguments import flatten
 from hotops.tuner.entry import Entry, Key
 from hotops.tuner.limits import Deadline
-from hotops.tuner.operator import NoKernel, Operator, operators_for
-from hotops.tuner.signature import Signature, TensorSpec
+from hotops.tuner.operator import NoKernel, operators_for
+from hotops.tuner.signature import Signature
 from hotops.tuner.task import Task
 
 Obstacles = dict[str, list[Entry]]
@@ -61,22 +59,12 @@ def _task(entry: Entry, gpu: torch.device) -> Task:
         raise _Untunable("integer tensors cannot be made up; tune it inside hotops.tuning()")
     try:
         with scratch.isolated(signature, device):
-            task = Task(operator, _arguments(operator, signature, device))
+            # hotops' own operators name a problem without its values, which would use up a long file's budget.
+            args = scratch.made_up(signature, device, filled=not operator.ours)
+            task = Task(operator, args if operator.ours else operator.made_realistic(args))
     except (MemoryError, NoKernel) as reason:
         raise _Untunable(str(reason)) from None
     except Exception as error:
         raise _Untunable(log.one_line(error)) from None
     task.values = None
     return task
-
-
-def _arguments(operator: Operator[Any], signature: Signature, device: torch.device) -> Arguments:
-    """hotops' own operators name a problem without its values. Drawing them for a long file would use up the budget."""
-    if not operator.ours or signature.nbytes > machine.memory_bytes(device):  # which `made_up` refuses
-        return operator.made_realistic(scratch.made_up(signature, device))
-
-    def unfilled(spec: TensorSpec) -> torch.Tensor:
-        memory = torch.empty(spec.offset + spec.span, dtype=spec.dtype, device="cpu" if spec.cpu else device)
-        return memory.as_strided(spec.shape, spec.strides, spec.offset).detach().requires_grad_(spec.grad)
-
-    return replace_each(TensorSpec, unfilled, signature.args)

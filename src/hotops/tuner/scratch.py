@@ -46,16 +46,16 @@ def forked_randomness(*gpus: torch.device | int) -> Iterator[None]:
         yield
 
 
-def made_up(signature: Signature, device: torch.device) -> Arguments:
-    """Arguments with normally distributed floats and integers of zero, the same ones every time."""
+def made_up(signature: Signature, device: torch.device, filled: bool = True) -> Arguments:
+    """Arguments with normally distributed floats and integers of zero, the same ones every time; or left unfilled."""
     if signature.nbytes > machine.memory_bytes(device):
         raise MemoryError(f"its tensors take {signature.nbytes / 2**30:.3g} GiB, more than the device has")
     seeds = itertools.count()
 
     def make(spec: TensorSpec) -> Tensor:
         where = torch.device("cpu") if spec.cpu else device
-        memory = torch.zeros(spec.offset + spec.span, dtype=spec.dtype, device=where)
-        if memory.is_floating_point() or memory.is_complex():
+        memory = (torch.zeros if filled else torch.empty)(spec.offset + spec.span, dtype=spec.dtype, device=where)
+        if filled and (memory.is_floating_point() or memory.is_complex()):
             _fill(memory, next(seeds))
         return memory.as_strided(spec.shape, spec.strides, spec.offset).detach().requires_grad_(spec.grad)
 
