@@ -226,6 +226,12 @@ def operators_for(entry: Entry) -> list[Operator[Any]]:
     return [each for reference in reversed(_operators) if (each := reference()) and (each.name, each.ours) == wanted]
 
 
+def make_room(choices: dict[Any, Any]) -> None:
+    """For one more, in a cache that an operator keeps beside its own."""
+    if len(choices) >= MAX_CHOICES:
+        choices.clear()
+
+
 def _is_due(choice: Choice, backend: str) -> bool:
     """Whether a choice from another epoch or backend is to be made again now."""
     # A recomputation must save what its first run saved, which the latest choice is likeliest to do.

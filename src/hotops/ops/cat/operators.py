@@ -15,7 +15,7 @@ from hotops.runtime.layouts import fingerprints, matcher
 from hotops.runtime.modes import ORDINARY, interception, is_plain
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
-from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice, Operator
+from hotops.tuner.operator import PYTORCH, Choice, Operator, make_room
 from hotops.tuner.reference import Reference
 from hotops.tuner.session import current_watch
 from hotops.tuner.settings import current_backend, mode
@@ -84,8 +84,7 @@ class _JoinOperator(Operator[Plan]):
         choice = super().choose((tensors, dim, None))
         if choice.epoch != state.epoch:
             return choice.run
-        if len(self._by_glance) >= MAX_CHOICES:
-            self._by_glance.clear()
+        make_room(self._by_glance)
         seen = self._by_glance.get(glance, _UNSEEN)
         if choice.run != self.stock:
             if choice.run is not seen.kernel or seen.epoch != choice.epoch:

@@ -19,7 +19,7 @@ from hotops.runtime.modes import ORDINARY, any_autocast, autocast_dtype, capturi
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.composite import Composite, Parts
-from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice
+from hotops.tuner.operator import PYTORCH, Choice, make_room
 from hotops.tuner.reference import Reference
 from hotops.tuner.settings import current_backend, verbosity
 
@@ -55,8 +55,7 @@ class Conv(Composite[Call]):
 
         choice = self.choose(args)
         if choice.name == PYTORCH and choice.epoch == state.epoch and not (seen is choice or verbosity()):
-            if len(self._handed_over) >= MAX_CHOICES:
-                self._handed_over.clear()
+            make_room(self._handed_over)
             self._handed_over[glance] = choice, matcher((x, weight))
         return choice.run(*args)
 

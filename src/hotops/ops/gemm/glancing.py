@@ -13,7 +13,7 @@ from hotops.runtime.modes import ORDINARY, capturing, in_backward, interception
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.composite import Composite
-from hotops.tuner.operator import MAX_CHOICES, PYTORCH, Choice
+from hotops.tuner.operator import PYTORCH, Choice, make_room
 from hotops.tuner.settings import backend_is_out_of_sight, current_backend, verbosity
 from hotops.tuner.signature import ALIGNMENT, near
 from hotops.tuner.survey import current_survey
@@ -86,6 +86,5 @@ def _outline(operand: Tensor) -> Hashable:
 
 
 def _remember(choices: dict[Hashable, Choice], key: Hashable, choice: Choice) -> None:
-    if len(choices) >= MAX_CHOICES:
-        choices.clear()
+    make_room(choices)
     choices[key] = choice
