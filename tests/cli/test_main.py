@@ -84,7 +84,7 @@ def test_explain(hotops):
         (["bench", "tests.support:Block"], "failed on images of shape"),
         (
             ["bench", "--ops", "batchnorm"],
-            "no operator named 'batchnorm'; did you mean batch_norm or conv_batch_norm or",
+            "no operator named 'batchnorm'; did you mean batch_norm or conv_batch_norm or batch_norm_chain?",
         ),
         (["bench", "--ops", "--batch", "2"], "are for models"),
         (["bench", "resnet50", "--batch", "0"], "--batch"),
