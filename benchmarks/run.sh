@@ -7,7 +7,7 @@ mkdir -p "$folder/operators"
 export HOTOPS_RESULTS=$(mktemp -d)/results.jsonl  # as a new user has it
 
 for table in batch_norm pooling cat-in-networks cat-configurations grouped depthwise large-kernels timm-layers \
-  gemm conv-norm conv-norm-inference; do
+  stem gemm conv-norm conv-norm-inference; do
   .venv/bin/hotops bench --ops "$table" --compile --json > "$folder/operators/$table.json"
 done
 for model in resnext50_32x4d convnext_tiny; do

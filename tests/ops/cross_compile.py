@@ -34,6 +34,7 @@ WORKLOAD_TARGETS = "gfx942", "sm_90"
 SURVEYS = "norm-forms", "cat-configurations", "timm-layers", "large-kernels", "gemm"
 MATRIX_KERNELS = {
     "multiply", "convolve_normalized", "partial_covariances", "partial_gradient_products", "folded_input_gradient",
+    "stream_normalized", "convolve_packed", "correlate_packed",
 }  # fmt: skip
 
 

@@ -193,7 +193,7 @@ def test_reference_on_the_device_agrees_with_the_cpu(suite):
     exact = {
         name: value.detach().to(DEVICE) for name, value in reference.evaluate(in_float64(suite.operator), *wide).items()
     }
-    victim = "gradient 0" if grads else "output 0"
+    victim = next((name for name in exact if name.startswith("gradient")), "output 0")
     spoiled = exact | {victim: exact[victim] * 1.25}
 
     problem = suite.operator.problem(*case.build(Maker(DEVICE, case.dtypes[0])))

@@ -12,6 +12,7 @@ from hotops.ops.conv_norm.kernels import statistics
 from hotops.ops.conv_norm.operators import CONV_BATCH_NORM
 from hotops.ops.conv_norm.reference import make_dependent
 from hotops.ops.suites import Maker
+from hotops.runtime import device
 from hotops.tuner import reference, scratch
 from hotops.tuner.arguments import differentiable, map_tensors
 from hotops.tuner.fusion import APART
@@ -193,7 +194,7 @@ def test_inference_reads_the_live_tensors(launches, triton_backend):
         after = CONV_BATCH_NORM(*args)
         assert not torch.equal(after, before)
         torch.testing.assert_close(after, CONV_BATCH_NORM.stock(*args), rtol=4e-3, atol=2e-2)
-    assert set(launches) == {"convolve_normalized"}
+    assert set(launches) == {"stream_normalized"}
 
 
 def test_results_repeat_bit_for_bit(triton_backend):
@@ -227,7 +228,7 @@ def test_other_calls_run_apart_with_the_norms_own_kernels(make, reason, launches
     assert reason in choice.reason
     torch.testing.assert_close(CONV_BATCH_NORM(*make()), CONV_BATCH_NORM.stock(*make()), rtol=4e-3, atol=4e-3)
     assert launches
-    assert "convolve_normalized" not in launches
+    assert not {"stream_normalized", "convolve_normalized"} & set(launches)
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])
@@ -249,5 +250,27 @@ def test_bad_arguments_raise_what_pytorch_raises(position, change, backend):
     assert (type(ours), str(ours)) == (type(stock), str(stock))
 
 
-def test_on_a_gpu_only_tuning_chooses_the_kernels(h200):
-    assert CONV_BATCH_NORM.choose(build()).name == APART
+INFERENCE = {"training": False, "grads": ()}
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "options", "on_hopper", "elsewhere"),
+    [
+        ((32, 64, 56, 56), 256, {}, True, True),
+        ((4, 64, 56, 56), 256, {}, False, False),
+        ((256, 256, 14, 14), 1024, {}, True, False),
+        ((128, 256, 14, 14), 1024, {}, False, False),
+        ((256, 512, 14, 14), 1024, {}, False, False),
+        ((1, 64, 7, 7), 64, INFERENCE, True, True),
+        ((256, 1024, 14, 14), 256, INFERENCE, True, False),
+        ((1, 1024, 14, 14), 256, INFERENCE, False, False),
+        ((256, 2048, 7, 7), 512, INFERENCE, False, False),
+        ((32, 64, 56, 56), 64, INFERENCE | {"taps": (3, 3)}, False, False),
+    ],
+)
+def test_the_default_rule(shape, outputs, options, on_hopper, elsewhere, h200, monkeypatch):
+    problem = CONV_BATCH_NORM.problem(*build(shape=shape, outputs=outputs, **options))
+    for shared, fuses in (227, on_hopper), (99, elsewhere):
+        facts = device.Facts(processors=132, nvidia=True, shared=shared << 10, multiplies_from_shared=True)
+        monkeypatch.setattr(device, "facts", lambda _, facts=facts: facts)
+        assert (CONV_BATCH_NORM.prefers_pytorch(problem) is None) == fuses

@@ -19,7 +19,7 @@ from tests.tuner.support import entries
 
 pytestmark = pytest.mark.filterwarnings("error:hotops")
 
-FUSED = "convolve_normalized"
+FUSED, WINDOWED = "stream_normalized", "convolve_normalized"
 
 
 def stage():
@@ -81,7 +81,7 @@ def test_every_convolution_is_fused_in_inference(mode, launches):
     model = stage().eval()
     with mode():
         assert_as_accurate(model)
-    assert launches == [FUSED] * 7
+    assert sorted(launches) == [WINDOWED] * 2 + [FUSED] * 5
 
 
 def test_with_running_statistics_and_gradients_they_stay_apart(launches):
@@ -156,7 +156,7 @@ def test_any_spelling_of_the_padding(padding, fused, launches):
     model = Pair(lambda m, x: m.norm(F.conv2d(x, weight=m.conv.weight, padding=padding))).eval()
     with torch.no_grad():
         assert_as_accurate(model)
-    assert launches.count(FUSED) == fused
+    assert (launches.count(WINDOWED), launches.count(FUSED)) == (fused, 0)
 
 
 def test_explain_names_the_fusion_or_the_norm_alone():

@@ -58,6 +58,7 @@ _COUNTED = "statistics", "weight", "bias", "batches"
 _CASES = [
     _case("residual", (2, 24, 7, 10), 72, FP16, True, residual=True, fork=True, present=_COUNTED),
     _case("strided shortcut", (3, 136, 5, 6), 80, cross_compile=True, stride=(2, 3), activation=""),
+    _case("many tiles", (3, 200, 13, 17), 264, activation="leaky_relu"),
     _case("far means", (2, 8, 5, 9), 16, BF16 + FP16, activation="relu6", alter=lambda x, weight: x.add_(60)),
     _case("dependent inputs", (2, 40, 6, 7), 72, BF16 + FP16, alter=make_dependent),
     _case("bare", (2, 8, 3, 4), 8, FP16, activation="leaky_relu", present=(), grads=("conv",)),
@@ -68,6 +69,7 @@ _CASES = [
         "inference with a window", (2, 24, 7, 9), 16, cross_compile=True, activation="silu", conv_bias=True,
         taps=(3, 2), stride=(2, 1), padding=(2, 1), dilation=(1, 3),
     ),
+    _inference("inference with many inputs", (2, 264, 9, 11), 136, activation="gelu"),
     _inference("inference with padding alone", (1, 8, 3, 4), 8, padding=(1, 0), activation=""),
 ]  # fmt: skip
 

@@ -24,6 +24,8 @@ class Tile(NamedTuple):
     stages: int
     registers: int = 255
     """A thread's limit on NVIDIA. With none, the assembler spills a few to reach a round number."""
+    streams: bool = False
+    """Forward only: whether programs keep their weights and take tiles in turn."""
 
     @property
     def resident(self) -> int:
@@ -42,28 +44,52 @@ RECHECK = Tile(rows=64, columns=GROUP, depth=32, warps=8, stages=2)
 WEIGHTS = Tile(rows=1, columns=32, depth=SHARE_DEPTH, warps=4, stages=3)
 CHANNELS = Tile(rows=1, columns=16, depth=64, warps=4, stages=1)
 
-
 NARROW = Tiles(Tile(128, 64, 64, 8, 3, 128), Tile(32, 128, 64, 4, 4), Tile(128, 64, 64, 8, 3, 128))
-WIDE = Tiles(Tile(128, 128, 64, 8, 3), Tile(32, 128, 128, 8, 3), Tile(128, 128, 64, 8, 3))
+WIDE = Tiles(Tile(128, 128, 64, 8, 3), Tile(32, 128, 128, 8, 4), Tile(128, 128, 64, 8, 3))
 SMALL = Tiles(Tile(64, 64, 64, 4, 3), Tile(32, 64, 64, 4, 4), Tile(64, 64, 64, 4, 3))
+
+
+def is_roomy(problem: Problem) -> bool:
+    """Whether the GPU is like those that the tiles were timed on. On any other, operands take registers or the room."""
+    facts = device.facts(problem.norm.device)
+    return facts.multiplies_from_shared and facts.shared >= 227 << 10
+
+
+def streams(problem: Problem) -> bool:
+    """Whether a program can keep all the weights of its channels."""
+    return not problem.has_window and problem.extent[2] <= (256 if is_roomy(problem) else 64)
 
 
 def offers(problem: Problem) -> dict[str, Tiles]:
     """The default comes first. A narrow tile's epilogue overlaps another program's loads. A wide one rereads less."""
     outputs, inputs, *taps = problem.weight_shape
-    is_deep = outputs > 64 and inputs * math.prod(taps) >= 256
-    found = {"triton": WIDE, "triton-narrow": NARROW} if is_deep else {"triton": NARROW, "triton-wide": WIDE}
-    return {name: _fitted(tiles, problem) for name, tiles in (found | {"triton-small": SMALL}).items()}
+    default = _fitted(WIDE if outputs > 64 and inputs * math.prod(taps) > 64 else NARROW, problem)
+    if streams(problem):
+        default = default._replace(forward=_stream(problem))
+    elif is_roomy(problem) and not problem.norm.training:  # a second program hides the first one's epilogue
+        rows = 64 if problem.norm.residual else 128
+        default = default._replace(forward=default.forward._replace(rows=rows, warps=4, registers=255))
+    others = {"triton-narrow": NARROW, "triton-wide": WIDE, "triton-small": SMALL}
+    fitted = {name: _fitted(tiles, problem) for name, tiles in others.items()}
+    return {"triton": default} | {name: tiles for name, tiles in fitted.items() if tiles != default}
 
 
 def covariance_tile(problem: Problem) -> Tile:
-    depth = _covering(problem.extent[2], 128 if device.facts(problem.norm.device).multiplies_from_shared else 64)
-    return Tile(rows=32, columns=depth, depth=depth, warps=8 if depth > 64 else 4, stages=4)
+    depth = _covering(problem.extent[2], 128 if is_roomy(problem) else 64)
+    return Tile(rows=128 if depth == 32 else 32, columns=depth, depth=depth, warps=8 if depth > 64 else 4, stages=4)
+
+
+def _stream(problem: Problem) -> Tile:
+    (_, outputs, inputs), is_shallow = problem.extent, problem.extent[2] <= 64
+    would_idle = 0 < outputs % 128 <= 64  # half of the last block
+    columns = _covering(outputs, 64 if (is_shallow and would_idle) or not is_roomy(problem) else 128)
+    registers = 128 if is_shallow and is_roomy(problem) else 255
+    return Tile(64, columns, _covering(inputs, 256), 8 if columns > 64 else 4, 3, registers, streams=True)
 
 
 def _fitted(tiles: Tiles, problem: Problem) -> Tiles:
     (_, outputs, inputs), (forward, products, input_grad) = problem.extent, tiles
-    if not device.facts(problem.norm.device).multiplies_from_shared:  # operands take registers
+    if not is_roomy(problem):
         forward, products = forward._replace(depth=32), products._replace(columns=64)
         input_grad = input_grad._replace(rows=64, depth=32)
     forward = forward._replace(columns=_covering(outputs, forward.columns), depth=_covering(inputs, forward.depth))

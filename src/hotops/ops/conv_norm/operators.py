@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from hotops.ops.conv_norm import geometry, reference
+from hotops.ops.conv.operators import CONV2D
+from hotops.ops.conv_norm import geometry, reference, rule
 from hotops.ops.conv_norm.autograd import Plan
 from hotops.ops.conv_norm.call import FIELDS, convolved, read
 from hotops.ops.conv_norm.problem import Problem, problem_of
@@ -24,7 +25,7 @@ from hotops.tuner.signature import Signature, dtype_name, near
 class _ConvBatchNorm(Fusion[Problem]):
     """Takes the fields of `Convolution`, and then those of the norm's `Call` after `x`."""
 
-    name, baseline, builds_on = "conv_batch_norm", APART, (BATCH_NORM,)
+    name, baseline, builds_on = "conv_batch_norm", APART, (BATCH_NORM, CONV2D)
 
     def stock(self, *args: Any) -> Any:
         return BATCH_NORM.stock(*convolved(args))
@@ -47,7 +48,7 @@ class _ConvBatchNorm(Fusion[Problem]):
         return {**kernels, APART: self.apart, PYTORCH: self.stock}
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
-        return None if device.interpreting() else "the fused kernels run only where tuning has chosen them"
+        return None if device.interpreting() else rule.reason_to_part(problem)
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         (pixels, outputs, inputs), (convolution, call) = problem.extent, read(signature.args)

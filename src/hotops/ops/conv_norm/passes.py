@@ -30,10 +30,11 @@ class Convolution:
         (M, N, _), norm, tile = problem.extent, problem.norm, tiles.forward
         self.w_strides = channels_last_strides(problem.weight_shape)
         self.new_output = Buffer(norm.shape, norm.strides, norm.dtype, norm.device)
-        self.launch = launch(
-            forward.convolve_normalized, problem, tile, (ceil_div(M, tile.rows) * ceil_div(N, tile.columns),),
-            {"activation": norm.activation}, eps=norm.eps, slope=norm.slope,
-        )  # fmt: skip
+        blocks = ceil_div(N, tile.columns)
+        kernel = forward.stream_normalized if tile.streams else forward.convolve_normalized
+        grid = (blocks, geometry.splits(problem, tile, blocks)) if tile.streams else (blocks * ceil_div(M, tile.rows),)
+        features = {"activation": norm.activation}
+        self.launch = launch(kernel, problem, tile, grid, features, eps=norm.eps, slope=norm.slope)
 
     def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, state: State) -> Tensor:
         y, bias = self.new_output(), bias if bias is None else bias.contiguous()

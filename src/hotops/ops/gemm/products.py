@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from hotops.ops.conv.operators import CONV2D
 from hotops.ops.gemm import rule, tiles, vendor
 from hotops.ops.gemm.padding import PADDED, Padded
 from hotops.ops.gemm.plans import kernel_candidates
 from hotops.ops.gemm.problem import Problem, problem_of, scaled_problem_of
+from hotops.ops.norm.operators import BATCH_NORM
 from hotops.ops.support import FLOATS
 from hotops.runtime import blas
 from hotops.runtime.layouts import fingerprints
@@ -29,6 +31,8 @@ def switches(a: torch.Tensor) -> tuple[Any, ...]:
 
 
 class _Product(Operator[Problem]):
+    builds_on = BATCH_NORM, CONV2D
+
     def exact(self, *args: Any) -> Any:
         """The call on float64 arguments."""
         return self.stock(*args)

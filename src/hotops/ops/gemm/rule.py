@@ -1,4 +1,4 @@
-"""When padding is the default. No kernel is: none has been timed. Times are in microseconds.
+"""When padding is the default. No kernel is: on aligned problems the vendor's win or tie. Times are in microseconds.
 
 The rates come from PyTorch's own calls on an H200, in bfloat16.
 """
@@ -14,10 +14,10 @@ from hotops.tuner.task import Detour
 
 ALIGNED_FLOPS, ODD_FLOPS = 700e6, 120e6
 """Large products reached 780 TFLOP/s, and those with an odd size 80 to 120."""
-EVEN_FLOPS = 350e6
-"""For sizes that are even but not aligned. It is a guess, set high so as to pad less."""
-DENSE_COPY_BYTES, STRIDED_COPY_BYTES = 2.8e6, 1.6e6
-"""Read and written. The second is what a padded forward's time leaves for it."""
+EVEN_FLOPS = 220e6
+"""For sizes that are even but not aligned. They reached 180 to 220."""
+DENSE_COPY_BYTES, STRIDED_COPY_BYTES = 2.8e6, 1.8e6
+"""Read and written."""
 COPY_LAUNCHES = 5
 PADDING_COST = 30
 """What padding must save the device to repay its launches on the host."""

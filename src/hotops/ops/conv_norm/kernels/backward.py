@@ -44,10 +44,29 @@ def partial_gradient_products(
     leak: float, sizes: tl.tuple, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also stores G, unless that is `grad` itself."""
-    M, N, K = tiles.extent_of(sizes)
+    _, N, K = tiles.extent_of(sizes)
     block, first_k = _block_of_weights(K, S)
     n, k = tiles.across(block * S.columns, S.columns), tiles.across(first_k, S.depth)
     pivot = pivot_of(moments, k, K)
+    if tl.max((pivot != 0).to(tl.int32)) == 0:
+        products, totals = _sum_products(x, None, grad, other_grad, bits, g, leak, sizes, S)
+    else:
+        products, totals = _sum_products(x, pivot, grad, other_grad, bits, g, leak, sizes, S)
+
+    partials += tl.program_id(1) * (K + 1) * N
+    tiles.store(partials, products, tiles.down(block * S.columns, S.columns), k, N, K)
+    if first_k == 0:
+        tl.store(partials + K * N + n, totals, n < N)
+
+
+@triton.jit
+def _sum_products(
+    x: Pointer, pivot: tl.tensor, grad: Pointer, other_grad: Pointer, bits: Pointer, g: Pointer,
+    leak: float, sizes: tl.tuple, S: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    M, N, K = tiles.extent_of(sizes)
+    block, first_k = _block_of_weights(K, S)
+    n, k = tiles.across(block * S.columns, S.columns), tiles.across(first_k, S.depth)
     products, totals = tl.zeros((S.columns, S.depth), tl.float32), tl.zeros((S.rows, S.columns), tl.float32)
     for first in tl.range(tl.program_id(1) * S.rows, M, tl.num_programs(1) * S.rows, num_stages=S.stages):
         row = tiles.down(first, S.rows)
@@ -60,11 +79,7 @@ def partial_gradient_products(
         tiles.store(g, rounded, row, n, tl.where(first_k == 0, M, 0), N)
         products = tiles.long_product(rounded, less_pivot(x, row, k, pivot, sizes, S), products, S)
         totals += rounded.to(tl.float32)  # the very same values, or a far mean would not cancel
-
-    partials += tl.program_id(1) * (K + 1) * N
-    tiles.store(partials, products, tiles.down(block * S.columns, S.columns), k, N, K)
-    if first_k == 0:
-        tl.store(partials + K * N + n, tl.sum(totals, 0, keep_dims=True), n < N)
+    return products, tl.sum(totals, 0, keep_dims=True)
 
 
 @kernel

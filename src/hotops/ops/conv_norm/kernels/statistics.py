@@ -45,31 +45,45 @@ def _pivot(x: Pointer, k: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.ten
 def less_pivot(
     x: Pointer, row: tl.tensor, k: tl.tensor, pivot: tl.tensor, sizes: tl.tuple, S: tl.constexpr
 ) -> tl.tensor:
+    """With None for a pivot, the values can go straight from memory to the matrix units."""
     pointers, inside = tiles.of_input(x, row, k, sizes, S)
-    return tl.where(inside, tl.load(pointers, inside, other=0).to(tl.float32) - pivot, 0.0).to(x.dtype.element_ty)
+    values = tl.load(pointers, inside, other=0)
+    if pivot is not None:
+        values = tl.where(inside, values.to(tl.float32) - pivot, 0.0).to(x.dtype.element_ty)
+    return values
 
 
 @kernel
 def partial_covariances(x: Pointer, partials: Pointer, sizes: tl.tuple, S: tl.constexpr) -> None:
-    M, _, K = tiles.extent_of(sizes)
+    K = tiles.extent_of(sizes)[2]
     blocks, split = tl.cdiv(K, S.depth), tl.program_id(1)
     first_j, k = tl.program_id(0) // blocks * S.depth, tiles.across(tl.program_id(0) % blocks * S.depth, S.depth)
-    pivot = _pivot(x, k, sizes, S)
-    if not S.is_one_block:
-        other_pivot = _pivot(x, tiles.across(first_j, S.depth), sizes, S)
-
-    products, totals = tl.zeros((S.depth, S.depth), tl.float32), tl.zeros((S.rows, S.depth), tl.float32)
-    for first in tl.range(split * S.rows, M, tl.num_programs(1) * S.rows, num_stages=S.stages):
-        row = tiles.down(first, S.rows)
-        d = less_pivot(x, row, k, pivot, sizes, S)
-        other = d if S.is_one_block else less_pivot(x, row, tiles.across(first_j, S.depth), other_pivot, sizes, S)
-        products = tiles.long_product(other, d, products, S)
-        totals += d.to(tl.float32)
+    j, pivot = tiles.across(first_j, S.depth), _pivot(x, k, sizes, S)
+    other_pivot = pivot if S.is_one_block else _pivot(x, j, sizes, S)
+    if tl.max(((pivot != 0) | (other_pivot != 0)).to(tl.int32)) == 0:
+        products, totals = _sum_moments(x, j, k, None, None, sizes, S)
+    else:
+        products, totals = _sum_moments(x, j, k, other_pivot, pivot, sizes, S)
 
     partials += split * (K + 2) * K
     tiles.store(partials, products, tiles.down(first_j, S.depth), k, K, K)
     if first_j == 0:
-        channels.store(partials + K * K, (tl.sum(totals, 0, keep_dims=True), tl.where(split == 0, pivot, 0.0)), k, K)
+        channels.store(partials + K * K, (totals, tl.where(split == 0, pivot, 0.0)), k, K)
+
+
+@triton.jit
+def _sum_moments(
+    x: Pointer, j: tl.tensor, k: tl.tensor, other_pivot: tl.tensor, pivot: tl.tensor, sizes: tl.tuple, S: tl.constexpr
+) -> tl.tuple:
+    M = tiles.extent_of(sizes)[0]
+    products, totals = tl.zeros((S.depth, S.depth), tl.float32), tl.zeros((S.rows, S.depth), tl.float32)
+    for first in tl.range(tl.program_id(1) * S.rows, M, tl.num_programs(1) * S.rows, num_stages=S.stages):
+        row = tiles.down(first, S.rows)
+        d = less_pivot(x, row, k, pivot, sizes, S)
+        other = d if S.is_one_block else less_pivot(x, row, j, other_pivot, sizes, S)
+        products = tiles.long_product(other, d, products, S)
+        totals += d.to(tl.float32)
+    return products, tl.sum(totals, 0, keep_dims=True)
 
 
 @triton.jit

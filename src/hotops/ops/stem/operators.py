@@ -1,0 +1,63 @@
+"""The operator `stem_conv`. It takes `torch.conv2d`'s arguments, without the groups."""
+
+import math
+from typing import Any
+
+import torch
+
+from hotops.ops.conv.operators import CONV2D
+from hotops.ops.stem.plans import Plan
+from hotops.ops.stem.problem import Problem, problem_of
+from hotops.runtime import device
+from hotops.runtime.layouts import fingerprints
+from hotops.runtime.modes import any_autocast, autocast_dtype, convolution_switches
+from hotops.tuner.arguments import Candidate
+from hotops.tuner.operator import PYTORCH, Choice, Operator
+from hotops.tuner.reference import Reference
+from hotops.tuner.signature import Signature, dtype_name, near
+from hotops.tuner.task import HostBound
+
+REPAYS_THE_HOST = 1 << 23
+"""Values of output. The kernels save the device about 10 us a million."""
+
+
+class _StemConv(Operator[Problem]):
+    name, builds_on = "stem_conv", (CONV2D,)
+
+    def stock(self, *args: Any) -> Any:
+        return torch.conv2d(*args)
+
+    def describe(self, *args: Any) -> str:
+        return "conv2d"
+
+    def key(self, *args: Any) -> tuple[Any, ...]:
+        autocast = any_autocast() and autocast_dtype(args[0])
+        return fingerprints(*args[:3]), repr(args[3:]), torch.is_grad_enabled(), autocast, convolution_switches()
+
+    def problem(self, *args: Any) -> Problem:
+        return problem_of(args)
+
+    def candidates(self, problem: Problem) -> dict[str, Candidate]:
+        return {"triton": Plan(problem), PYTORCH: self.stock}
+
+    def prefers_pytorch(self, problem: Problem) -> str | None:
+        if math.prod(problem.output_shape) < REPAYS_THE_HOST and not device.interpreting():
+            return HostBound("so short a call costs the host less in PyTorch")
+        return None
+
+    def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
+        (batch, outputs, *sizes), (_, *columns, _) = problem.output_shape, zip(*problem.axes, strict=True)
+        window = " ".join(f"{letter}{a}x{b}" for letter, (a, b) in zip("ksp", columns, strict=True))
+        kind = [window, "bias" * problem.has_bias, dtype_name(problem.dtype), "grad" * problem.is_differentiable]
+        size = f"{problem.input_shape[1]} to {outputs} channels, ~{near(batch * math.prod(sizes))} pixels"
+        return ", ".join(filter(None, kind)), size
+
+    def reference(self, problem: Problem, baseline: Candidate, device: torch.device) -> Reference:
+        return Reference(self.stock, baseline, axis=None)
+
+    def _fall_back(self, backend: str, reason: str, excused: bool = False) -> Choice:
+        """Only the rewriter calls it, and a dense convolution must not shut a model out of a backend."""
+        return super()._fall_back(backend, reason, excused=True)
+
+
+STEM_CONV = _StemConv()

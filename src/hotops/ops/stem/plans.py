@@ -1,0 +1,143 @@
+"""The kernel candidate. It may be offered and never run, so it builds nothing until its first call."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.grad import conv2d_weight
+
+from hotops.ops.stem.problem import CHANNELS, Problem
+from hotops.runtime import device
+from hotops.runtime.buffers import Buffer
+from hotops.runtime.launch import Launch, hidden
+from hotops.runtime.layouts import Shape, ceil_div, channels_last_strides, next_power_of_two, with_strides
+from hotops.runtime.modes import backward_needs_pytorch, direct_apply, gradients_in_use
+
+PACK_BLOCK = 512
+MAX_TERMS = 1 << 14
+"""Pixels to a program. The matrix units truncate as they add, which would bias a longer sum."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    columns: int
+    """Output channels to a program."""
+    depth: int
+    """Packed values in a row of the filter."""
+    stages: int
+    inputs: int
+    taps: Shape
+    stride: Shape
+    padding: Shape
+    widens: bool
+    """Whether factors become float32, as the interpreter's bfloat16 is wrong."""
+
+    rows, across = 64, 16
+    """A patch's pixels, and its width."""
+    precision = "ieee"
+
+
+class Plan:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self._columns = problem, min(64, max(16, next_power_of_two(problem.outputs)))
+        shape, dtype, place = problem.output_shape, problem.dtype, problem.device
+        self._new_packed = Buffer.flat(math.prod(problem.packed_shape), dtype, place)
+        self._new_output = Buffer(shape, channels_last_strides(shape), dtype, place)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_settled: object) -> Tensor:
+        packed, dtype = self._new_packed(), self.problem.dtype
+        self._pack((x, packed))
+        weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)
+        if self.problem.is_differentiable:
+            return _apply(weight, bias, (self, packed))
+        return self.forward(packed, weight, bias)
+
+    def forward(self, packed: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y, weight = self._new_output(), with_strides(weight, self.problem.weight_strides)
+        self._convolve((packed, weight, bias if bias is None else bias.contiguous(), y))
+        return y
+
+    def weight_gradient(self, packed: Tensor, grad: Tensor) -> Tensor:
+        problem, launch = self.problem, self._correlate
+        partials = packed.new_empty(launch.grid[1], math.prod(problem.weight_shape), dtype=torch.float32)
+        launch((packed, with_strides(grad, self._new_output.strides), partials))
+        return partials.sum(0).as_strided(problem.weight_shape, problem.weight_strides).to(problem.dtype)
+
+    def weight_gradient_in_pytorch(self, packed: Tensor, grad: Tensor) -> Tensor:
+        problem = self.problem
+        (_, inputs, *_), (rows, columns) = problem.weight_shape, problem.axes
+        width = (columns.out - 1) * columns.stride + columns.taps
+        padded = packed.view(problem.packed_shape)[:, :, :width, :inputs].permute(0, 3, 1, 2)
+        gradient: Tensor = conv2d_weight(padded, problem.weight_shape, grad, (rows.stride, columns.stride))  # type: ignore[no-untyped-call]
+        return gradient
+
+    @cached_property
+    def _pack(self) -> Launch:
+        from hotops.ops.stem.kernels import pack_image
+
+        problem = self.problem
+        return Launch(
+            pack_image, problem.device, (ceil_div(math.prod(problem.packed_shape[:3]), PACK_BLOCK),), warps=2,
+            image=hidden(problem.input_shape[2:]), strides=hidden(problem.input_strides), BLOCK=PACK_BLOCK,
+            **self._fixed(stages=1),
+        )  # fmt: skip
+
+    @cached_property
+    def _convolve(self) -> Launch:
+        from hotops.ops.stem.kernels import convolve_packed
+
+        problem, dtype = self.problem, self.problem.dtype
+        stages = 1 if problem.span > 4 else 2  # a second stage of long windows would crowd out other programs
+        return self._one_wave(convolve_packed, stages, [dtype, dtype, dtype if problem.has_bias else None, dtype])
+
+    @cached_property
+    def _correlate(self) -> Launch:
+        from hotops.ops.stem.kernels import correlate_packed
+
+        batch, _, height, width = self.problem.output_shape
+        least, dtype = ceil_div(batch * height * width, MAX_TERMS), self.problem.dtype
+        return self._one_wave(correlate_packed, 2, [dtype, dtype, torch.float32], least)
+
+    def _one_wave(self, kernel: Any, stages: int, dtypes: list[torch.dtype | None], least: int = 1) -> Launch:
+        """Or as many whole waves as it takes to share the patches among `least` programs."""
+        problem, (batch, outputs, height, width) = self.problem, self.problem.output_shape
+        fixed: dict[str, Any] = self._fixed(stages) | {"strides": hidden(problem.weight_strides), "warps": 4}
+        blocks = ceil_div(outputs, self._columns)
+        wave = max(1, Launch(kernel, problem.device, (1,), **fixed).slots(dtypes) // blocks)
+        patches = batch * ceil_div(height, Scheme.rows // Scheme.across) * ceil_div(width, Scheme.across)
+        return Launch(kernel, problem.device, (blocks, min(patches, wave * ceil_div(least, wave), 65535)), **fixed)
+
+    def _fixed(self, stages: int) -> dict[str, Any]:
+        from hotops.runtime.jit import constants
+
+        problem = self.problem
+        _, taps, stride, padding, _ = zip(*problem.axes, strict=True)
+        scheme = Scheme(
+            self._columns, CHANNELS * problem.span, stages if device.facts(problem.device).nvidia else 1,
+            problem.input_shape[1], taps, stride, padding, widens=device.interpreting(),
+        )  # fmt: skip
+        return {"sizes": hidden((*problem.packed_shape[:3], *problem.output_shape[1:])), "S": constants(scheme)}
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, rest: tuple[Plan, Tensor]) -> Tensor:
+        ctx.plan, packed = rest
+        ctx.save_for_backward(packed if ctx.needs_input_grad[0] else None)
+        ctx.set_materialize_grads(False)
+        return ctx.plan.forward(packed, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
+        plan, (packed,), (wants_weight, wants_bias, _) = ctx.plan, ctx.saved_tensors, gradients_in_use(ctx, False)
+        of_weight = plan.weight_gradient_in_pytorch if backward_needs_pytorch(grad) else plan.weight_gradient
+        weight_grad = of_weight(packed.contiguous(), grad) if wants_weight else None
+        return weight_grad, grad.sum((0, 2, 3)) if wants_bias else None, None
+
+
+_apply = direct_apply(_Convolve)

@@ -1,0 +1,93 @@
+"""Which calls the kernels serve. PyTorch runs any other."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from hotops.ops.conv.geometry import Axis
+from hotops.ops.support import MAX_PIXELS, each_axis, require, require_floats, require_kernels
+from hotops.runtime import layouts
+from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two
+from hotops.runtime.modes import autocast_dtype
+from hotops.tuner.arguments import Arguments
+
+CHANNELS = 4
+"""Those of a packed pixel."""
+MAX_TAPS = 7
+"""Of an axis. A program keeps a matrix for each row of the filter."""
+MAX_OUTPUTS = 1024
+
+
+@dataclass(frozen=True)
+class Problem:
+    input_shape: Shape
+    input_strides: Shape
+    outputs: int
+    axes: tuple[Axis, ...]
+    weight_strides: Shape
+    """The weight's own, if it is dense. Otherwise a contiguous copy's."""
+    has_bias: bool
+    is_differentiable: bool
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def weight_shape(self) -> Shape:
+        return self.outputs, self.input_shape[1], *(axis.taps for axis in self.axes)
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.input_shape[0], self.outputs, *(axis.out for axis in self.axes)
+
+    @property
+    def span(self) -> int:
+        """The pixels that are read for a row of the filter."""
+        return max(4, next_power_of_two(self.axes[1].taps))
+
+    @property
+    def packed_shape(self) -> Shape:
+        """Images, rows, pixels and channels. A row is a multiple of 16 bytes."""
+        rows, columns = self.axes
+        width = 2 * ceil_div((columns.out - 1) * columns.stride + self.span, 2)
+        return self.input_shape[0], (rows.out - 1) * rows.stride + rows.taps, width, CHANNELS
+
+
+def suits(weight_shape: Shape) -> bool:
+    outputs, inputs, *taps = weight_shape
+    return len(taps) == 2 and inputs <= CHANNELS and max(taps) <= MAX_TAPS and outputs in range(8, MAX_OUTPUTS + 1, 8)
+
+
+def problem_of(args: Arguments) -> Problem:
+    x, weight, bias, *settings = args
+    operands = [x, weight, *([] if bias is None else [bias])]
+    for each in operands:
+        require_floats(each)
+    require_kernels(x.device)
+    autocast = autocast_dtype(x)
+    dtype = autocast or x.dtype
+    require(dtype.itemsize == 2, "the kernels are for 16-bit dtypes")
+    require(all((autocast or each.dtype, each.device) == (dtype, x.device) for each in operands), "the operands differ")
+    require(x.dim() == weight.dim() == 4 and x.shape[1] == weight.shape[1], "the weight does not fit the input")
+    require(bias is None or bias.shape == weight.shape[:1], "the bias does not fit the weight")
+    require(suits(weight.shape), "there is no kernel for this filter")
+    wants_x, *wanted = (torch.is_grad_enabled() and each.requires_grad for each in operands)
+    require(not wants_x, "the input needs a gradient")
+
+    stride, padding, dilation = (each_axis(each, 2, least) for each, least in zip(settings, (1, 0, 1), strict=True))
+    axes = tuple(map(Axis, x.shape[2:], weight.shape[2:], stride, padding, dilation))
+    require(all(axis.out > 0 for axis in axes), "the filter does not fit")
+    require(dilation == (1, 1) and max(stride) <= 8, "the filter is dilated, or its stride is above 8")
+    is_interleaved = layouts.convolves_channels_last(
+        x.detach().to(dtype), weight.detach().to(dtype), stride, padding, dilation, 1
+    )
+    require(is_interleaved, "the kernels write channels-last images only")
+
+    strides = weight.stride() if layouts.is_dense(weight) else layouts.contiguous_strides(weight.shape)
+    problem = Problem(
+        tuple(x.shape), x.stride(), len(weight), axes, strides, bias is not None, any(wanted), dtype, x.device
+    )
+    batch, *packed = problem.packed_shape
+    largest = batch * math.prod(packed[:2]), math.prod(packed), math.prod(problem.output_shape[1:])
+    require(max(largest) <= MAX_PIXELS, "the images are too large to count in 32 bits")
+    return problem
