@@ -1,7 +1,7 @@
 """Times the training step of each model: eager, accelerated with and without graphs, and compiled.
 
-A process for each model compiles side by side with the others. They take turns on the GPU, and time only once all
-have compiled. Inductor tunes its kernels on an idle GPU, as it would alone.
+A process for each model compiles side by side with the others. They take turns on the GPU for cuDNN's search and
+Inductor's tuning, and each has it to itself to be timed.
 
 Usage: python benchmarks/training.py [--json FILE] [--no-compile] [MODEL:BATCH...]
 """
@@ -13,10 +13,12 @@ import json
 import multiprocessing
 import sys
 import time
+import traceback
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -32,8 +34,10 @@ from hotops.rewrite.model import shelves
 
 SIZE, STEPS, IMAGES_A_ROUND, ROUNDS = 224, 4, 1024, 5
 LONG_JOB, LONG_RUN = "resnet50:32", 2000
-COMPILED_AT_ONCE, CHECKED_AT_ONCE = 4, 2
-"""Models hold their activations while their kernels compile, and three times as much while they are checked."""
+BYTES_A_ROOM = 32 << 30
+"""Models hold their activations while their kernels compile."""
+STRAGGLERS = 2
+"""Timing starts once no more are compiling, which leaves the host most of its cores."""
 INDUCTOR: dict[str, dict[str, Any]] = {
     "torch.compile": {},
     "reduce-overhead": {"mode": "reduce-overhead"},
@@ -50,7 +54,6 @@ COMPILED = {
     "mobilenet_v2:256": ["torch.compile"],
     "regnet_y_3_2gf:256": ["torch.compile"],
     "resnet50:32": ["reduce-overhead"],
-    "shufflenet_v2_x1_0:256": [],
 }
 """The slowest to compile come first."""
 
@@ -167,8 +170,8 @@ class Job:
     def check(self) -> dict[str, Any]:
         peaks = {side: self.trainers[side].peak_gib() for side in UNCOMPILED}
         growth = growth_mib(self.trainers["hotops, graphs"]) if self.job == LONG_JOB else None
-        errors = relative_errors(self.model, self.trainers)
         self.release()
+        errors = relative_errors(self.model, self.trainers)
         pairs = [(each[side], each[peer]) for each in errors.values() for side, peer in PEERS.items() if side in each]
         correct = all(error <= 2 * peers for error, peers in pairs)
         return {"peak_gib": peaks, "growth_mib": growth, "errors": errors, "correct": correct}
@@ -178,19 +181,40 @@ class Job:
             release(trainer)
 
 
-def measure(name: str, with_compile: bool, turn: Any, to_compile: Any, to_check: Any, all_done: Any) -> dict[str, Any]:
+class Rota:
+    """How the processes share the GPU. Rooms are for work that is not timed, and that others may do meanwhile."""
+
+    def __init__(self, manager: Any, jobs: list[str], rooms: int) -> None:
+        self.turn, self.room, self.compiling = manager.Lock(), manager.Semaphore(rooms), manager.list(jobs)
+        self._rooms = rooms
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        while len(self.compiling) > STRAGGLERS:
+            time.sleep(1)
+        with self.turn, ExitStack() as rooms:
+            for _ in range(self._rooms):
+                rooms.enter_context(self.room)
+            yield
+
+
+def measure(name: str, with_compile: bool, rota: Rota) -> dict[str, Any]:
     try:
         job = Job(name, with_compile)
-        job.compile(turn, to_compile)
-        all_done.wait()
-        with turn:
-            times = job.time()
-        all_done.wait()
-    except BaseException:
-        all_done.abort()
-        raise
-    with to_check:
-        return times | job.check()
+        job.compile(rota.turn, rota.room)
+    finally:
+        rota.compiling.remove(name)
+    with rota.alone():
+        try:
+            return job.time() | job.check()
+        finally:
+            job.release()
+
+
+def survey_gpu() -> tuple[str, int]:
+    """Its description, and the rooms that it has. A process that has asked cannot fork."""
+    device = timing.default_device()
+    return timing.describe(device), max(1, torch.cuda.get_device_properties(device).total_memory // BYTES_A_ROOM)
 
 
 def main() -> None:
@@ -199,15 +223,20 @@ def main() -> None:
     parser.add_argument("--json", help="a file for the raw results")
     parser.add_argument("--no-compile", action="store_true")
     options = parser.parse_args()
-    jobs, context = options.jobs or list(COMPILED), multiprocessing.get_context("fork")
+    jobs, context, rows, failures = options.jobs or list(COMPILED), multiprocessing.get_context("fork"), [], []
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        rooms = manager.Semaphore(COMPILED_AT_ONCE), manager.Semaphore(CHECKED_AT_ONCE)
-        shared = not options.no_compile, manager.Lock(), *rooms, manager.Barrier(len(jobs))
-        pending = {job: pool.submit(measure, job, *shared) for job in jobs}
-    failures = [f"{job}: {each.exception()!r}" for job, each in pending.items() if each.exception()]
-    rows = [each.result() for each in pending.values() if not each.exception()]
+        machine, rooms = pool.submit(survey_gpu).result()
+        rota = Rota(manager, jobs, rooms)
+        pending = {pool.submit(measure, job, not options.no_compile, rota): job for job in jobs}
+        for done in as_completed(pending):
+            if done.exception():
+                failures.append(f"{pending[done]}: {done.exception()!r}")
+                traceback.print_exception(done.exception())
+                continue
+            rows.append(done.result())
+            if options.json:  # at once, so that an interrupted run keeps what it has
+                Path(options.json).write_text(json.dumps({"machine": machine, "rows": rows}, indent=1))
 
-    machine = timing.describe(timing.default_device())
     cells = [
         (
             f"{row['model']}:{row['batch']}" + " WRONG" * (not row["correct"]),
@@ -220,9 +249,6 @@ def main() -> None:
         for side, ms in sorted(row["step_ms"].items(), key=lambda each: -each[1])
     ]
     print(machine, table(("model", "side", "ms a step", "GPU busy", "speed"), cells, left=2), *failures, sep="\n")
-    if options.json:
-        with open(options.json, "w") as file:
-            json.dump({"machine": machine, "rows": rows}, file, indent=1)
     sys.exit(bool(failures) or not all(row["correct"] for row in rows))
 
 

@@ -36,6 +36,8 @@ MATRIX_KERNELS = {
     "multiply", "convolve_normalized", "partial_covariances", "partial_gradient_products", "folded_input_gradient",
     "stream_normalized", "convolve_packed", "correlate_packed",
 }  # fmt: skip
+NARROW_LOADS = {"pack_image": 0, "convolve_packed": 8}
+"""The first takes any strides, and the second masks single pixels."""
 
 
 def resources(compiled):
@@ -70,7 +72,7 @@ def intended_load(launch, itemsize):
         threads = launch.options["num_warps"] * device.facts(launch.device).lanes
         size = min(16, scheme.lanes.value * scheme.blocks.value * scheme.source.value.tile.value * itemsize // threads)
         return size if size >= 4 else 0
-    return 8 if "patch" in launch.kernel.__name__ else 16
+    return 8 if "patch" in launch.kernel.__name__ else NARROW_LOADS.get(launch.kernel.__name__, 16)
 
 
 def pretend(name):

@@ -74,6 +74,13 @@ def test_hard_inputs_need_no_second_look(alter, dtype, doubts):
     assert alter is outlier or doubts == [[False] * 3]
 
 
+def test_far_means_in_one_block_of_inputs_alone(doubts):
+    """The other blocks' loops subtract nothing."""
+    args = build(shape=(2, 200, 8, 9), outputs=72, alter=lambda x, weight: far_means(x[:, 128:], weight[:, 128:]))
+    assert fault(args, mean=8) is None
+    assert doubts == [[False] * 2]
+
+
 @HALVES
 @pytest.mark.parametrize(("gap", "mean"), [(2**-4, 0), (2**-7, 10), (2**-10, 0), (0, 10)])
 def test_cancelling_weights_are_found_in_their_group_alone(gap, mean, dtype, doubts):

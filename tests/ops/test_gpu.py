@@ -5,10 +5,15 @@ import torch
 import torch.nn.functional as F
 
 import hotops.functional as H
+from hotops.ops.conv_norm.cases import arguments as conv_norm_arguments
+from hotops.ops.conv_norm.operators import CONV_BATCH_NORM
 from hotops.ops.norm.cases import SUITES as NORM_SUITES
 from hotops.ops.norm.operators import BATCH_NORM, CHAIN
 from hotops.ops.pool import operators
+from hotops.ops.stem.cases import arguments as stem_arguments
+from hotops.ops.stem.operators import STEM_CONV
 from hotops.ops.suites import Maker
+from hotops.tuner.arguments import differentiable
 from hotops.tuner.limits import Deadline, Limits
 from hotops.tuner.task import Task, is_kernel
 from hotops.tuner.trial import Trial
@@ -60,9 +65,33 @@ def test_chains_on_grids_that_fill_the_gpu(workload):
     assert_right(CHAIN, args, [make.like(CHAIN.stock(*args))])
 
 
-def assert_right(operator, args, grads):
+@pytest.mark.parametrize(
+    ("shape", "outputs", "options"),
+    [
+        ((61, 64, 55, 57), 256, {"residual": True, "fork": True}),
+        ((37, 24, 55, 57), 144, {"activation": "relu6"}),
+        ((61, 256, 27, 29), 520, {"stride": (2, 2), "activation": ""}),
+    ],
+)
+@pytest.mark.parametrize("mean", [0, 1, 30])
+def test_a_fused_convolution_on_grids_that_fill_the_gpu(shape, outputs, options, mean):
+    make = Maker(DEVICE, torch.bfloat16)
+    args = conv_norm_arguments(make, shape, outputs, alter=lambda x, weight: x.add_(mean), **options)
+    grads = [make.like(each) for each in differentiable(CONV_BATCH_NORM.stock(*args)).values()]
+    assert_right(CONV_BATCH_NORM, args, grads, only="triton")
+
+
+@pytest.mark.parametrize(("taps", "stride", "outputs"), [(7, 2, 72), (3, 1, 24)])
+def test_the_stem_on_grids_that_fill_the_gpu(taps, stride, outputs):
+    make = Maker(DEVICE, torch.bfloat16)
+    args = stem_arguments(make, (37, 3, 131, 203), outputs, (taps, taps), (stride, stride), (taps // 2, taps // 2))
+    assert_right(STEM_CONV, args, [make.like(STEM_CONV.stock(*args))])
+
+
+def assert_right(operator, args, grads, only=None):
     problem = operator.problem(*args)
-    for name, run in operator.candidates(problem).items():
+    candidates = operator.candidates(problem)
+    for name, run in ({only: candidates[only]} if only else candidates).items():
         assert operator.reference(problem, operator.stock, DEVICE).fault(run, args, grads) is None, name
 
 

@@ -76,7 +76,8 @@ def offers(problem: Problem) -> dict[str, Tiles]:
 
 def covariance_tile(problem: Problem) -> Tile:
     depth = _covering(problem.extent[2], 128 if is_roomy(problem) else 64)
-    return Tile(rows=128 if depth == 32 else 32, columns=depth, depth=depth, warps=8 if depth > 64 else 4, stages=4)
+    rows = 128 if depth == 32 and is_roomy(problem) else 32
+    return Tile(rows, columns=depth, depth=depth, warps=8 if depth > 64 else 4, stages=4)
 
 
 def _stream(problem: Problem) -> Tile:

@@ -104,7 +104,9 @@ class Plan:
     def _one_wave(self, kernel: Any, stages: int, dtypes: list[torch.dtype | None], least: int = 1) -> Launch:
         """Or as many whole waves as it takes to share the patches among `least` programs."""
         problem, (batch, outputs, height, width) = self.problem, self.problem.output_shape
-        fixed: dict[str, Any] = self._fixed(stages) | {"strides": hidden(problem.weight_strides), "warps": 4}
+        facts = device.facts(problem.device)
+        warps = 4 if facts.multiplies_from_shared else 256 // facts.lanes  # operands take registers
+        fixed: dict[str, Any] = self._fixed(stages) | {"strides": hidden(problem.weight_strides), "warps": warps}
         blocks = ceil_div(outputs, self._columns)
         wave = max(1, Launch(kernel, problem.device, (1,), **fixed).slots(dtypes) // blocks)
         patches = batch * ceil_div(height, Scheme.rows // Scheme.across) * ceil_div(width, Scheme.across)

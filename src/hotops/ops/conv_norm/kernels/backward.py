@@ -48,7 +48,7 @@ def partial_gradient_products(
     block, first_k = _block_of_weights(K, S)
     n, k = tiles.across(block * S.columns, S.columns), tiles.across(first_k, S.depth)
     pivot = pivot_of(moments, k, K)
-    if tl.max((pivot != 0).to(tl.int32)) == 0:
+    if S.depth > 64 and tl.max((pivot != 0).to(tl.int32)) == 0:  # a shallow tile gains nothing by a second loop
         products, totals = _sum_products(x, None, grad, other_grad, bits, g, leak, sizes, S)
     else:
         products, totals = _sum_products(x, pivot, grad, other_grad, bits, g, leak, sizes, S)
