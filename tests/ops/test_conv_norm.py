@@ -192,6 +192,17 @@ def test_the_convolutions_output_is_not_saved(triton_backend):
     assert 0 < added < y.nbytes / 2
 
 
+def test_a_frozen_convolutions_operands_may_be_overwritten(triton_backend):
+    found = []
+    for run in CONV_BATCH_NORM, CONV_BATCH_NORM.stock:
+        args = build(grads=("weight", "bias"))
+        y = run(*args)
+        for operand in args[:2]:
+            operand.zero_()
+        found.append(torch.autograd.grad(y.float().square().mean(), read(args)[1].weight))
+    torch.testing.assert_close(*found, rtol=4e-3, atol=1e-5)
+
+
 def test_inference_reads_the_live_tensors(launches, triton_backend):
     args = build(training=False, grads=(), conv_bias=True, shape=(2, 8, 3, 4), outputs=8)
     convolution, call = read(args)
@@ -224,6 +235,7 @@ def replaced(args, position, change):
         (lambda: build(activation="silu"), "activation's backward"),
         (lambda: build(momentum=None, present=("statistics", "batches")), "cumulative"),
         (lambda: build(training=False), "no gradient is needed"),
+        (lambda: build(grads=("weight", "bias")), "convolution needs no gradient"),
         (lambda: build(shape=(4, 8, 1, 1)), "channels-last"),
         (lambda: replaced(build(), 0, torch.Tensor.contiguous), "channels-last"),
         (lambda: replaced(build(residual=True), FIELDS + 8, torch.Tensor.contiguous), "channels-last"),

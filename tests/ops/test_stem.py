@@ -57,6 +57,12 @@ def test_a_gradient_of_the_gradient(launches, triton_backend):
     torch.testing.assert_close(*found, rtol=4e-3, atol=1e-3)
 
 
+def test_a_constant_gradient_stays_attached_to_the_weight(triton_backend):
+    args = build()
+    for run in STEM_CONV, torch.conv2d:
+        assert torch.autograd.grad(run(*args).sum(), args[1], create_graph=True)[0].requires_grad
+
+
 def test_results_repeat_bit_for_bit(triton_backend):
     grads = [Maker(DEVICE, torch.float16, seed=1).images(2, 16, 7, 19)]
     torch.testing.assert_close(*(reference.evaluate(STEM_CONV, build(), grads) for _ in range(2)), rtol=0, atol=0)

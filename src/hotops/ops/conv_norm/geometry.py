@@ -84,8 +84,8 @@ def _stream(problem: Problem) -> Tile:
     (_, outputs, inputs), is_shallow = problem.extent, problem.extent[2] <= 64
     would_idle = 0 < outputs % 128 <= 64  # half of the last block
     columns = _covering(outputs, 64 if (is_shallow and would_idle) or not is_roomy(problem) else 128)
-    registers = 128 if is_shallow and is_roomy(problem) else 255
-    return Tile(64, columns, _covering(inputs, 256), 8 if columns > 64 else 4, 3, registers, streams=True)
+    warps = 4 if columns <= 64 and is_roomy(problem) else 8
+    return Tile(64, columns, _covering(inputs, 256), warps, 3, 128 if is_shallow else 255, streams=True)
 
 
 def _fitted(tiles: Tiles, problem: Problem) -> Tiles:

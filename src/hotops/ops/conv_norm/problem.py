@@ -93,6 +93,8 @@ def problem_of(args: Arguments) -> Problem:
     norm = norms.problem_of(call._replace(x=z), BATCH_NORM.stock)
     problem = Problem(norm, tuple(x.shape), axes, strides, bias is not None, prepare)
     if norm.training:
+        # PyTorch then saves neither operand, and lets its user overwrite them.
+        require(z.requires_grad or not norm.differentiable, "the convolution needs no gradient")
         _require_trainable(problem)
     else:
         require(not norm.differentiable, "with running statistics, they are fused only where no gradient is needed")

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
 
+from hotops.ops.conv import vendor
 from hotops.ops.stem.problem import CHANNELS, Problem
 from hotops.runtime import device
 from hotops.runtime.buffers import Buffer
@@ -23,6 +23,8 @@ MAX_TERMS = 1 << 14
 
 @dataclass(frozen=True)
 class Scheme:
+    rows: int
+    """A patch's pixels."""
     columns: int
     """Output channels to a program."""
     depth: int
@@ -35,8 +37,8 @@ class Scheme:
     widens: bool
     """Whether factors become float32, as the interpreter's bfloat16 is wrong."""
 
-    rows, across = 64, 16
-    """A patch's pixels, and its width."""
+    across = 16
+    """A patch's width."""
     precision = "ieee"
 
 
@@ -66,13 +68,12 @@ class Plan:
         launch((packed, with_strides(grad, self._new_output.strides), partials))
         return partials.sum(0).as_strided(problem.weight_shape, problem.weight_strides).to(problem.dtype)
 
-    def weight_gradient_in_pytorch(self, packed: Tensor, grad: Tensor) -> Tensor:
+    def weight_gradient_in_pytorch(self, packed: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
         problem = self.problem
         (_, inputs, *_), (rows, columns) = problem.weight_shape, problem.axes
         width = (columns.out - 1) * columns.stride + columns.taps
         padded = packed.view(problem.packed_shape)[:, :, :width, :inputs].permute(0, 3, 1, 2)
-        gradient: Tensor = conv2d_weight(padded, problem.weight_shape, grad, (rows.stride, columns.stride))  # type: ignore[no-untyped-call]
-        return gradient
+        return vendor.weight_gradient(grad, padded, weight, False, (rows.stride, columns.stride), (0, 0), (1, 1), 1)[0]
 
     @cached_property
     def _pack(self) -> Launch:
@@ -82,7 +83,7 @@ class Plan:
         return Launch(
             pack_image, problem.device, (ceil_div(math.prod(problem.packed_shape[:3]), PACK_BLOCK),), warps=2,
             image=hidden(problem.input_shape[2:]), strides=hidden(problem.input_strides), BLOCK=PACK_BLOCK,
-            **self._fixed(stages=1),
+            **self._fixed(rows=0, stages=0),
         )  # fmt: skip
 
     @cached_property
@@ -91,7 +92,7 @@ class Plan:
 
         problem, dtype = self.problem, self.problem.dtype
         stages = 1 if problem.span > 4 else 2  # a second stage of long windows would crowd out other programs
-        return self._one_wave(convolve_packed, stages, [dtype, dtype, dtype if problem.has_bias else None, dtype])
+        return self._one_wave(convolve_packed, 64, stages, [dtype, dtype, dtype if problem.has_bias else None, dtype])
 
     @cached_property
     def _correlate(self) -> Launch:
@@ -99,26 +100,31 @@ class Plan:
 
         batch, _, height, width = self.problem.output_shape
         least, dtype = ceil_div(batch * height * width, MAX_TERMS), self.problem.dtype
-        return self._one_wave(correlate_packed, 2, [dtype, dtype, torch.float32], least)
+        return self._one_wave(correlate_packed, 32, 3, [dtype, dtype, torch.float32], least)
 
-    def _one_wave(self, kernel: Any, stages: int, dtypes: list[torch.dtype | None], least: int = 1) -> Launch:
+    def _one_wave(
+        self, kernel: Any, rows: int, stages: int, dtypes: list[torch.dtype | None], least: int = 1
+    ) -> Launch:
         """Or as many whole waves as it takes to share the patches among `least` programs."""
         problem, (batch, outputs, height, width) = self.problem, self.problem.output_shape
         facts = device.facts(problem.device)
-        warps = 4 if facts.multiplies_from_shared else 256 // facts.lanes  # operands take registers
-        fixed: dict[str, Any] = self._fixed(stages) | {"strides": hidden(problem.weight_strides), "warps": warps}
+        threads = 128
+        if not facts.multiplies_from_shared:  # operands take registers, and those of further stages would spill
+            stages, threads = 1, 256 if problem.span > 4 else 128
+        fixed = self._fixed(rows, stages)
+        fixed.update(strides=hidden(problem.weight_strides), warps=threads // facts.lanes)
         blocks = ceil_div(outputs, self._columns)
         wave = max(1, Launch(kernel, problem.device, (1,), **fixed).slots(dtypes) // blocks)
-        patches = batch * ceil_div(height, Scheme.rows // Scheme.across) * ceil_div(width, Scheme.across)
+        patches = batch * ceil_div(height, rows // Scheme.across) * ceil_div(width, Scheme.across)
         return Launch(kernel, problem.device, (blocks, min(patches, wave * ceil_div(least, wave), 65535)), **fixed)
 
-    def _fixed(self, stages: int) -> dict[str, Any]:
+    def _fixed(self, rows: int, stages: int) -> dict[str, Any]:
         from hotops.runtime.jit import constants
 
         problem = self.problem
         _, taps, stride, padding, _ = zip(*problem.axes, strict=True)
         scheme = Scheme(
-            self._columns, CHANNELS * problem.span, stages if device.facts(problem.device).nvidia else 1,
+            rows, self._columns, CHANNELS * problem.span, stages,
             problem.input_shape[1], taps, stride, padding, widens=device.interpreting(),
         )  # fmt: skip
         return {"sizes": hidden((*problem.packed_shape[:3], *problem.output_shape[1:])), "S": constants(scheme)}
@@ -128,7 +134,7 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor | None, rest: tuple[Plan, Tensor]) -> Tensor:
         ctx.plan, packed = rest
-        ctx.save_for_backward(packed if ctx.needs_input_grad[0] else None)
+        ctx.save_for_backward(*(packed, weight) if ctx.needs_input_grad[0] else ())
         ctx.set_materialize_grads(False)
         return ctx.plan.forward(packed, weight, bias)
 
@@ -136,9 +142,13 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None
-        plan, (packed,), (wants_weight, wants_bias, _) = ctx.plan, ctx.saved_tensors, gradients_in_use(ctx, False)
-        of_weight = plan.weight_gradient_in_pytorch if backward_needs_pytorch(grad) else plan.weight_gradient
-        weight_grad = of_weight(packed.contiguous(), grad) if wants_weight else None
+        weight_grad, (wants_weight, wants_bias, _) = None, gradients_in_use(ctx, False)
+        if wants_weight:
+            packed, weight = ctx.saved_tensors
+            if backward_needs_pytorch(grad):
+                weight_grad = ctx.plan.weight_gradient_in_pytorch(packed.contiguous(), weight, grad)
+            else:
+                weight_grad = ctx.plan.weight_gradient(packed.contiguous(), grad)
         return weight_grad, grad.sum((0, 2, 3)) if wants_bias else None, None
 
 

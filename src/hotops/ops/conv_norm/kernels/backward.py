@@ -48,10 +48,12 @@ def partial_gradient_products(
     block, first_k = _block_of_weights(K, S)
     n, k = tiles.across(block * S.columns, S.columns), tiles.across(first_k, S.depth)
     pivot = pivot_of(moments, k, K)
-    if S.depth > 64 and tl.max((pivot != 0).to(tl.int32)) == 0:  # a shallow tile gains nothing by a second loop
-        products, totals = _sum_products(x, None, grad, other_grad, bits, g, leak, sizes, S)
-    else:
-        products, totals = _sum_products(x, pivot, grad, other_grad, bits, g, leak, sizes, S)
+    if S.depth <= 64:  # it gains nothing by a second loop
+        products, totals = _sum_products(x, pivot, grad, other_grad, bits, g, leak, S.stages, sizes, S)
+    elif tl.max((pivot != 0).to(tl.int32)) == 0:
+        products, totals = _sum_products(x, None, grad, other_grad, bits, g, leak, S.stages, sizes, S)
+    else:  # with more stages, this rare loop would spill
+        products, totals = _sum_products(x, pivot, grad, other_grad, bits, g, leak, 2, sizes, S)
 
     partials += tl.program_id(1) * (K + 1) * N
     tiles.store(partials, products, tiles.down(block * S.columns, S.columns), k, N, K)
@@ -62,13 +64,13 @@ def partial_gradient_products(
 @triton.jit
 def _sum_products(
     x: Pointer, pivot: tl.tensor, grad: Pointer, other_grad: Pointer, bits: Pointer, g: Pointer,
-    leak: float, sizes: tl.tuple, S: tl.constexpr,
+    leak: float, STAGES: tl.constexpr, sizes: tl.tuple, S: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     M, N, K = tiles.extent_of(sizes)
     block, first_k = _block_of_weights(K, S)
     n, k = tiles.across(block * S.columns, S.columns), tiles.across(first_k, S.depth)
     products, totals = tl.zeros((S.columns, S.depth), tl.float32), tl.zeros((S.rows, S.columns), tl.float32)
-    for first in tl.range(tl.program_id(1) * S.rows, M, tl.num_programs(1) * S.rows, num_stages=S.stages):
+    for first in tl.range(tl.program_id(1) * S.rows, M, tl.num_programs(1) * S.rows, num_stages=STAGES):
         row = tiles.down(first, S.rows)
         values = tiles.load(grad, row, n, M, N).to(tl.float32)
         if other_grad is not None:
