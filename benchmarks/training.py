@@ -170,7 +170,6 @@ class Job:
     def check(self) -> dict[str, Any]:
         peaks = {side: self.trainers[side].peak_gib() for side in UNCOMPILED}
         growth = growth_mib(self.trainers["hotops, graphs"]) if self.job == LONG_JOB else None
-        self.release()
         errors = relative_errors(self.model, self.trainers)
         pairs = [(each[side], each[peer]) for each in errors.values() for side, peer in PEERS.items() if side in each]
         correct = all(error <= 2 * peers for error, peers in pairs)
@@ -206,7 +205,9 @@ def measure(name: str, with_compile: bool, rota: Rota) -> dict[str, Any]:
         rota.compiling.remove(name)
     with rota.alone():
         try:
-            return job.time() | job.check()
+            times = job.time()
+            print(f"{name}: {times['step_ms']} ms, busy for {times['busy_ms']}", file=sys.stderr)
+            return times | job.check()
         finally:
             job.release()
 
