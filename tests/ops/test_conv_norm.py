@@ -138,6 +138,17 @@ def test_a_far_mean_is_subtracted_before_the_gradients_are_summed(doubts):
     assert doubts == [[False]]
 
 
+def test_a_far_mean_cancels_in_a_doubtful_group_too(doubts):
+    def alter(x, weight):
+        x.add_(1000)
+        weight[:, 1::2] = -weight[:, ::2]
+        weight[-1], weight[-1, 0], weight[-1, 1] = 0, 1, -1
+        x[:, 1] = x[:, 0] + (x[:, 1] > 1002.5) / 2
+
+    assert fault(build(shape=(2, 8, 64, 64), outputs=8, activation="", alter=alter)) is None
+    assert doubts == [[True]]
+
+
 def test_inputs_of_very_different_scales_are_doubtful(doubts):
     def alter(x, weight):
         scales = torch.logspace(-3, 3, 40, device=DEVICE).view(-1, 1, 1)

@@ -61,6 +61,16 @@ def test_the_entry_point_runs_kernels_through_inductor(launches):
     assert launches == NET_FORWARD + NET_BACKWARD
 
 
+def test_inductors_code_skips_the_dispatcher(launches):
+    stock, ours = compiled_twins(Mixed())
+    for _ in range(2):  # PyTorch watches the first call through a dispatch mode
+        launches.clear()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            assert_same_step(stock, ours, images(2, 3, 12, 12))
+    assert {"walk", "backward_by_columns"} <= set(launches)
+    assert [event.name for event in profile.events() if event.name.startswith("hotops::")] == []
+
+
 @pytest.mark.usefixtures("_quickly")
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
 def test_changing_sizes_and_modes(layout, launches):

@@ -8,6 +8,8 @@ from torch import Tensor, fx
 from torch.autograd import forward_ad
 
 _library = torch.library.Library("hotops", "DEF")
+_names: list[str] = []
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 keeping_version = torch.autograd._unsafe_preserve_version_counter
@@ -21,7 +23,10 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
         _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"hotops::{name}", fake, lib=_library)
-        return getattr(torch.ops.hotops, name).default
+        overloads = getattr(torch.ops.hotops, name)
+        overloads.direct = lambda *args: (overloads.default if _dispatch_modes() else function)(*args)
+        _names.append(name)
+        return overloads.default
 
     return register
 
@@ -57,5 +62,19 @@ def inductor(
     settings = list_mode_options(mode or "default") | {
         name.replace("-", "_"): value for name, value in (options or {}).items()
     }
+    _skip_the_dispatcher()
     compiled: Any = compile_fx(module, inputs, config_patches=settings)
     return compiled
+
+
+def _skip_the_dispatcher() -> None:
+    """Has Inductor's code call our functions themselves. It runs on plain tensors, and outside autograd."""
+    from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+    from torch._inductor.virtualized import V
+
+    def write_call(node: Any, _: object) -> None:
+        node.python_kernel_name = node.python_kernel_name.removesuffix("default") + "direct"
+        V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    for name in _names:
+        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.hotops.{name}.default"] = CustomCodegen(python=write_call)

@@ -162,7 +162,7 @@ class Backward(_TrainingPass):
         self._reduce((x, moments, grad, other_grad, bits, None if g is grad else g, partials))
         self._combine((partials, products))
         self._recheck((x, w, g, table, rechecks))
-        self._exact((x, w, g, table, products, rechecks, z_grad, partials))  # the first partial results are spent
+        self._exact((x, w, g, table, moments, products, rechecks, z_grad, partials))  # the first partials are spent
         self._finish(
             (w, table, moments, covariances, products, rechecks, partials, w_grad, weight_grad, bias_grad, fit)
         )

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from hotops.ops.conv_norm.kernels import sums, tiles
-from hotops.ops.conv_norm.kernels.statistics import less_pivot, offset_of, pivot_of
+from hotops.ops.conv_norm.kernels.statistics import LARGEST, less_pivot, offset_of, pivot_of
 from hotops.ops.norm.kernels import channels
 from hotops.ops.norm.kernels.activations import through_cut
 from hotops.ops.norm.kernels.tiles import last_tile_first
@@ -96,7 +96,7 @@ def recheck_slopes(
 
 @kernel
 def exact_gradients(
-    x: Pointer, w: Pointer, g: Pointer, table: Pointer, products: Pointer, rechecks: Pointer,
+    x: Pointer, w: Pointer, g: Pointer, table: Pointer, moments: Pointer, products: Pointer, rechecks: Pointer,
     z_grad: Pointer, w_partials: Pointer, recheck_splits: int, sizes: tl.tuple, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """A doubtful group's gradient of Z, and this split's share of its weights' gradient."""
@@ -108,7 +108,7 @@ def exact_gradients(
         g_mean = channels.load(products + K * N, n, N) / M
         offset, moment = sums.rechecked(rechecks, n, recheck_splits, sizes)
         slope = (moment - g_mean * offset) * inverse_deviation * inverse_deviation
-        total = tl.zeros((S.columns, S.depth), tl.float32)
+        total, excess = tl.zeros((S.columns, S.depth), tl.float32), tl.zeros((S.columns,), tl.float32)
         for first in range(tl.program_id(1) * S.rows, M, tl.num_programs(1) * S.rows):
             row = tiles.down(first, S.rows)
             fit = g_mean + slope * (tiles.convolved(x, w, row, n, sizes, S) - mean - offset)
@@ -116,6 +116,10 @@ def exact_gradients(
             values = values.to(g.dtype.element_ty)
             tiles.store(z_grad, values, row, n, tl.where(first_k == 0, M, 0), N)
             total = tiles.long_product(values, tiles.load_input(x, row, k, sizes, S), total, S)
+            excess += tl.sum(values.to(tl.float32), 0)
+        # But for rounding, the gradient of Z would sum to zero, and X's mean would cancel.
+        x_mean = pivot_of(moments, k, K) + offset_of(moments, k, sizes)
+        total -= excess[:, None] * tl.where(tl.abs(x_mean) < LARGEST, x_mean, 0.0)
         tiles.store(w_partials + tl.program_id(1) * K * N, total, tiles.down(block * S.columns, S.columns), k, N, K)
 
 
