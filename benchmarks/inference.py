@@ -11,21 +11,18 @@ from functools import partial
 from typing import Any
 
 import torch
-import torchvision
+from training import model_and_images
 
 import hotops
 from hotops.report import timing
 from hotops.report.model_bench import STEPS_TO_RECORD
 
-SIZE, CALLS, ROUNDS = 224, 10, 7
+CALLS, ROUNDS = 10, 7
 
 
 @torch.no_grad()
 def measure(job: str, with_compile: bool) -> dict[str, Any]:
-    (name, batch), device, layout = job.split(":"), timing.default_device(), torch.channels_last
-    torch.manual_seed(0)
-    exact = torchvision.models.get_model(name).to(device, memory_format=layout)
-    images = torch.randn(int(batch), 3, SIZE, SIZE, device=device).contiguous(memory_format=layout)
+    (exact, images), device = model_and_images(job), timing.default_device()
     torch.optim.swa_utils.update_bn([images], exact)  # statistics of 0 and 1 would hide a norm that did nothing
     model, expected, images = copy.deepcopy(exact.eval()).bfloat16(), exact(images), images.bfloat16()
 
@@ -38,7 +35,7 @@ def measure(job: str, with_compile: bool) -> dict[str, Any]:
     errors = {side: float((output - expected).norm() / expected.norm()) for side, output in outputs.items()}
     timers = {side: timing.wall_timer([partial(each, images)] * CALLS, device) for side, each in sides.items()}
     return {
-        "model": name,
+        "model": job.split(":")[0],
         "batch": len(images),
         "ms": {side: 1e3 * seconds for side, seconds in timing.medians(timers, ROUNDS).items()},
         "errors": errors,
@@ -51,7 +48,6 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", metavar="MODEL:BATCH", default=["resnet50:256"])
     parser.add_argument("--no-compile", action="store_true")
     options = parser.parse_args()
-    torch.backends.cudnn.benchmark = True
     rows = [measure(job, not options.no_compile) for job in options.jobs]
     print(json.dumps({"machine": timing.describe(timing.default_device()), "rows": rows}, indent=1))
     sys.exit(not all(row["correct"] for row in rows))

@@ -17,6 +17,7 @@ done
 .venv/bin/hotops bench resnet50 --batch 32 --json > "$folder/resnet50-32.json"
 .venv/bin/hotops bench densenet121 --batch 256 --json > "$folder/densenet121-256.json"
 .venv/bin/python benchmarks/training.py --json "$folder/training.json"
+.venv/bin/python benchmarks/backend.py > "$folder/backend.json"
 .venv/bin/python benchmarks/inference.py > "$folder/inference.json"
 .venv/bin/python benchmarks/layouts.py > "$folder/layouts.json"
 .venv/bin/python benchmarks/sweep/run.py --json "$folder/sweep.json" || true  # its faults are among its results

@@ -43,19 +43,26 @@ INDUCTOR: dict[str, dict[str, Any]] = {
     "reduce-overhead": {"mode": "reduce-overhead"},
     "compile, hotops": {"backend": "hotops"},
 }
-PEERS = {"hotops": "PyTorch", "hotops, graphs": "PyTorch", "compile, hotops": "torch.compile"}
-"""Whose error each may have twice. Inductor draws random numbers of its own."""
-UNCOMPILED = ["PyTorch", "hotops", "hotops, graphs"]
+OURS = ["hotops", "hotops, graphs"]
+UNCOMPILED = ["PyTorch", *OURS]
 COMPILED = {
-    "densenet121:256": ["torch.compile"],
-    "convnext_tiny:256": ["torch.compile", "compile, hotops"],
-    "resnet50:256": ["torch.compile", "compile, hotops"],
-    "resnext50_32x4d:256": ["torch.compile"],
-    "mobilenet_v2:256": ["torch.compile"],
-    "regnet_y_3_2gf:256": ["torch.compile"],
-    "resnet50:32": ["reduce-overhead"],
+    "densenet121:256": "torch.compile",
+    "convnext_tiny:256": "torch.compile",
+    "resnet50:256": "torch.compile",
+    "resnext50_32x4d:256": "torch.compile",
+    "mobilenet_v2:256": "torch.compile",
+    "regnet_y_3_2gf:256": "torch.compile",
+    "resnet50:32": "reduce-overhead",
 }
 """The slowest to compile come first."""
+
+
+def model_and_images(job: str) -> tuple[nn.Module, torch.Tensor]:
+    (name, batch), device, layout = job.split(":"), timing.default_device(), torch.channels_last
+    torch.backends.cudnn.benchmark = True
+    torch.manual_seed(0)
+    model = torchvision.models.get_model(name).to(device, memory_format=layout)
+    return model, torch.randn(int(batch), 3, SIZE, SIZE, device=device).contiguous(memory_format=layout)
 
 
 def prepared(side: str, model: nn.Module) -> nn.Module:
@@ -132,15 +139,9 @@ class Job:
     """One model's sides. Make it in a process of its own."""
 
     def __init__(self, job: str, with_compile: bool) -> None:
-        self.job, (self.name, batch) = job, job.split(":")
-        torch.backends.cudnn.benchmark = torch._functorch.config.force_non_lazy_backward_lowering = True
-        torch.manual_seed(0)
-        device, layout = timing.default_device(), torch.channels_last
-        self.model = torchvision.models.get_model(self.name).to(device, memory_format=layout)
-        self.images = torch.randn(int(batch), 3, SIZE, SIZE, device=device).contiguous(memory_format=layout)
-        # Inductor starts first, as it takes longest. With our backend it comes last, and finds the kernels built.
-        compiled = COMPILED.get(job, ["torch.compile"]) * with_compile
-        sides = [*compiled[:1], *UNCOMPILED, *compiled[1:]]
+        self.job, self.name, (self.model, self.images) = job, job.split(":")[0], model_and_images(job)
+        torch._functorch.config.force_non_lazy_backward_lowering = True
+        sides = [COMPILED.get(job, "torch.compile")] * with_compile + UNCOMPILED  # Inductor takes longest
         self.trainers = {side: Trainer(prepared(side, self.model), self.images, autocast=True) for side in sides}
 
     def compile(self, turn: Any, room: Any) -> None:
@@ -164,15 +165,14 @@ class Job:
             "batch": len(self.images),
             "step_ms": step_ms,
             "busy_ms": {side: busy_ms(each) for side, each in events.items()},
-            "kernels_ms": {side: by_kernel(events[side]) for side in PEERS if side in events},
+            "kernels_ms": {side: by_kernel(events[side]) for side in OURS},
         }
 
     def check(self) -> dict[str, Any]:
         peaks = {side: self.trainers[side].peak_gib() for side in UNCOMPILED}
         growth = growth_mib(self.trainers["hotops, graphs"]) if self.job == LONG_JOB else None
         errors = relative_errors(self.model, self.trainers)
-        pairs = [(each[side], each[peer]) for each in errors.values() for side, peer in PEERS.items() if side in each]
-        correct = all(error <= 2 * peers for error, peers in pairs)
+        correct = all(each[side] <= 2 * each["PyTorch"] for each in errors.values() for side in OURS)
         return {"peak_gib": peaks, "growth_mib": growth, "errors": errors, "correct": correct}
 
     def release(self) -> None:

@@ -86,4 +86,6 @@ def test_a_small_resnet_learns_digits_as_well_as_stock(launches):
     print("stock", *(f"{each:.1%}" for each in stock), "hotops", *(f"{each:.1%}" for each in ours))
     assert min(stock) > 0.9
     assert abs(statistics.mean(ours) - statistics.mean(stock)) <= max(stock) - min(stock)
-    assert {"partial_gradient_sums", "backward_by_columns", "correlate_packed", "folded_input_gradient"} <= set(launches)
+    assert {"partial_gradient_sums", "backward_by_columns", "correlate_packed", "folded_input_gradient"} <= set(
+        launches
+    )

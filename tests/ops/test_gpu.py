@@ -75,8 +75,14 @@ def test_chains_on_grids_that_fill_the_gpu(workload):
 )
 @pytest.mark.parametrize("mean", [0, 1, 30])
 def test_a_fused_convolution_on_grids_that_fill_the_gpu(shape, outputs, options, mean):
+    def alter(x, weight):
+        """A far mean cancels, or PyTorch would be too far off to set what is allowed."""
+        x.add_(mean)
+        if mean > 1:
+            weight[:, 1::2] = -weight[:, ::2]
+
     make = Maker(DEVICE, torch.bfloat16)
-    args = conv_norm_arguments(make, shape, outputs, alter=lambda x, weight: x.add_(mean), **options)
+    args = conv_norm_arguments(make, shape, outputs, alter=alter, **options)
     grads = [make.like(each) for each in differentiable(CONV_BATCH_NORM.stock(*args)).values()]
     assert_right(CONV_BATCH_NORM, args, grads, only="triton")
 

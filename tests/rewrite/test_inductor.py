@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hotops
 from hotops.rewrite import inductor
+from hotops.rewrite.patterns import tracking
 from hotops.runtime import compilers
 from tests.support import DEVICE, NET_BACKWARD, NET_FORWARD, Block, Net, assert_same_step, images, needs_gpu
 
@@ -129,6 +130,47 @@ def test_a_layer_that_inductor_and_a_kernel_share(launches):
 
     assert_same_step(*compiled_twins(Shared()), images(2, 8, 4, 4))
     assert launches == ["forward_by_columns", "backward_by_columns"]
+
+
+def twice(m, x):
+    return m.first(m.second(m.first(x)))
+
+
+def reads_the_statistics(m, x):
+    return m.second(m.first(x)) + m.first.running_mean.view(-1, 1, 1)
+
+
+@pytest.mark.usefixtures("_quickly")
+@pytest.mark.parametrize(
+    ("body", "momentum", "groups"),
+    [
+        (lambda m, x: m.second(m.first(x).relu()), 0.1, [2]),
+        (lambda m, x: m.second(m.first(x).relu()), 0.3, [1, 1]),
+        (lambda m, x: m.second(x) + m.first(x[:0]).sum(), 0.1, [1]),
+        (twice, 0.1, [1]),
+        (reads_the_statistics, 0.1, [1]),
+    ],
+)
+def test_statistics_that_nothing_else_reads_are_updated_together(body, momentum, groups, monkeypatch):
+    class Norms(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.BatchNorm2d(8), nn.BatchNorm2d(8, momentum=momentum)
+
+        def forward(self, x):
+            return body(self, x) * x
+
+    found, rewrite = [], inductor.rewrite
+
+    def spy(module):
+        found.extend(len(node.args[2]) for node in rewrite(module).graph.nodes if node.target is tracking._track)
+        return module
+
+    monkeypatch.setattr(inductor, "rewrite", spy)
+    stock, ours = compiled_twins(Norms())
+    for _ in range(2):
+        assert_same_step(stock, ours, images(2, 8, 4, 4))
+    assert found == groups
 
 
 @needs_gpu

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from hotops.rewrite import checkpoints, effects, layout
-from hotops.rewrite.patterns import batch_norm, chains, conv, forks, pool
+from hotops.rewrite.patterns import batch_norm, chains, conv, forks, pool, tracking
 from hotops.runtime import compilers
 from hotops.runtime.dynamo import needs_grad
 from hotops.tuner import lowering
@@ -21,8 +21,8 @@ def _is_worth_a_kernel(pooling: fx.Node, name: str) -> bool:
 
 
 _PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
-    effects.follow_writes, batch_norm.apply, chains.apply, partial(layout.apply, batches_weights=False), forks.apply,
-    partial(pool.apply, where=_is_worth_a_kernel), conv.apply,
+    effects.follow_writes, batch_norm.apply, tracking.find, chains.apply, partial(layout.apply, batches_weights=False),
+    forks.apply, partial(pool.apply, where=_is_worth_a_kernel), conv.apply, tracking.apply,
 )  # fmt: skip
 
 
