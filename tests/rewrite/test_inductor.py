@@ -109,6 +109,19 @@ def test_a_checkpoint_moves_the_statistics_once(launches):
     assert launches.count("backward_by_columns") == 2
 
 
+def test_no_cache_keeps_a_checkpoints_choice_of_kernel(launches):
+    class Checkpointed(Block):
+        def forward(self, x):
+            return checkpoint(self.norm, x, use_reentrant=False) * x
+
+    for backend in "triton", "torch":
+        torch.compiler.reset()
+        launches.clear()
+        with hotops.backend(backend):
+            compiled_twins(Checkpointed())[1](images(2, 8, 4, 4, grad=True)).sum().backward()
+        assert bool(launches) == (backend == "triton")
+
+
 @pytest.mark.usefixtures("_quickly")
 def test_an_accelerated_model_and_a_cumulative_average(launches):
     stock = Net().to(DEVICE, memory_format=torch.channels_last)
@@ -136,6 +149,12 @@ def twice(m, x):
     return m.first(m.second(m.first(x)))
 
 
+def partly_in_inference_mode(m, x):
+    with torch.inference_mode():
+        y = m.first(x)
+    return m.second(x) + y
+
+
 def reads_the_statistics(m, x):
     return m.second(m.first(x)) + m.first.running_mean.view(-1, 1, 1)
 
@@ -148,6 +167,7 @@ def reads_the_statistics(m, x):
         (lambda m, x: m.second(m.first(x).relu()), 0.3, [1, 1]),
         (lambda m, x: m.second(x) + m.first(x[:0]).sum(), 0.1, [1]),
         (twice, 0.1, [1]),
+        (partly_in_inference_mode, 0.1, [2]),
         (reads_the_statistics, 0.1, [1]),
     ],
 )

@@ -1,6 +1,7 @@
 """What it takes to be an operator that `torch.compile` can see, and to hand a graph on to Inductor."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,10 @@ _names: list[str] = []
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
-keeping_version = torch.autograd._unsafe_preserve_version_counter
+
+
+def keeping_version(tensor: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -63,7 +67,9 @@ def inductor(
         name.replace("-", "_"): value for name, value in (options or {}).items()
     }
     _skip_the_dispatcher()
-    compiled: Any = compile_fx(module, inputs, config_patches=settings)
+    # Kernels are chosen while AOTAutograd traces, and its cache overlooks our calls in a checkpoint's body.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        compiled: Any = compile_fx(module, inputs, config_patches=settings)
     return compiled
 
 

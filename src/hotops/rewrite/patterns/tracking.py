@@ -13,7 +13,6 @@ from torch import Tensor, fx
 from hotops.ops.norm.call import Call
 from hotops.ops.norm.operators import BATCH_NORM, CHAIN
 from hotops.rewrite.patterns.batch_norm import call_of, norms
-from hotops.runtime.compilers import keeping_version
 from hotops.runtime.dynamo import example, example_geometry, is_ordinary, needs_grad
 
 _MAY_WAIT = "hotops_tracking_may_wait"
@@ -64,7 +63,6 @@ def apply(graph: fx.Graph) -> None:
 def _track(
     running: tuple[Tensor, ...], found: tuple[Tensor, ...], counters: tuple[Tensor, ...], momentum: float
 ) -> None:
-    with keeping_version(running):  # as PyTorch's norm does, whose backward may have saved them
-        torch._foreach_mul_(running, 1 - momentum)
-        torch._foreach_add_(running, found, alpha=momentum)
+    torch._foreach_mul_(running, 1 - momentum)
+    torch._foreach_add_(running, found, alpha=momentum)
     torch._foreach_add_(counters, 1)
