@@ -10,12 +10,6 @@ for table in batch_norm pooling cat-in-networks cat-configurations grouped depth
   stem gemm conv-norm conv-norm-inference; do
   .venv/bin/hotops bench --ops "$table" --compile --json > "$folder/operators/$table.json"
 done
-for model in resnext50_32x4d convnext_tiny; do
-  .venv/bin/hotops bench "$model" --batch 256 --json > "$folder/$model-256.json"
-done
-.venv/bin/hotops bench resnet50 --batch 256 --compile --json > "$folder/resnet50-256.json"
-.venv/bin/hotops bench resnet50 --batch 32 --json > "$folder/resnet50-32.json"
-.venv/bin/hotops bench densenet121 --batch 256 --json > "$folder/densenet121-256.json"
 .venv/bin/python benchmarks/training.py --json "$folder/training.json"
 .venv/bin/python benchmarks/backend.py > "$folder/backend.json"
 .venv/bin/python benchmarks/inference.py > "$folder/inference.json"

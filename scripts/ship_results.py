@@ -35,6 +35,11 @@ def lines_of(path: Path) -> list[str]:
     return [line for line in file.index.lines() if not judge.staleness(Entry.parse(line))]
 
 
+def is_for_everyone(entry: Entry) -> bool:
+    """Tuning weighs time alone, whereas the rule also fuses a training convolution to save its output's memory."""
+    return not (entry.operator == "conv_batch_norm" and "training" in entry.problem)
+
+
 def main() -> None:
     gpu = torch.device("cuda", torch.cuda.current_device())
     with tempfile.TemporaryDirectory() as folder:
@@ -48,7 +53,7 @@ def main() -> None:
                 if batch == batches[0]:
                     with torch.no_grad():
                         print(hotops.tune(copy.deepcopy(model).bfloat16().eval(), images.bfloat16(), budget=math.inf))
-        lines = lines_of(Path(fresh))
+        lines = [line for line in lines_of(Path(fresh)) if is_for_everyone(Entry.parse(line))]
 
     path = SHIPPED / f"{machine.architecture(gpu)}.jsonl"
     lines += [line for line in lines_of(path) if Entry.parse(line).device != machine.device_name(gpu)]

@@ -178,8 +178,8 @@ def test_no_shipped_result_is_stale():
 def test_a_measured_gpu_has_shipped_results_for_every_folder():
     if (shipped := results.shipped_results(DEVICE)) is None:
         pytest.skip("the rules have not been measured on this family of GPUs")
-    revisions = {suite.operator.revision for suite in suites()}
-    assert {entry.revision for entry in shipped} == revisions, "run scripts/ship_results.py"
+    folders = {suite.operator.revision: type(suite.operator).__module__.split(".")[2] for suite in suites()}
+    assert {folders.get(entry.revision) for entry in shipped} == set(folders.values()), "run scripts/ship_results.py"
 
 
 @pytest.fixture
