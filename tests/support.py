@@ -70,6 +70,8 @@ class Net(nn.Module):
 
 NET_FORWARD = ["patch_forward", "forward_by_columns", "forward_by_columns"]
 NET_BACKWARD = ["backward_by_columns", "backward_by_columns", "patch_backward"]
+STEM_FORWARD, STEM_BACKWARD = ["pack_image", "convolve_packed"], ["correlate_packed"]
+"""In 16 bits, where the images need no gradient."""
 
 
 def twins(model):

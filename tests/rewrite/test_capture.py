@@ -15,7 +15,17 @@ from torch.utils.checkpoint import checkpoint
 
 import hotops
 from hotops.rewrite import backend
-from tests.support import DEVICE, NET_BACKWARD, NET_FORWARD, Net, assert_close, assert_same_step, images, twins
+from tests.support import (
+    DEVICE,
+    NET_BACKWARD,
+    NET_FORWARD,
+    STEM_FORWARD,
+    Net,
+    assert_close,
+    assert_same_step,
+    images,
+    twins,
+)
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
 
@@ -94,7 +104,7 @@ def test_autocast(launches):
     with torch.autocast(DEVICE.type, torch.float16):
         found, expected = ours(x), stock(x)
     torch.testing.assert_close(found, expected, rtol=5e-3, atol=5e-3, check_stride=True)
-    assert launches == NET_FORWARD
+    assert launches == STEM_FORWARD + NET_FORWARD
 
 
 def test_hooks_added_and_removed_after_the_first_call(launches):

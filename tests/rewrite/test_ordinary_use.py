@@ -11,7 +11,18 @@ import hotops
 from hotops.rewrite import backend
 from hotops.runtime.launch import Launch
 from hotops.tuner import operator
-from tests.support import DEVICE, NET_BACKWARD, NET_FORWARD, Net, assert_close, assert_same_step, images, twins
+from tests.support import (
+    DEVICE,
+    NET_BACKWARD,
+    NET_FORWARD,
+    STEM_BACKWARD,
+    STEM_FORWARD,
+    Net,
+    assert_close,
+    assert_same_step,
+    images,
+    twins,
+)
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
 
@@ -68,7 +79,7 @@ def test_autocast_with_a_grad_scaler(launches):
         assert scaler.get_scale() == 2.0**10
         seen.append((y, [each.grad for each in model.parameters()], model.state_dict()))
     torch.testing.assert_close(seen[1], seen[0], rtol=5e-3, atol=5e-3)
-    assert launches == NET_STEP * 2
+    assert launches == (STEM_FORWARD + NET_STEP + STEM_BACKWARD) * 2
 
 
 def test_gradient_accumulation(launches):
@@ -193,7 +204,7 @@ def test_moving_to_another_dtype_after_the_first_call(launches):
     torch.testing.assert_close(found, expected, rtol=5e-3, atol=5e-3)
     ours.float().load_state_dict(stock.float().state_dict())  # the statistics were rounded apart
     assert_same_step(stock, ours, images())
-    assert launches == NET_STEP + NET_FORWARD + NET_STEP
+    assert launches == NET_STEP + STEM_FORWARD + NET_FORWARD + NET_STEP
 
 
 def test_moving_to_another_layout_after_the_first_call(launches):

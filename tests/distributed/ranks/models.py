@@ -24,7 +24,7 @@ from tests.distributed.support import (
     resnet,
     summed,
 )
-from tests.support import DEVICE, assert_close
+from tests.support import DEVICE, STEM_BACKWARD, STEM_FORWARD, assert_close
 
 pytestmark = pytest.mark.filterwarnings("error:hotops")
 
@@ -94,7 +94,7 @@ def test_autocast_is_as_accurate_as_one_stock_process(form, launches):
     found = results(ours, step(ours, mine(x, sizes).to(DEVICE), autocast=True), summed)
     for name, truth, their, our in zip(("output", "gradients", "buffers"), truths, theirs, found, strict=True):
         assert (our - truth).norm() <= 2 * (their - truth).norm(), name
-    assert launches == STEP
+    assert [name for name in launches if name not in STEM_FORWARD + STEM_BACKWARD] == STEP
 
 
 def small(norm):
