@@ -12,6 +12,7 @@ from torch import nn
 
 import hotops
 from hotops.report.timing import default_device
+from hotops.tuner.reference import tolerance
 
 DEVICE = default_device()
 ROOT = Path(__file__).parents[1]
@@ -72,6 +73,14 @@ NET_FORWARD = ["patch_forward", "forward_by_columns", "forward_by_columns"]
 NET_BACKWARD = ["backward_by_columns", "backward_by_columns", "patch_backward"]
 STEM_FORWARD, STEM_BACKWARD = ["pack_image", "convolve_packed"], ["correlate_packed"]
 """In 16 bits, where the images need no gradient."""
+
+
+def assert_as_accurate_in_float16(exacts, found, stocks):
+    """Each of `found` has stock's dtype and strides, and is about as close to the float64 result."""
+    for exact, ours, stock in zip(exacts, found, stocks, strict=True):
+        assert (ours.dtype, ours.stride()) == (stock.dtype, stock.stride())
+        errors = [(each - exact).double().norm() / exact.double().norm().clamp_min(1e-30) for each in (ours, stock)]
+        assert errors[0] <= tolerance(errors[1], torch.float16)
 
 
 def twins(model):

@@ -13,8 +13,7 @@ import hotops
 from hotops.ops.norm.operators import BATCH_NORM
 from hotops.rewrite import layout
 from hotops.tuner import choosing, state
-from hotops.tuner.reference import tolerance
-from tests.support import DEVICE, images
+from tests.support import DEVICE, assert_as_accurate_in_float16, images
 from tests.tuner.support import entries
 
 pytestmark = pytest.mark.filterwarnings("error:hotops")
@@ -59,10 +58,7 @@ def assert_as_accurate(model, memory_format=torch.channels_last, prepare=lambda 
         prepare(each)
     with hotops.backend("triton"):
         found = [step(each, x) for each in models]
-    for exact, ours, stock in zip(*found, strict=True):
-        assert (ours.dtype, ours.stride()) == (stock.dtype, stock.stride())
-        errors = [(each - exact).double().norm() / exact.double().norm().clamp_min(1e-30) for each in (ours, stock)]
-        assert errors[0] <= tolerance(errors[1], torch.float16)
+    assert_as_accurate_in_float16(*found)
 
 
 def test_a_resnets_widening_convolutions_are_fused_in_training(launches):

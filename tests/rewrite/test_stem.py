@@ -8,12 +8,11 @@ from torch import nn
 
 import hotops
 from hotops.rewrite import layout
-from hotops.tuner.reference import tolerance
-from tests.support import DEVICE, images
+from tests.support import DEVICE, STEM_BACKWARD, STEM_FORWARD, assert_as_accurate_in_float16, images
 
 pytestmark = pytest.mark.filterwarnings("error:hotops")
 
-KERNELS = {"pack_image", "convolve_packed", "correlate_packed"}
+KERNELS = {*STEM_FORWARD, *STEM_BACKWARD}
 
 
 def step(model, x, wants_gradient):
@@ -34,7 +33,4 @@ def test_it_is_as_accurate_and_keeps_the_strides(memory_format, wants_gradient, 
     with hotops.backend("triton"):
         found = [step(each, x.contiguous(memory_format=memory_format), wants_gradient) for each in models]
     assert KERNELS & set(launches) == (set() if wants_gradient else KERNELS)
-    for exact, ours, stock in zip(*found, strict=True):
-        assert (ours.dtype, ours.stride()) == (stock.dtype, stock.stride())
-        errors = [(each - exact).double().norm() / exact.norm() for each in (ours, stock)]
-        assert errors[0] <= tolerance(errors[1], torch.float16)
+    assert_as_accurate_in_float16(*found)

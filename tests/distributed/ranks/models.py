@@ -94,7 +94,8 @@ def test_autocast_is_as_accurate_as_one_stock_process(form, launches):
     found = results(ours, step(ours, mine(x, sizes).to(DEVICE), autocast=True), summed)
     for name, truth, their, our in zip(("output", "gradients", "buffers"), truths, theirs, found, strict=True):
         assert (our - truth).norm() <= 2 * (their - truth).norm(), name
-    assert [name for name in launches if name not in STEM_FORWARD + STEM_BACKWARD] == STEP
+    # On a GPU, the rule leaves so small a stem to PyTorch.
+    assert launches == (STEP if DEVICE.type == "cuda" else STEM_FORWARD + STEP + STEM_BACKWARD)
 
 
 def small(norm):

@@ -30,8 +30,8 @@ def find(graph: fx.Graph) -> None:
         return node in inputs and len(node.users) == views[storages[node]] == 1 and not needs_grad(node)
 
     for norm in norms(graph):
-        call, x = call_of(norm), example(call_of(norm).x)
-        state = call.running_mean, call.running_var, call.batches
+        call = call_of(norm)
+        x, state = example(call.x), (call.running_mean, call.running_var, call.batches)
         if norm.target is BATCH_NORM and call.training is True and isinstance(call.momentum, float) and x is not None:
             norm.meta[_MAY_WAIT] = (
                 all(map(is_private, state))
