@@ -63,7 +63,8 @@ class Operator(ABC, Generic[P]):
     """False for a user's own operator, whose candidates the conformance tests have not seen."""
     baseline = PYTORCH
     """The candidate that runs when no other may."""
-
+    is_optional = False
+    """Whether PyTorch may answer under the backend "triton", as for calls that only the rewriter sends here."""
     builds_on: "tuple[Operator[Any], ...]" = ()
     """Operators in other folders whose code its candidates run."""
     surroundings = ""
@@ -216,7 +217,7 @@ class Operator(ABC, Generic[P]):
             self.stock(*(arg.clone() if isinstance(arg, Tensor) else arg for arg in args))
             raise NotImplementedError(f'the backend is "triton", but {self.name} has no kernel here: {reason}')
 
-        refuses = backend == "triton" and self.ours and not excused
+        refuses = backend == "triton" and self.ours and not (excused or self.is_optional)
         return Choice(self.baseline, reason, refuse if refuses else self.stock, backend)
 
 

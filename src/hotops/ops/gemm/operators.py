@@ -18,7 +18,7 @@ from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.composite import Parts
-from hotops.tuner.operator import Choice, NoWork
+from hotops.tuner.operator import NoWork
 from hotops.tuner.reference import Reference
 from hotops.tuner.settings import current_backend
 
@@ -75,8 +75,7 @@ class Product(Glancing[Call]):
 class _ModelsProduct(Product):
     """Models multiply all sorts of tensors, and one that has no kernel must not shut a model out of a backend."""
 
-    def _fall_back(self, backend: str, reason: str, excused: bool = False) -> Choice:
-        return super()._fall_back(backend, reason, excused=True)
+    is_optional = True
 
 
 def _products(prepare: Preparation, args: Arguments) -> tuple[dict[str, Arguments], tuple[bool, bool]]:

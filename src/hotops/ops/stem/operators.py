@@ -12,7 +12,7 @@ from hotops.runtime import device
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype, convolution_switches
 from hotops.tuner.arguments import Candidate
-from hotops.tuner.operator import PYTORCH, Choice, Operator
+from hotops.tuner.operator import PYTORCH, Operator
 from hotops.tuner.reference import Reference
 from hotops.tuner.signature import Signature, dtype_name, near
 from hotops.tuner.task import HostBound
@@ -22,7 +22,7 @@ REPAYS_THE_HOST = 1 << 23
 
 
 class _StemConv(Operator[Problem]):
-    name, builds_on = "stem_conv", (CONV2D,)
+    name, builds_on, is_optional = "stem_conv", (CONV2D,), True
 
     def stock(self, *args: Any) -> Any:
         return torch.conv2d(*args)
@@ -54,10 +54,6 @@ class _StemConv(Operator[Problem]):
 
     def reference(self, problem: Problem, baseline: Candidate, device: torch.device) -> Reference:
         return Reference(self.stock, baseline, axis=None)
-
-    def _fall_back(self, backend: str, reason: str, excused: bool = False) -> Choice:
-        """Only the rewriter calls it, and a dense convolution must not shut a model out of a backend."""
-        return super()._fall_back(backend, reason, excused=True)
 
 
 STEM_CONV = _StemConv()

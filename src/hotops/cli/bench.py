@@ -1,0 +1,44 @@
+"""`hotops bench`."""
+
+import json
+import sys
+from dataclasses import asdict
+
+import click
+
+from hotops.cli import models, options
+from hotops.ops.suites import suites
+from hotops.report.model_bench import ModelBench, bench_model
+from hotops.report.operator_bench import OperatorBench, bench_operators
+
+
+@click.command()
+@click.argument("name", metavar="[MODEL | OPERATOR]", required=False)
+@click.option("--ops", is_flag=True, help="Time the operators, or the operator or table named, in place of a model.")
+@click.option("--compile", "with_compile", is_flag=True, help="Time torch.compile too.")
+@options.graphs
+@options.batch
+@options.size
+@options.as_json
+def bench(
+    name: str | None, ops: bool, with_compile: bool, graphs: bool, batch: int | None, size: int | None, as_json: bool
+) -> None:
+    """Check and time a training step, with and without hotops."""
+    result: ModelBench | OperatorBench
+    if ops:
+        if batch or size or graphs:
+            raise click.UsageError("--batch, --size and --graphs are for models: the operators' workloads are fixed")
+        timed = [suite for suite in suites() if suite.workloads]
+        if name:
+            known = {each for suite in timed for each in (suite.operator.name, suite.table) if each}
+            models.require_known("operator", name, known)
+            timed = [suite for suite in timed if name in (suite.operator.name, suite.table)]
+        result = bench_operators(timed, models.device(), with_compile)
+    elif name:
+        with models.with_images(name, batch, size) as (model, images):
+            result = bench_model(name, model, images, with_compile, graphs)
+    else:
+        raise click.UsageError("name a model, as in `hotops bench resnet50`, or pass --ops")
+    click.echo(json.dumps(asdict(result), indent=2) if as_json else result)
+    if not result.correct:
+        sys.exit(1)
