@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.runtime import machine
+from hotops.runtime import machine, toolchain
 
 Jobs = dict[Hashable, Callable[[], object]]
 
@@ -48,7 +48,7 @@ def defer(launch: Any, tensors: Sequence[Tensor | None], scalars: Sequence[objec
     key = kernel.fn, launch.device, dtypes, *built_in.items(), *launch.options.items()
 
     def build() -> object:
-        with torch.cuda.device(launch.device if launch.device.type == "cuda" else -1):
+        with torch.cuda.device(launch.device if launch.device.type == "cuda" else -1), toolchain.in_use():
             compiled = kernel.warmup(*dtypes, *scalars, grid=launch.grid, **launch.fixed, **launch.options)
             _compiled.add(key)
             return compiled.run  # asking for the launcher builds it
@@ -71,7 +71,8 @@ def compile_all(jobs: Jobs, timeout: float | None) -> None:
         return
     import triton
 
-    triton.runtime.driver.active.get_current_target()  # builds the driver once, not on every thread
+    with toolchain.in_use():
+        triton.runtime.driver.active.get_current_target()  # builds the driver once, not on every thread
     pool = ThreadPoolExecutor(machine.cores(), thread_name_prefix="hotops-compile")
     try:
         wait(map(pool.submit, jobs.values()), timeout)

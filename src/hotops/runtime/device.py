@@ -1,11 +1,12 @@
 """What launch geometry needs to know about a device, and whether kernels can run on it."""
 
 import functools
-import importlib.util
 import os
 from dataclasses import dataclass
 
 import torch
+
+from hotops.runtime import toolchain
 
 STANDARD_FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -58,15 +59,13 @@ def float8_formats(architecture: str) -> tuple[torch.dtype, ...]:
 @functools.cache
 def obstacle(device: torch.device) -> str | None:
     """Why no Triton kernel can run on `device`, or None if one can."""
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
     if device.type == "cpu" and interpreting():
-        return None
+        return toolchain.fault(compiles=False)
     if device.type != "cuda":
-        return f"the tensor is on the {device.type} device, not on a GPU"
+        return toolchain.absence() or f"the tensor is on the {device.type} device, not on a GPU"
     if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
         return "Triton needs compute capability 8.0 or later"
-    return None
+    return toolchain.fault(compiles=not interpreting())
 
 
 def interpreting() -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.runtime import compiling
+from hotops.runtime import compiling, memory, toolchain
 from hotops.runtime import device as devices
 from hotops.runtime.layouts import ceil_div
 from hotops.runtime.modes import capturing
@@ -88,7 +88,7 @@ class Launch:
         facts, warps = devices.facts(self.device), self.options["num_warps"]
         if self.device.type != "cuda" or devices.interpreting() or compiling.is_dry_run():
             return 2 * facts.processors
-        with torch.cuda.device(self.device):
+        with torch.cuda.device(self.device), toolchain.in_use():
             compiled = self.kernel.warmup(*dtypes, grid=self.grid, **self.fixed, **self.options)
             compiled._init_handles()
         # On both makes a processor has four files of 512 registers a lane, handed out in eights.
@@ -100,7 +100,7 @@ class Launch:
         """Returns the compiled kernel, or None under the interpreter and in a dry run."""
         if compiling.defer(self, tensors, scalars):
             return None
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1), toolchain.in_use():
             return self.kernel[self.grid](*tensors, *scalars, **self.fixed, **self.options)
 
     def _adopt(self, compiled: Any) -> None:
@@ -117,6 +117,9 @@ def direct_launch_works(device: torch.device) -> bool:
         try:
             _check_direct_launch(device)
         except Exception as error:
+            if memory.ran_out(error):  # the next launch tries again
+                _direct_verdict = None
+                return False
             log.warning("hotops: using Triton's slower ordinary launch, as the direct one failed: %r", error)
         else:
             _direct_verdict = True

@@ -1,0 +1,117 @@
+"""Triton's cache on disk, made safe against damaged files and against a folder that cannot be written.
+
+Triton trusts what it finds there, and loading a truncated library or binary kills the process. So each file gets a
+*seal*: an empty file beside it, named after its digest. A file without one is built again.
+"""
+
+import atexit
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+_lock = threading.Lock()
+_threads: list[int] = []
+"""Those inside `checked`."""
+_spares: list[Path] = []
+"""Where files go that the cache cannot take."""
+
+
+@contextmanager
+def checked() -> Iterator[None]:
+    """What this thread compiles inside is sealed. Other threads, and a program's own cache manager, are left alone."""
+    from triton import knobs
+
+    with _lock:
+        _threads.append(threading.get_ident())
+        if knobs.cache.manager_class is None:
+            knobs.cache.manager_class = _manager
+    try:
+        yield
+    finally:
+        with _lock:
+            _threads.remove(threading.get_ident())
+            if not _threads and knobs.cache.manager_class is _manager:
+                del knobs.cache.manager_class
+
+
+def _manager(key: str, **debugging: bool) -> Any:
+    from triton import knobs
+    from triton.runtime.cache import FileCacheManager
+
+    if debugging or threading.get_ident() not in _threads:
+        return FileCacheManager(key, **debugging)
+    return _Entry(Path(knobs.cache.dir or knobs.cache.get_triton_dir("cache")), key)
+
+
+class _Entry:
+    """The files of one kernel or library, laid out as Triton does. The methods are those of its `CacheManager`."""
+
+    def __init__(self, cache: Path, key: str) -> None:
+        self._cache, self._key = cache, key
+
+    def get_file(self, filename: str) -> str | None:
+        for path in (folder / self._key / filename for folder in (self._cache, *_spares)):
+            with suppress(OSError):
+                if _seal(path, path.read_bytes()).exists():
+                    return str(path)
+        return None
+
+    def put(self, data: object, filename: str, binary: bool = True) -> str:
+        content = data if isinstance(data, bytes) else str(data).encode()
+        try:
+            return _write(self._cache / self._key / filename, content)
+        except OSError as error:
+            with _lock:
+                spare = _spare(self._cache, error.strerror)
+            return _write(spare / self._key / filename, content)
+
+    def get_group(self, filename: str) -> dict[str, str | None] | None:
+        """By their names, as the paths in the list do not survive a move of the cache."""
+        listing = self.get_file(f"__grp__{filename}")
+        if listing is None:
+            return None
+        group = {name: self.get_file(name) for name in json.loads(Path(listing).read_text())["child_paths"]}
+        return group if all(group.values()) else None
+
+    def put_group(self, filename: str, group: dict[str, str]) -> str:
+        return self.put(json.dumps({"child_paths": group}), f"__grp__{filename}")
+
+
+def _seal(path: Path, content: bytes) -> Path:
+    return path.with_name(f"{path.name}.{hashlib.sha256(content).hexdigest()[:16]}")
+
+
+def _write(path: Path, content: bytes) -> str:
+    """At one stroke, as other processes may be reading or building the same file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"tmp.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content)
+        _seal(path, content).touch()
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return str(path)
+
+
+def _spare(cache: Path, trouble: str | None) -> Path:
+    if not _spares:
+        _spares.append(Path(tempfile.mkdtemp(prefix="hotops-kernels-")))
+        atexit.register(_remove_spare, os.getpid())
+        advice = "Each run compiles its kernels again, unless TRITON_CACHE_DIR names a folder that it can write"
+        warnings.warn(f"hotops: cannot write {cache}: {trouble}. {advice}", RuntimeWarning, stacklevel=1)
+    return _spares[0]
+
+
+def _remove_spare(owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child
+        shutil.rmtree(_spares[0], ignore_errors=True)
