@@ -1,6 +1,8 @@
 """Installs hotops and one extra into .venv, on top of the torch that this Python already has, if any.
 
-Usage: python3 scripts/environment.py bench|test|lint
+`oldest` makes .venv-oldest instead, for the tests, with the oldest supported torch and nothing of this Python's.
+
+Usage: python3 scripts/environment.py bench|test|lint|measure|oldest
 """
 
 import re
@@ -12,8 +14,8 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-VENV = ROOT / ".venv"
-PYTHON = VENV / "bin" / "python"
+OLDEST = ["torch==2.11.0", "torchvision==0.26.0"]
+NEWEST = ["torch==2.14.*"]
 
 
 def installed(package: str) -> str | None:
@@ -27,32 +29,32 @@ def release(version: str | None) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version or "0")[:2]))
 
 
-def ask(code: str) -> str | None:
-    """What `code` prints in the new environment, or None if it fails."""
-    run = subprocess.run([PYTHON, "-c", code], capture_output=True, text=True)
-    return None if run.returncode else run.stdout.strip()
+class Environment:
+    def __init__(self, name: str, share_packages: bool) -> None:
+        self.folder, self.python = ROOT / name, ROOT / name / "bin" / "python"
+        if self.python.exists():
+            return
+        venv.create(self.folder, symlinks=True, with_pip=not (share_packages and installed("pip")))
+        if share_packages:
+            # Unlike --system-site-packages, this also reaches into another virtual environment.
+            folders = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
+            target = Path(str(self.ask("import site; print(site.getsitepackages()[0])")))
+            (target / "outer.pth").write_text("".join(f"import site; site.addsitedir({each!r})\n" for each in folders))
+
+    def ask(self, code: str) -> str | None:
+        """What `code` prints there, or None if it fails."""
+        run = subprocess.run([self.python, "-c", code], capture_output=True, text=True)
+        return None if run.returncode else run.stdout.strip()
+
+    def install(self, *args: str) -> None:
+        if subprocess.run([self.python, "-m", "pip", "install", "--quiet", *args], cwd=ROOT).returncode:
+            sys.exit("hotops: pip could not install the requirements; see its message above")
 
 
-def pip_install(*args: str) -> None:
-    if subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", *args], cwd=ROOT).returncode:
-        sys.exit("hotops: pip could not install the requirements; see its message above")
-
-
-def create(share_packages: bool) -> None:
-    venv.create(VENV, symlinks=True, with_pip=not (share_packages and installed("pip")))
-    if share_packages:
-        # Unlike --system-site-packages, this also reaches into another virtual environment.
-        folders = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
-        target = Path(str(ask("import site; print(site.getsitepackages()[0])")))
-        (target / "outer.pth").write_text("".join(f"import site; site.addsitedir({each!r})\n" for each in folders))
-
-
-def keeping(torch: str) -> list[str]:
+def keeping(torch: str, constraints: Path) -> list[str]:
     """pip's options for leaving that torch in place."""
-    if release(torch) < (2, 11):
-        sys.exit(f"hotops: needs torch 2.11 or later, and will not replace the {torch} that {sys.executable} has")
-    (VENV / "constraints.txt").write_text(f"torch=={torch}\n")
-    options = ["--constraint", str(VENV / "constraints.txt")]
+    constraints.write_text(f"torch=={torch}\n")
+    options = ["--constraint", str(constraints)]
     build = re.search(r"\+(cpu|cu\d+|rocm\d+\.\d+)", torch)
     if build and not installed("torchvision"):  # PyPI's torchvision only works with PyPI's torch
         options += ["--extra-index-url", f"https://download.pytorch.org/whl/{build[1]}", "--retries", "1"]
@@ -61,24 +63,28 @@ def keeping(torch: str) -> list[str]:
     return options
 
 
-def main(extra: str) -> None:
-    torch = installed("torch")
-    print(
-        f"Setting up {VENV.name} " + (f"on the installed torch {torch}" if torch else "with torch (a large download)")
-    )
-    if not PYTHON.exists():
-        create(share_packages=torch is not None)
-    pip_install(*(keeping(torch) if torch else []), "--editable", f".[{extra}]")
+def set_up(name: str, extra: str, torch: str | None, otherwise: list[str]) -> None:
+    """Builds on the installed `torch`, or else downloads the packages in `otherwise`."""
+    if torch and release(torch) < release(OLDEST[0]):
+        sys.exit(f"hotops: needs torch 2.11 or later, and will not replace the {torch} that {sys.executable} has")
+    base = f"on the installed torch {torch}" if torch else f"with {otherwise[0]} (a large download)"
+    print(f"Setting up {name} {base}", flush=True)
+    environment = Environment(name, share_packages=torch is not None)
+    options = keeping(torch, environment.folder / "constraints.txt") if torch else otherwise
+    environment.install(*options, "--editable", f".[{extra}]")
 
-    if extra != "lint" and ask("import torchvision") is None:
-        sys.exit(f"hotops: torchvision does not load with torch {torch}; install it from where that torch came")
-    if extra == "test" and ask("import torch; print(torch.cuda.is_available())") == "False":
-        triton = ask("import triton; print(triton.__version__)")
+    if extra != "lint" and environment.ask("import torchvision") is None:
+        sys.exit("hotops: torchvision does not load with this torch; install it from where that torch came")
+    if extra == "test" and environment.ask("import torch; print(torch.cuda.is_available())") == "False":
+        triton = environment.ask("import triton; print(triton.__version__)")
         if triton is None:  # a CPU build of torch has none, and the tests need its interpreter
-            pip_install("triton")
+            environment.install("triton")
         elif release(triton) < (3, 7):
-            pip_install("numpy<2.4")  # that interpreter's loops fail on later releases
+            environment.install("numpy<2.4")  # that interpreter's loops fail on later releases
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    if sys.argv[1] == "oldest":
+        set_up(".venv-oldest", "test", None, OLDEST)
+    else:
+        set_up(".venv", sys.argv[1], installed("torch"), NEWEST)
