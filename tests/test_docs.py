@@ -1,0 +1,124 @@
+"""The manual's examples run, its commands parse, and its links lead somewhere."""
+
+import copy
+import re
+import shlex
+from functools import cache
+
+import click
+import pytest
+import torch
+import torch.distributed as dist
+from markdown_it import MarkdownIt
+
+import hotops
+from hotops.cli.main import commands
+from tests.support import DEVICE, ROOT, Net, assert_close, images
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@cache
+def tokens(page):
+    parsed = MarkdownIt().enable("table").parse(page.read_text("utf-8"))
+    return [token for block in parsed for token in (block, *(block.children or ()))]
+
+
+def blocks(page, *languages):
+    return [token.content for token in tokens(page) if token.type == "fence" and token.info in languages]
+
+
+def on_each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def stand_ins():
+    """What the examples leave to the reader."""
+    model = Net().to(DEVICE)
+    model.blocks = [model.stem, model.block]
+    norm = torch.nn.BatchNorm2d(8, device=DEVICE)
+    return {
+        "model": model,
+        "images": images(),
+        "x": images(2, 8, 6, 6),
+        "shortcut": images(2, 8, 6, 6),
+        "my_softmax": lambda x, dim: x.log_softmax(dim).exp(),
+        **{name: getattr(norm, name) for name in ("running_mean", "running_var", "weight", "bias")},
+    }
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@on_each([page for page in PAGES if blocks(page, "python")])
+@pytest.mark.filterwarnings("error:hotops")
+def test_the_examples_run_and_leave_the_model_right(page, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    if any("torch.distributed" in code for code in blocks(page, "python")):
+        request.getfixturevalue("one_rank")
+    names = {"torch": torch, "hotops": hotops}
+    for code in blocks(page, "python"):
+        names |= stand_ins()
+        stock, batch = copy.deepcopy(names["model"]), names["images"]
+        exec(code.replace('"cuda"', repr(DEVICE.type)), names)
+        assert_close(names["model"](batch), stock(batch))
+
+
+def command_lines(page, program):
+    """The arguments after `program`, in shell blocks and in `code`. What is [optional] is taken."""
+    lines = [line for block in blocks(page, "sh", "console") for line in block.replace("\\\n", " ").splitlines()]
+    lines += [token.content for token in tokens(page) if token.type == "code_inline"]
+    for line in lines:
+        if found := re.match(rf"(?:\$ )?(?:\w+=\S+ )*(?:\S+/bin/|\S+ -m )?{program} ([^|>;&]+)", line):
+            yield shlex.split(re.sub(r"[][]|\.\.\.", "", found[1]), comments=True)
+
+
+def parse(words):
+    """Goes no further than the words: the files that they name need not exist."""
+    command = commands
+    while isinstance(command, click.Group) and words and not words[0].startswith("-"):
+        command, words = command.commands[words[0]], words[1:]
+    return command.make_parser(click.Context(command)).parse_args(words)[1]
+
+
+def test_the_commands_parse():
+    found = [(page.name, words) for page in PAGES for words in command_lines(page, "hotops")]
+    assert ("tuning.md", ["tune", "job.jsonl"]) in found
+    assert [(name, words) for name, words in found if parse(list(words))] == []
+
+
+def test_the_make_targets_and_files_that_are_named_exist():
+    targets = {words[0] for page in PAGES for words in command_lines(page, "make")}
+    assert {"demo", "test"} <= targets <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    code = " ".join(token.content for page in PAGES for token in tokens(page) if token.type == "code_inline")
+    paths = re.findall(r"(?<![\w/])(?:benchmarks|scripts|tests)/[\w/.-]+", code)
+    assert "scripts/ship_results.py" in paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    parsed = tokens(page)
+    titles = (parsed[i + 1].content for i, token in enumerate(parsed) if token.type == "heading_open")
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def links(page):
+    for token in tokens(page):
+        target = token.attrs.get("href") or token.attrs.get("src")
+        if target and "://" not in target:
+            path, _, anchor = target.partition("#")
+            yield (page.parent / path).resolve() if path else page, anchor
+
+
+@on_each(PAGES)
+def test_the_links_resolve(page):
+    assert [(path, at) for path, at in links(page) if not path.exists() or (at and at not in anchors(path))] == []
+
+
+def test_the_readme_lists_every_page():
+    assert set(PAGES[1:]) <= {path for path, _ in links(PAGES[0])}
