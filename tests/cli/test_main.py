@@ -5,10 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from hotops.cli import main as cli
+from hotops.cli import bench, models
 from hotops.ops.pool.operators import MAX_POOL2D
 from hotops.ops.suites import suites
 from hotops.report import model_bench, operator_bench
+from tests.report.pages import Parsed
 from tests.support import DEVICE, NET_BACKWARD, python
 
 NET = "tests.support:Net", "--batch", "2", "--size", "8"
@@ -19,7 +20,7 @@ def _brief(monkeypatch):
     monkeypatch.setattr(model_bench, "ROUNDS", 1)
     monkeypatch.setattr(operator_bench, "ROUNDS", 1)
     small = [dataclasses.replace(suite, workloads=suite.cases[:1]) for suite in suites()]
-    monkeypatch.setattr(cli, "suites", lambda: small)
+    monkeypatch.setattr(bench, "suites", lambda: small)
 
 
 def test_bench_a_model(hotops, launches, triton_backend):
@@ -69,6 +70,44 @@ def test_explain(hotops):
     status, out, _ = hotops("explain", *NET)
     assert status == 0
     assert "block.norm  batch_norm+add+relu" in out
+
+
+@pytest.mark.parametrize(
+    ("args", "cell", "has_bars"),
+    [
+        (("explain", *NET), "block.norm", DEVICE.type == "cuda"),
+        (("bench", *NET), "gradients", True),
+        (("bench", "--ops", "max_pool2d"), "floor", True),
+    ],
+    ids=["explain", "model", "operator"],
+)
+def test_a_page_is_written_beside_the_output(args, cell, has_bars, hotops, tmp_path):
+    path = tmp_path / "page.html"
+    status, out, _ = hotops(*args, "--json", "--html", path)
+    page = Parsed(path.read_text(encoding="utf-8"))
+    assert (status, type(json.loads(out))) == (0, dict)
+    assert cell in page.texts
+    assert bool(page.bars) == has_bars
+
+
+@pytest.mark.parametrize("command", ["explain", "bench"])
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("missing/page.html", "No such file"), (".", "Is a directory"), ("", "Is a directory"), ("-", "name a file")],
+)
+def test_a_page_that_cannot_be_written_is_refused_first(command, path, cause, hotops, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(models, "load", lambda name: pytest.fail("the work began"))
+    status, out, err = hotops(command, *NET, "--html", path)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def test_a_run_that_fails_leaves_the_pages_path_alone(hotops, tmp_path):
+    old, new = tmp_path / "old.html", tmp_path / "new.html"
+    old.write_text("earlier")
+    assert [hotops("explain", "nowhere:build", "--html", path)[0] for path in (old, new)] == [2, 2]
+    assert (old.read_text(), new.exists()) == ("earlier", False)
 
 
 @pytest.mark.parametrize(

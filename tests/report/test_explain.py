@@ -1,11 +1,13 @@
 import copy
 import json
 
+import pytest
 import torch
 from torch import nn
 
 import hotops
-from tests.support import NET_FORWARD, Net, images, twins
+from hotops.report.observer import Call
+from tests.support import DEVICE, NET_FORWARD, Net, images, twins
 
 
 def rows(report, *columns):
@@ -20,12 +22,37 @@ def test_each_layer_is_named_with_what_ran_it(launches, triton_backend):
         ("block.norm", "batch_norm+add+relu", "2x8x3x3 float32", "triton-1"),
     ]
     assert str(report).startswith("Net: hotops' kernels run 3 of 3 operator calls.")
-    assert launches == NET_FORWARD
+    assert launches[:3] == NET_FORWARD
+    assert (len(launches) > 3) == (DEVICE.type == "cuda")  # where they are timed
 
 
 def test_a_fall_back_has_its_reason():
     report = hotops.explain(Net().to(images().device, torch.float64), images(dtype=torch.float64))
     assert rows(report, "runs", "reason") == [("torch", "there is no kernel for torch.float64")] * 3
+
+
+@pytest.mark.parametrize(
+    ("reason", "why", "is_tuned"),
+    [
+        ("tuned", "it was the fastest when the problem was tuned", True),
+        ("raced briefly", "it won a brief race when the problem was first met", False),
+        ("a: tuned; b: it is small", "a: it was the fastest when the problem was tuned; b: it is small", False),
+        ("the default until the problem is tuned", "the default until the problem is tuned", False),
+    ],
+)
+def test_a_results_source_is_spelled_out(reason, why, is_tuned):
+    call = Call("layer", "linear", "2x2 float32", "torch", reason, "")
+    assert (call.why, call.is_tuned) == (why, is_tuned)
+
+
+def test_layers_that_hotops_leaves_alone_have_a_reason_too():
+    model = twins(nn.Sequential(Net(), nn.SiLU(), nn.Softmax(1)))[0]
+    others = json.loads(hotops.explain(model, images()).to_json())["other_layers"]
+    assert [(each["kind"], each["layers"], each["reason"].split()[:2]) for each in others] == [
+        ("Conv2d", ["0.stem.0", "0.block.conv", "0.block.shortcut"], ["dense", "convolutions"]),
+        ("SiLU", ["1"], ["an", "activation"]),
+        ("Softmax", ["2"], ["hotops", "has"]),
+    ]
 
 
 def test_a_chain_is_one_row_or_its_steps(triton_backend):

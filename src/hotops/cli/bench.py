@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 
@@ -20,8 +21,16 @@ from hotops.report.operator_bench import OperatorBench, bench_operators
 @options.batch
 @options.size
 @options.as_json
+@options.html
 def bench(
-    name: str | None, ops: bool, with_compile: bool, graphs: bool, batch: int | None, size: int | None, as_json: bool
+    name: str | None,
+    ops: bool,
+    with_compile: bool,
+    graphs: bool,
+    batch: int | None,
+    size: int | None,
+    as_json: bool,
+    html: Path | None,
 ) -> None:
     """Check and time a training step, with and without hotops."""
     result: ModelBench | OperatorBench
@@ -40,5 +49,7 @@ def bench(
     else:
         raise click.UsageError("name a model, as in `hotops bench resnet50`, or pass --ops")
     click.echo(json.dumps(asdict(result), indent=2) if as_json else result)
+    if html:
+        options.write_page(html, result.to_html())
     if not result.correct:
         sys.exit(1)

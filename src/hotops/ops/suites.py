@@ -61,7 +61,10 @@ class Suite:
     workloads: Sequence[Case]
     """Full size, for the benchmark, which adds a first argument's shape to their names."""
     traffic: Callable[[Arguments, Tensor], tuple[int, int]]
-    """The least bytes that forward and backward move, given a workload's arguments and its output."""
+    """The least bytes that forward and backward move, given any call's arguments and its first output.
+
+    The arguments tell which gradients are wanted.
+    """
     moves_data_only: bool = False
     """Whether the outputs must be exact."""
     table: str = ""
@@ -70,6 +73,19 @@ class Suite:
     """Whether `torch.compile` is timed too."""
     flops: Callable[[Arguments, Tensor], tuple[int, int]] = lambda args, output: (0, 0)
     """As `traffic`, for an operator whose floor may be its arithmetic."""
+
+
+def product_traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
+    """For a matrix product or a convolution of the first two arguments: a pass for the output and each gradient."""
+    return _passes(args, args[0].nbytes + args[1].nbytes + output.nbytes)
+
+
+def convolution_flops(args: Arguments, output: Tensor) -> tuple[int, int]:
+    return _passes(args, 2 * output.numel() * args[1].shape[1:].numel())
+
+
+def _passes(args: Arguments, each: int) -> tuple[int, int]:
+    return each, each * (args[0].requires_grad + args[1].requires_grad)
 
 
 def suites() -> list[Suite]:

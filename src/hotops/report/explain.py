@@ -1,52 +1,29 @@
-"""`explain`: what runs each layer of a model, and why."""
+"""`explain`: what runs each layer of a model, why, and at what cost."""
 
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import asdict, astuple, dataclass
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from torch import fx, nn
+from torch import nn
 
+from hotops.report import timing
+from hotops.report.advice import Advice, Totals, advise
+from hotops.report.costs import Cost, Costs
+from hotops.report.observer import Call, Graph, Observer, OtherLayers
+from hotops.report.page import Line, Notes, Page, Table, duration
 from hotops.report.rehearsal import rehearse
 from hotops.report.report import Report
-from hotops.report.table import table
-from hotops.rewrite import layout
-from hotops.rewrite.backend import rewrite
 from hotops.rewrite.model import capture_obstacle, require_module, shelves
-from hotops.rewrite.patterns.chains import ABSORBED
-from hotops.rewrite.replay.segment import Segment
-from hotops.rewrite.replay.shelf import Shelf, why_not_recorded
-from hotops.rewrite.subclasses import dispatching_once
-from hotops.runtime import dynamo
-from hotops.runtime.modes import capturing
-from hotops.tuner.arguments import tensors
-from hotops.tuner.fusion import APART, Fusion
-from hotops.tuner.operator import Operator
-from hotops.tuner.signature import dtype_name
+from hotops.rewrite.replay.shelf import Shelf
 from hotops.tuner.task import is_kernel
 
-_POOLS = "Max", "Avg", "LP", "AdaptiveMax", "AdaptiveAvg"
-_LAYERS_WITH_KERNELS = (
-    nn.BatchNorm1d,
-    nn.BatchNorm2d,
-    nn.BatchNorm3d,
-    nn.SyncBatchNorm,
-    *(getattr(nn, f"{kind}Pool{rank}d") for kind in _POOLS for rank in (1, 2, 3)),
-)
-
-
-@dataclass(frozen=True)
-class _Call:
-    layer: str
-    operator: str
-    input: str
-    runs: str
-    reason: str
+_SERIES = "PyTorch", "hotops"
+_FIGURES = "us", "PyTorch", "speed", "of floor"
 
 
 def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
-    """Runs a copy of `model` once, as `accelerate` would, and reports on each call that hotops handles.
+    """Runs a copy of `model` once, as `accelerate` would, and then times each call that hotops handles.
 
     Call it under the autocast and grad mode that you train or infer in. The model, the inputs and the
     random state stay as they are. For a model with `graphs=True`, it also tells what cannot be replayed, and why.
@@ -54,31 +31,31 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
     require_module(model)
     name = type(model).__name__
     if reason := capture_obstacle(model):
-        return _report(name, [], [f"It runs unaccelerated: {reason}."])
+        return Explanation(name, [f"It runs unaccelerated: {reason}."]).report()
 
     with rehearse(model, inputs, keyword_inputs) as rehearsal:
-        observer = _Observer(rehearsal.model, records=bool(shelves(model)))
-        failure = rehearsal.run_captured(observer.backend)
+        seen = Observer(rehearsal.model, records=bool(shelves(model)))
+        failure = rehearsal.run_captured(seen.backend)
     if failure:
-        return _report(name, [], [f"It runs unaccelerated: its graph could not be captured ({failure})."])
-    return _report(name, observer.calls, observer.notes() + _replay_notes(observer.obstacles, shelves(model)))
+        return Explanation(name, [f"It runs unaccelerated: its graph could not be captured ({failure})."]).report()
+
+    costs = Costs()
+    calls = [(call, costs[call.problem]) for call in seen.calls]
+    advice = advise(model, seen, costs, _totals(calls))
+    notes = seen.notes() + _replay_notes(seen.graphs, shelves(model))
+    devices = dict.fromkeys(problem.device for problem in seen.posed)
+    if any(device.type == "cpu" for device in devices):
+        notes.append("Times on the CPU are rough, and say nothing of a GPU's: hotops' kernels do not run there.")
+    machine = "; ".join(dict.fromkeys(map(timing.describe, devices))) or None
+    return Explanation(name, notes, calls, seen.other_layers(), advice, machine).report()
 
 
-def _report(model: str, calls: list[_Call], notes: list[str]) -> Report:
-    ours = sum(is_kernel(call.runs) for call in calls)
-    return Report(
-        f"{model}: hotops' kernels run {ours} of {len(calls)} operator calls.",
-        table(("layer", "operator", "input", "runs", "why"), map(astuple, calls), left=5) if calls else "",
-        {"model": model, "calls": list(map(asdict, calls)), "notes": notes},
-    )
-
-
-def _replay_notes(obstacles: list[str | None], in_use: list[Shelf]) -> list[str]:
+def _replay_notes(graphs: list[Graph], in_use: list[Shelf]) -> list[str]:
     if not in_use:
         return []
-    count = len(obstacles)
-    notes = [f"Graphs that replay: {obstacles.count(None)} of {count}."]
-    if count > 1:
+    obstacles = [graph.obstacle for graph in graphs]
+    notes = [f"Graphs that replay: {obstacles.count(None)} of {len(graphs)}."]
+    if len(graphs) > 1:
         notes.append("Dynamo cuts the model where it cannot trace. The Python between its graphs runs as written.")
     notes += [f"Graph {i} runs plainly: {reason}." for i, reason in enumerate(obstacles, 1) if reason]
     if calls := sum(shelf.calls for shelf in in_use):
@@ -87,83 +64,97 @@ def _replay_notes(obstacles: list[str | None], in_use: list[Shelf]) -> list[str]
     return notes + [f"A graph has run plainly: {reason}." for reason in refusals if reason not in obstacles]
 
 
-def _has_kernel(module: nn.Module) -> bool:
-    is_grouped = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups > 1
-    return is_grouped or isinstance(module, _LAYERS_WITH_KERNELS)
+Calls = Sequence[tuple[Call, Cost]]
 
 
-def _described(input: Any) -> str:
-    first, *others = tensors(input).values()
-    return f"{'x'.join(map(str, first.shape))} {dtype_name(first.dtype)}" + f" and {len(others)} more" * bool(others)
+@dataclass(frozen=True)
+class Explanation:
+    model: str
+    notes: list[str]
+    calls: Calls = ()
+    others: Sequence[OtherLayers] = ()
+    advice: Sequence[Advice] = ()
+    machine: str | None = None
+
+    def report(self) -> Report:
+        totals, ours = _totals(self.calls), sum(is_kernel(call.runs) for call, _ in self.calls)
+        summary = [f"{self.model}: hotops' kernels run {ours} of {len(self.calls)} operator calls."]
+        figures = {"calls run by kernels": f"{ours} of {len(self.calls)}"}
+        if totals.calls:
+            summary.append(self._measurement(totals))
+            figures |= {"with hotops": duration(totals.us), "in PyTorch": duration(totals.pytorch_us)}
+            figures |= zip(("as fast, in these calls", "of the floor"), _figures(totals)[2:], strict=True)
+        untimed = Counter(cost.untimed for _, cost in self.calls if cost.untimed)
+        notes = self.notes + [f"{count} of the calls could not be timed: {why}." for why, count in untimed.items()]
+        every_call, by_operator, others = self._every_call(totals), self._by_operator(), self._others()
+        remarks, advice = Notes("Notes", notes), Notes("Advice", [each.text for each in self.advice])
+
+        sections = advice, remarks, by_operator, self._fall_backs(), others, every_call
+        listed = Notes("", ["Advice:"] * bool(self.advice) + [f"- {each.text}" for each in self.advice])
+        data = {
+            "model": self.model,
+            "machine": self.machine,
+            "calls": [_fields(call) | asdict(cost) for call, cost in self.calls],
+            "totals": asdict(totals) if totals.calls else None,
+            "other_layers": [each._asdict() for each in self.others],
+            "advice": [each._asdict() for each in self.advice],
+            "notes": notes,
+        }
+        page = Page("explain", self.model, summary, sections, figures)
+        return Report(page, [every_call, by_operator, others, remarks, listed], data)
+
+    def _measurement(self, totals: Totals) -> str:
+        passes = "forward and backward" if any(cost.backward for _, cost in self.calls) else "forward only"
+        subject = "The calls" if totals.calls == len(self.calls) else f"The {totals.calls} calls that were timed"
+        return (
+            f"{subject} take {duration(totals.us)}, against {duration(totals.pytorch_us)} in PyTorch: "
+            f"each alone, {passes}, on {self.machine}."
+        )
+
+    def _every_call(self, totals: Totals) -> Table:
+        is_timed, lines = bool(totals.calls), []
+        for call, cost in self.calls:
+            own = Totals.of([cost])
+            cells = call.layer, call.operator, call.input, call.runs, *_figures(own) * is_timed, call.why
+            lines.append(_line(cells, own))
+        header = "layer", "operator", "input", "runs", *_FIGURES * is_timed, "why"
+        caption = "In the order in which they run. Microseconds on the device." * is_timed
+        return Table("Every call", header, lines, 4, True, _SERIES * is_timed, caption, has_profile=is_timed)
+
+    def _by_operator(self) -> Table:
+        groups = defaultdict(list)
+        for call, cost in self.calls:
+            groups[call.operator].append(cost)
+        ranked = sorted(((name, Totals.of(costs)) for name, costs in groups.items()), key=lambda each: -each[1].us)
+        lines = [_line((name, str(each.calls), *_figures(each)), each) for name, each in ranked if each.calls]
+        caption = "Microseconds on the device, for all the calls together."
+        return Table("By operator", ("operator", "calls", *_FIGURES), lines, series=_SERIES, caption=caption)
+
+    def _fall_backs(self) -> Table:
+        groups = Counter((call.operator, call.why) for call, _ in self.calls if not is_kernel(call.runs))
+        lines = [Line((operator, str(count), why)) for (operator, why), count in groups.most_common()]
+        return Table("Calls that fall back to PyTorch", ("operator", "calls", "why"), lines, remarks=True)
+
+    def _others(self) -> Table:
+        lines = [Line((each.kind, str(len(each.layers)), each.reason)) for each in self.others]
+        header, caption = ("left to PyTorch", "layers", "why"), "These are not timed."
+        return Table("Other layers", header, lines, remarks=True, caption=caption)
 
 
-class _Observer:
-    """A backend whose graphs note each operator's choice as they run."""
+def _totals(calls: Calls) -> Totals:
+    return Totals.of([cost for _, cost in calls])
 
-    def __init__(self, model: nn.Module, records: bool) -> None:
-        self.calls: list[_Call] = []
-        self.obstacles: list[str | None] = []
-        """With `records`, why each graph that ran cannot be replayed, or None."""
-        self._records = records
-        self._turns = False
-        self._absorbed: set[str] = set()
-        self._unfused: dict[str, set[str]] = defaultdict(set)
-        self._modules = dict(model.named_modules())
-        self._names = {str(id(module)): name for name, module in self._modules.items()}
 
-    def backend(self, module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        segment = Segment(rewrite(module))
-        for each in module.modules():
-            if isinstance(each, fx.GraphModule):
-                self._instrument(each.graph)
-                each.recompile()
-        run = partial(self._run_and_record, segment) if self._records else segment.run
-        return dispatching_once(run, example_inputs)
+def _fields(call: Call) -> dict[str, str]:
+    return {name: getattr(call, name) for name in ("layer", "operator", "input", "runs", "reason", "why")}
 
-    def _run_and_record(self, segment: Segment, *inputs: Any) -> Any:
-        """Keeps the calls of the run that the model would repeat."""
-        start = len(self.calls)
-        outputs = segment.run(*inputs)
-        middle = len(self.calls)
-        self.obstacles.append(why_not_recorded(segment, inputs))
-        del self.calls[slice(middle, None) if self.obstacles[-1] else slice(start, middle)]
-        return outputs
 
-    def _instrument(self, graph: fx.Graph) -> None:
-        for node in graph.nodes:
-            self._turns |= node.target is layout.turned
-            self._absorbed.update(self._layer(absorbed) for absorbed in node.meta.get(ABSORBED, ()))
-            if isinstance(node.target, Operator):
-                node.target = self._observed(node.target, self._layer(node))
+def _figures(totals: Totals) -> tuple[str, ...]:
+    us, pytorch_us, floor_us = totals.us, totals.pytorch_us, totals.floor_us
+    if not us:
+        return ("-",) * len(_FIGURES)
+    return f"{us:.0f}", f"{pytorch_us:.0f}", f"{pytorch_us / us:.2f}x", f"{floor_us / us:.0%}" if floor_us else "-"
 
-    def _layer(self, node: fx.Node) -> str:
-        return next((self._names[each] for each in reversed(dynamo.module_ids(node)) if each in self._names), "")
 
-    def _observed(self, operator: Operator[Any], layer: str) -> Callable[..., Any]:
-        def observed(*args: Any) -> Any:
-            choice = operator.choose(args)
-            runs, reason = choice.name, choice.reason
-            if choice.replay and capturing():
-                runs, reason = choice.replay, "it is faster where the host's time does not count"
-            if runs == APART and isinstance(operator, Fusion):
-                self._unfused[f"{operator.describe(*args)}: {reason}"].add(layer)
-                return operator.apart(*args, through=lambda part: self._observed(part, layer))
-            self.calls.append(_Call(layer or "(model)", operator.describe(*args), _described(args[0]), runs, reason))
-            return choice.run(*args)
-
-        return observed
-
-    def notes(self) -> list[str]:
-        notes = [
-            f"In {len(layers)} of the layers, the steps run apart for {why}." for why, layers in self._unfused.items()
-        ]
-        seen = {call.layer for call in self.calls} | self._absorbed
-        missed = [name for name, module in self._modules.items() if name and name not in seen and _has_kernel(module)]
-        if missed:
-            notes.append(
-                "In no captured graph, because they were not called or Dynamo could not trace them: "
-                f"{', '.join(missed)}."
-            )
-        if self._turns:
-            notes.append("The model is contiguous, and runs channels-last inside its graph.")
-        return notes
+def _line(cells: Sequence[str], totals: Totals) -> Line:
+    return Line(cells, (totals.pytorch_us, totals.us) if totals.calls else (), totals.floor_us)

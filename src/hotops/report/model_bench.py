@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hotops.report import timing
-from hotops.report.table import table
+from hotops.report.page import Line, Notes, Page, Table
 from hotops.rewrite.model import accelerate, shelves
 
 ROUNDS = 7
 STEPS = 10
 STEPS_TO_RECORD = 3
 """With graphs, the first step is plain, and the next two capture forward and backward."""
+_FIRST_STEP = "PyTorch's first step also pays for the convolution search, which the others reuse."
 
 
 @dataclass(frozen=True)
@@ -40,30 +41,51 @@ class ModelBench:
     sides: dict[str, Measurement]
 
     def __str__(self) -> str:
+        times, errors = self._tables()
+        return "\n\n".join(map(str, [Notes("", self._setting), errors, self._verdict, times, _FIRST_STEP]))
+
+    def to_html(self) -> str:
+        eager = self.sides["PyTorch"].step_ms
+        figures = {name: f"{side.step_ms:.1f} ms" for name, side in self.sides.items()}
+        speeds = [eager / side.step_ms for name, side in self.sides.items() if name.startswith("hotops")]
+        figures["as fast as PyTorch"] = f"{max(speeds):.2f}x"
+        return Page("bench", self.model, [*self._setting, self._verdict], self._tables(), figures).to_html()
+
+    @property
+    def _setting(self) -> list[str]:
+        images = f"batch {self.batch}, {self.size} x {self.size}"
+        return [self.machine, f"{self.model}, training, {images}, channels-last, {self.precision}"]
+
+    @property
+    def _verdict(self) -> str:
+        if self.correct:
+            return "hotops is as close to a higher-precision run as PyTorch is."
+        return "WRONG: hotops is further from a higher-precision run than PyTorch is."
+
+    def _tables(self) -> tuple[Table, Table]:
         eager = self.sides["PyTorch"].step_ms
         timings = [
-            (
-                name,
-                f"{side.step_ms:.1f}",
-                f"{eager / side.step_ms:.2f}x",
-                f"{side.images_per_second:.0f}",
-                "-" if side.peak_gib is None else f"{side.peak_gib:.2f}",
-                f"{side.first_step_seconds:.1f}",
+            Line(
+                (
+                    name,
+                    f"{side.step_ms:.1f}",
+                    f"{eager / side.step_ms:.2f}x",
+                    f"{side.images_per_second:.0f}",
+                    "-" if side.peak_gib is None else f"{side.peak_gib:.2f}",
+                    f"{side.first_step_seconds:.1f}",
+                ),
+                [side.step_ms * (other == name) for other in self.sides],
             )
             for name, side in self.sides.items()
         ]
-        errors = [(name, *(f"{error:.1e}" for error in each.values())) for name, each in self.errors.items()]
-        return "\n\n".join(
-            [
-                f"{self.machine}\n{self.model}, training, batch {self.batch}, {self.size} x {self.size}, "
-                f"channels-last, {self.precision}",
-                table(("relative error", *self.errors["outputs"]), errors),
-                "hotops is as close to a higher-precision run as PyTorch is."
-                if self.correct
-                else "WRONG: hotops is further from a higher-precision run than PyTorch is.",
-                table(("", "ms a step", "speed", "images/s", "peak GiB", "first step, s"), timings),
-                "PyTorch's first step also pays for the convolution search, which the others reuse.",
-            ]
+        errors = [
+            Line((name, *(f"{error:.1e}" for error in each.values())), list(each.values()))
+            for name, each in self.errors.items()
+        ]
+        header, checked = ("", "ms a step", "speed", "images/s", "peak GiB", "first step, s"), [*self.errors["outputs"]]
+        return (
+            Table("A training step", header, timings, series=list(self.sides), caption=_FIRST_STEP),
+            Table("Accuracy", ("relative error", *checked), errors, series=checked, one_scale=False),
         )
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from hotops.ops.suites import Case, Maker, Suite
 from hotops.report import timing
-from hotops.report.table import table
+from hotops.report.floor import copy_rate, floor, flop_rate
+from hotops.report.page import Line, Page, Table
 from hotops.runtime.layouts import ceil_div
 from hotops.tuner.arguments import Arguments, Candidate, device_of, differentiable, map_tensors, tensors
 from hotops.tuner.operator import PYTORCH, NoKernel, Operator
@@ -65,15 +66,32 @@ class OperatorBench:
         return all(row.correct for row in self.rows)
 
     def __str__(self) -> str:
+        return "\n\n".join(["\n".join(self._setting), *map(str, self._tables()), self._verdict])
+
+    def to_html(self) -> str:
+        figures = {"workloads correct": f"{sum(row.correct for row in self.rows)} of {len(self.rows)}"}
+        for side in ("hotops", "PyTorch"):
+            share = statistics.geometric_mean(row.floor / row.times[side].device for row in self.rows)
+            figures[f"of the floor, {side}"] = f"{share:.0%}"
+        return Page("bench --ops", "Operators", [*self._setting, self._verdict], [*self._tables()], figures).to_html()
+
+    @property
+    def _setting(self) -> list[str]:
         rates = f"{self.copy_terabytes_per_second:.2f} TB/s and {self.teraflops:.0f} TFLOP/s"
-        lines = [self.machine, f"Microseconds (share of the floor at {rates})."]
+        return [self.machine, f"Microseconds (share of the floor at {rates})."]
+
+    @property
+    def _verdict(self) -> str:
+        wrong = [f"{row.workload} {row.fault}" for row in self.rows if not row.correct]
+        return f"WRONG: {'; '.join(wrong)}." if wrong else "Outputs and gradients match float64."
+
+    def _tables(self) -> Iterator[Table]:
         for name in dict.fromkeys(row.table for row in self.rows):
             rows = [row for row in self.rows if row.table == name]
-            for title, clock, floor in _CLOCKS if rows[0].backward_floor else _FORWARD_CLOCKS:
-                lines += ["", table((f"{name}: {title}", "floor", *rows[0].times), _cells(rows, clock, floor))]
-        wrong = [f"{row.workload} {row.fault}" for row in self.rows if not row.correct]
-        verdict = f"WRONG: {'; '.join(wrong)}." if wrong else "Outputs and gradients match float64."
-        return "\n".join([*lines, "", verdict])
+            sides = list(rows[0].times)
+            for passes, clock, floor_name in _CLOCKS if rows[0].backward_floor else _FORWARD_CLOCKS:
+                title, lines = f"{name}: {passes}", list(_lines(rows, clock, floor_name))
+                yield Table(title, (title, "floor", *sides), lines, series=sides, one_scale=False)
 
 
 _CLOCKS = (
@@ -84,27 +102,32 @@ _CLOCKS = (
 _FORWARD_CLOCKS = ("forward", "device", "floor"), ("forward, wall", "wall", "floor")
 
 
-def _cells(rows: list[Row], clock: str, floor_name: str) -> Iterator[list[str]]:
+def _lines(rows: list[Row], clock: str, floor_name: str) -> Iterator[Line]:
     shares = []
     for row in rows:
-        floor, times = getattr(row, floor_name), [getattr(each, clock) for each in row.times.values()]
-        shares.append([floor / time for time in times])
-        yield [row.workload, f"{floor:.0f}", *(f"{time:.0f} ({floor / time:4.0%})" for time in times)]
+        least, times = getattr(row, floor_name), [getattr(each, clock) for each in row.times.values()]
+        shares.append([least / time for time in times])
+        cells = row.workload, f"{least:.0f}", *(f"{time:.0f} {_share(least / time)}" for time in times)
+        yield Line(cells, times, least)
     if len(shares) > 1:
         means = map(statistics.geometric_mean, zip(*shares, strict=True))
-        yield ["geometric mean", "", *(f"({mean:4.0%})" for mean in means)]
+        yield Line(["geometric mean", "", *map(_share, means)])
+
+
+def _share(share: float) -> str:
+    return f"({share:.0%})".rjust(6)
 
 
 def bench_operators(suites: Sequence[Suite], device: torch.device, with_compile: bool) -> OperatorBench:
     # Graphs cannot be captured on the default stream, and backward runs on its forward's.
     side_stream = torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else nullcontext()
     with side_stream, torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        rates = timing.copy_rate(device), timing.flop_rate(device)
-        rows = [_row(suite, case, device, rates, with_compile) for suite in suites for case in suite.workloads]
+        rates = copy_rate(device), flop_rate(device, torch.bfloat16)
+        rows = [_row(suite, case, device, with_compile) for suite in suites for case in suite.workloads]
     return OperatorBench(timing.describe(device), rates[0] / 1e12, rates[1] / 1e12, rows)
 
 
-def _row(suite: Suite, case: Case, device: torch.device, rates: tuple[float, float], with_compile: bool) -> Row:
+def _row(suite: Suite, case: Case, device: torch.device, with_compile: bool) -> Row:
     operator, on_gpu = suite.operator, device.type == "cuda"
     sides: dict[str, Candidate] = {"PyTorch": operator.stock, "hotops": operator}
     if with_compile and suite.compiles:
@@ -126,8 +149,7 @@ def _row(suite: Suite, case: Case, device: torch.device, rates: tuple[float, flo
     copies = min(CALLS, ceil_div(ROTATED_BYTES, size)) if on_gpu else 1
     times = _times(sides, [(args, grads), *map(operands, range(1, copies))], device)
     output = grads[0] if grads else operator.stock(*args)
-    demands = zip(suite.traffic(args, output), suite.flops(args, output), strict=True)
-    forward, backward = (1e6 * max(size / rates[0], flops / rates[1]) for size, flops in demands)
+    forward, backward = floor(suite, args, output, has_backward=bool(grads))
     workload = f"{case.name} {tuple(args[0].shape)}" if isinstance(args[0], Tensor) else case.name
     runs = choice.name + f"; in a graph, {choice.replay}" * bool(choice.replay)
     name = suite.table or operator.name

@@ -53,29 +53,43 @@ def device_timer(calls: Sequence[Call], device: torch.device) -> Timer:
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for call in calls:
             call()
+    return _event_timer(graph.replay, len(calls))
 
+
+def _event_timer(call: Call, count: int) -> Timer:
     def measure() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()  # keeps the GPU busy while the host launches the timed replay
+        call()  # keeps the GPU busy while the host launches the timed one
         start.record()
-        graph.replay()
+        call()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / len(calls)
+        return float(start.elapsed_time(end)) / 1e3 / count
 
     return measure
 
 
-def flop_rate(device: torch.device) -> float:
-    """Of a large product in bfloat16."""
-    side = 8192 if device.type == "cuda" else 256
-    a, b = torch.randn(2, side, side, device=device, dtype=torch.bfloat16)
-    return 2 * side**3 / medians({"product": device_timer([lambda: a @ b.T] * 2, device)}, rounds=3)["product"]
+def flop_rate(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> float:
+    """Of a large product. Few CPUs are quick in 16 bits, so theirs is in float32."""
+    side, dtype = (16384 // dtype.itemsize, dtype) if device.type == "cuda" else (512, torch.float32)
+    a, b = _noise(device, dtype, 2, side, side)
+    return 2 * side**3 / _seconds(lambda: a @ b.T, device, repeats=2)
 
 
 def copy_rate(device: torch.device) -> float:
-    """Bytes read and written a second by an elementwise kernel. A captured `copy_` takes a slower engine."""
-    source = torch.randn(1 << (28 if device.type == "cuda" else 24), device=device)
+    """Bytes read and written a second by an elementwise kernel. `copy_` may take a slower engine."""
+    source = _noise(device, torch.float32, 1 << (28 if device.type == "cuda" else 24))
     out = torch.empty_like(source)
-    timer = device_timer([lambda: torch.neg(source, out=out)] * 4, device)
-    return 2 * source.nbytes / medians({"copy": timer}, rounds=5)["copy"]
+    return 2 * source.nbytes / _seconds(lambda: torch.neg(source, out=out), device, repeats=4)
+
+
+def _noise(device: torch.device, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
+
+
+def _seconds(call: Call, device: torch.device, repeats: int) -> float:
+    """For a call so long that the host stays ahead. It captures no graph, which could upset a user's threads."""
+    on_gpu = device.type == "cuda"
+    timer = _event_timer(lambda: [call() for _ in range(repeats)], repeats) if on_gpu else wall_timer([call], device)
+    with torch.autocast(device.type, enabled=False), torch.cuda.device(device if on_gpu else -1):
+        return medians({"call": timer}, rounds=5)["call"]

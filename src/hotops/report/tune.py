@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotops.report.page import Line, Notes, Page, Table
 from hotops.report.rehearsal import rehearse
 from hotops.report.report import Report
-from hotops.report.table import table
 from hotops.rewrite.backend import backend, may_rewrite
 from hotops.rewrite.model import capture_obstacle, is_accelerated, require_module
 from hotops.rewrite.wrappers import unwrapped
@@ -102,15 +102,23 @@ def tuning_report(
         notes += [f"{where}: skipped {name}, which {reason}." for name, reason in problem["skipped"].items()]
     if not results.all_saved:
         notes.append(f"The results could not be written to {results.file.path}.")
+    path, sections = results.file.path, (_table(problems), Notes("Notes", notes))
+    summary = f"{subject}: {done} of {len(problems)} problems are tuned, after {seconds:.1f} s. Results file: {path}"
+    changed = sum(problem["choice"] not in (None, problem["default"]) for problem in problems)
+    figures = {"problems tuned": f"{done} of {len(problems)}", "defaults beaten": str(changed)}
+    data = {"model": subject, "results": str(path), "seconds": seconds, "problems": problems, "notes": notes}
+    return Report(Page("tune", subject, [summary], sections, figures), sections, data)
+
+
+def _table(problems: Sequence[dict[str, Any]]) -> Table:
     header = "operator", "problem", "status", "default", "choice", "replay", "calls", "us, default", "us, choice"
-    columns = *header[:-2], "default_us", "choice_us"
-    rows = [["-" if problem[column] is None else str(problem[column]) for column in columns] for problem in problems]
-    return Report(
-        f"{subject}: {done} of {len(problems)} problems are tuned, after {seconds:.1f} s. "
-        f"Results file: {results.file.path}",
-        table(header, rows, left=6) if rows else "",
-        {"model": subject, "results": str(results.file.path), "seconds": seconds, "problems": problems, "notes": notes},
-    )
+    columns, lines = (*header[:-2], "default_us", "choice_us"), []
+    for problem in problems:
+        values = [problem[column] for column in columns]
+        bars = () if None in values[-2:] else values[-2:]
+        lines.append(Line(["-" if value is None else str(value) for value in values], bars))
+    caption = "Microseconds a call, on the device and the host together."
+    return Table("Problems", header, lines, left=6, series=("default", "choice"), caption=caption)
 
 
 def _problem(outcome: Outcome, calls: int | None) -> dict[str, Any]:

@@ -52,7 +52,8 @@ def _listed(row: int, *shapes: Sequence[int]) -> Case:
 
 
 def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
-    return 2 * output.nbytes, 0
+    """The gradients are views."""
+    return sum(each.nbytes for each in args[0]) + output.nbytes, 0
 
 
 _CAT_CASES = [

@@ -12,8 +12,8 @@ from hotops.ops.conv_norm.call import read
 from hotops.ops.conv_norm.operators import CONV_BATCH_NORM
 from hotops.ops.conv_norm.reference import make_dependent
 from hotops.ops.norm.cases import arguments as norm_arguments
-from hotops.ops.suites import Case, Maker, Suite
-from hotops.tuner.arguments import Arguments
+from hotops.ops.suites import Case, Maker, Suite, convolution_flops
+from hotops.tuner.arguments import Arguments, differentiable
 
 FP16, BF16 = (torch.float16,), (torch.bfloat16,)
 
@@ -92,18 +92,15 @@ _INFERENCE = [
 
 
 def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
-    """Each tensor once in each direction."""
-    convolution, call = read(args)
-    read_of_x = convolution.x.nbytes // (math.prod(convolution.stride) if convolution.weight[0, 0].numel() == 1 else 1)
-    outputs = output.nbytes * (1 + (call.residual is not None))
-    return read_of_x + outputs, call.training * (read_of_x + convolution.x.nbytes + outputs + call.fork * output.nbytes)
+    """Each tensor once in each direction. A strided filter may skip pixels."""
+    (x, weight, *_), call = read(args)
+    under_filter = output.numel() // len(weight) * weight.shape[1:].numel() * x.itemsize
+    operands = min(x.nbytes, under_filter) + weight.nbytes
+    residual = [] if call.residual is None else [call.residual]
+    gradients = sum(each.nbytes for each in (x, weight, *residual) if each.requires_grad)
+    backward = operands + output.nbytes * (1 + call.fork) + gradients
+    return operands + output.nbytes * (1 + len(residual)), backward * bool(differentiable(args))
 
 
-def _flops(args: Arguments, output: Tensor) -> tuple[int, int]:
-    convolution, call = read(args)
-    each_pass = 2 * output.numel() * convolution.weight[0].numel()
-    return each_pass, 2 * each_pass * call.training
-
-
-_suite = partial(Suite, CONV_BATCH_NORM, traffic=_traffic, flops=_flops)
+_suite = partial(Suite, CONV_BATCH_NORM, traffic=_traffic, flops=convolution_flops)
 SUITES = [_suite(_CASES, _TRAINING, table="conv-norm"), _suite([], _INFERENCE, table="conv-norm-inference")]

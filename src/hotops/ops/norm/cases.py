@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.norm.call import ACTIVATIONS, Pooling
+from hotops.ops.norm.call import ACTIVATIONS, RELUS, Call, Pooling
 from hotops.ops.norm.operators import BATCH_NORM, CHAIN
 from hotops.ops.suites import Case, Maker, Suite
 from hotops.ops.support import FLOATS
-from hotops.tuner.arguments import Arguments, tensors
+from hotops.tuner.arguments import Arguments, differentiable, tensors
 
 FP32, BF16 = (torch.float32,), (torch.bfloat16,)
 
@@ -96,9 +96,25 @@ def _odd_offset(x: Tensor) -> Tensor:
 
 
 def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
-    """The input is read twice each way and its gradient written. The output is written, and its gradient read twice."""
-    size = sum(each.nbytes for each in tensors(args[0]).values())
-    return 2 * size + output.nbytes, 3 * size + 2 * output.nbytes
+    """A pass each way, and another in training, where sums over the batch must come first."""
+    call = Call(*args)
+    size, y = sum(each.nbytes for each in tensors(call.x).values()), output.nbytes
+    wants_x, learns, wants_residual = (bool(differentiable(each)) for each in (call.x, call[3:5], call.residual))
+    forward = size * (1 + call.training) + y * (1 + (call.residual is not None))
+    if not (wants_x or learns or wants_residual):
+        return forward, 0
+
+    incoming, sums_first = y * (1 + call.fork), call.training and wants_x
+    reads_x = sums_first or learns or call.activation_name not in ("", *RELUS)  # a ReLU needs only a bit
+    # The residual's gradient is the incoming one, unless that is masked or summed. A second pass can then read it.
+    stores = wants_residual and bool(call.activation or call.fork)
+    second_pass = size + (y if stores else incoming)
+    return forward, incoming + size * (reads_x + wants_x) + y * stores + second_pass * sums_first
+
+
+def _chain_traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
+    pieces, _, *rest = args
+    return _traffic((pieces, *rest), output)
 
 
 _COUNTED = "statistics", "weight", "bias", "batches"
@@ -234,7 +250,7 @@ SUITES = [
                 BF16,
             ),
         ],
-        traffic=_traffic,
+        traffic=_chain_traffic,
         table="norm-forms",
         compiles=False,
     ),

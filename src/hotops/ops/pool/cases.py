@@ -63,9 +63,12 @@ def _positive(x: Tensor) -> Tensor:
     return x.abs().add_(0.125)
 
 
-def _traffic(taps_saved: bool, args: Arguments, output: Tensor) -> tuple[int, int]:
-    each_way = args[0].nbytes + output.nbytes + taps_saved * output.numel()
-    return each_way, each_way
+def _traffic(name: str, args: Arguments, output: Tensor) -> tuple[int, int]:
+    """A maximum leaves backward a byte that says where it was. A power's derivative reads the input again."""
+    x, is_max = args[0], "max" in name
+    each_way = x.nbytes + output.nbytes + output.numel() * (is_max and x.requires_grad)
+    indices = 8 * output.numel() * ("max_pool" in name and args[-1])
+    return each_way + indices, (each_way + x.nbytes * name.startswith("lp")) * x.requires_grad
 
 
 _SMALL, _VOLUME = (2, 8, 7, 10), (2, 3, 4, 5, 6)
@@ -153,7 +156,7 @@ SUITES = [
         operator,
         cases,
         _workloads[operator],
-        traffic=partial(_traffic, "max" in operator.name),
+        traffic=partial(_traffic, operator.name),
         moves_data_only="max" in operator.name,
         table="pooling",
     )

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hotops.ops.stem.operators import STEM_CONV
-from hotops.ops.suites import Case, Maker, Suite
+from hotops.ops.suites import Case, Maker, Suite, convolution_flops, product_traffic
 from hotops.tuner.arguments import Arguments
 
 FP16, BF16 = (torch.float16,), (torch.bfloat16,)
@@ -49,8 +48,4 @@ _WORKLOADS = [
 ]
 
 
-def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
-    return (args[0].nbytes + output.nbytes,) * 2
-
-
-SUITES = [Suite(STEM_CONV, _CASES, _WORKLOADS, _traffic, table="stem", compiles=False)]
+SUITES = [Suite(STEM_CONV, _CASES, _WORKLOADS, product_traffic, table="stem", compiles=False, flops=convolution_flops)]

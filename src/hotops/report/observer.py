@@ -1,0 +1,187 @@
+"""Watches a model's rewritten graphs run, for `explain`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import fx, nn
+
+from hotops.report.costs import Problem, problem_of
+from hotops.rewrite import layout
+from hotops.rewrite.backend import rewrite
+from hotops.rewrite.patterns.chains import ABSORBED
+from hotops.rewrite.replay.segment import Segment
+from hotops.rewrite.replay.shelf import why_not_recorded
+from hotops.rewrite.subclasses import dispatching_once
+from hotops.runtime import dynamo
+from hotops.runtime.modes import capturing
+from hotops.tuner.arguments import tensors
+from hotops.tuner.fusion import APART, Fusion
+from hotops.tuner.operator import Operator
+from hotops.tuner.signature import dtype_name
+
+_POOLS = "Max", "Avg", "LP", "AdaptiveMax", "AdaptiveAvg"
+_LAYERS_WITH_KERNELS = (
+    nn.BatchNorm1d,
+    nn.BatchNorm2d,
+    nn.BatchNorm3d,
+    nn.SyncBatchNorm,
+    *(getattr(nn, f"{kind}Pool{rank}d") for kind in _POOLS for rank in (1, 2, 3)),
+)
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+_ACTIVATIONS = nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Hardswish
+
+_FULL_SEARCHES = {
+    "tuned": "it was the fastest when the problem was tuned",
+    "shipped for this GPU": "it is the fastest in the results shipped for this GPU",
+}
+_SOURCES = _FULL_SEARCHES | {"raced briefly": "it won a brief race when the problem was first met"}
+_SOURCE = re.compile(f"(?:^|(?<=: ))({'|'.join(_SOURCES)})(?=;|$)")
+"""A reason that only names where a result comes from, for the whole call or for one of its passes."""
+
+
+@dataclass(frozen=True)
+class Call:
+    layer: str
+    operator: str
+    input: str
+    runs: str
+    reason: str
+    problem: Problem | str
+    """Or why it cannot be timed."""
+
+    @property
+    def why(self) -> str:
+        return _spelled_out(self.reason)
+
+    @property
+    def is_tuned(self) -> bool:
+        return all(part.rpartition(": ")[2] in _FULL_SEARCHES for part in self.reason.split("; "))
+
+
+class Graph(NamedTuple):
+    """One run of one of Dynamo's."""
+
+    obstacle: str | None
+    """Why it cannot be replayed. Only a model that has graphs gets a trial."""
+    turns: bool
+
+
+class OtherLayers(NamedTuple):
+    """Layers that ran, and that hotops leaves to PyTorch."""
+
+    kind: str
+    reason: str
+    layers: list[str]
+
+
+class Observer:
+    """A backend whose graphs note each operator's choice as they run."""
+
+    def __init__(self, model: nn.Module, records: bool) -> None:
+        self.calls: list[Call] = []
+        self.graphs: list[Graph] = []
+        self.posed: list[Problem] = []
+        """The problems of the graphs' own calls, in eager use. A fusion is one, even if its steps run apart."""
+        self._records = records
+        self._absorbed: set[str] = set()
+        self._plain: set[str] = set()
+        self._unfused: dict[str, set[str]] = defaultdict(set)
+        self._modules = dict(model.named_modules())
+        self._names = {str(id(module)): name for name, module in self._modules.items()}
+
+    def backend(self, module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        segment, turns = Segment(rewrite(module)), False
+        for each in module.modules():
+            if isinstance(each, fx.GraphModule):
+                turns |= any(node.target is layout.turned for node in each.graph.nodes)
+                self._instrument(each.graph)
+                each.recompile()
+        return dispatching_once(partial(self._run, segment, turns), example_inputs)
+
+    def _run(self, segment: Segment, turns: bool, *inputs: Any) -> Any:
+        """Keeps the calls of the run that the model would repeat."""
+        start = len(self.calls)
+        outputs, obstacle = segment.run(*inputs), segment.obstacle
+        if self._records:
+            middle = len(self.calls)
+            obstacle = why_not_recorded(segment, inputs)
+            del self.calls[slice(middle, None) if obstacle else slice(start, middle)]
+        self.graphs.append(Graph(obstacle, turns))
+        return outputs
+
+    def _instrument(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            self._absorbed.update(self._layer(absorbed) for absorbed in node.meta.get(ABSORBED, ()))
+            if isinstance(node.target, Operator):
+                node.target = self._observed(node.target, self._layer(node))
+            elif node.op.startswith("call"):
+                self._plain.add(self._layer(node))
+
+    def _layer(self, node: fx.Node) -> str:
+        return next((self._names[each] for each in reversed(dynamo.module_ids(node)) if each in self._names), "")
+
+    def _observed(self, operator: Operator[Any], layer: str, is_step: bool = False) -> Callable[..., Any]:
+        def observed(*args: Any) -> Any:
+            choice, name = operator.choose(args), operator.describe(*args)
+            runs, reason = choice.name, choice.reason
+            if choice.replay and capturing():
+                runs, reason = choice.replay, "it is faster where the host's time does not count"
+            problem = problem_of(operator, args, runs, choice.run, captured=runs != choice.name)
+            if isinstance(problem, Problem) and not (is_step or capturing()):
+                self.posed.append(problem)
+            if runs == APART and isinstance(operator, Fusion):
+                self._unfused[f"{name}: {_spelled_out(reason)}"].add(layer)
+                return operator.apart(*args, through=lambda part: self._observed(part, layer, is_step=True))
+            self.calls.append(Call(layer or "(model)", name, _described(args[0]), runs, reason, problem))
+            return choice.run(*args)
+
+        return observed
+
+    def other_layers(self) -> list[OtherLayers]:
+        kinds = defaultdict(list)
+        for name, module in self._without_calls().items():
+            if name in self._plain and not (_has_kernel(module) or any(True for _ in module.children())):
+                kinds[type(module).__name__, _why_left(module)].append(name)
+        return [OtherLayers(*kind, layers) for kind, layers in kinds.items()]
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"In {len(layers)} of the layers, the steps run apart for {why}." for why, layers in self._unfused.items()
+        ]
+        if missed := [name for name, module in self._without_calls().items() if _has_kernel(module)]:
+            notes.append(
+                "In no captured graph, because they were not called or Dynamo could not trace them: "
+                f"{', '.join(missed)}."
+            )
+        if any(graph.turns for graph in self.graphs):
+            notes.append("The model is contiguous, and runs channels-last inside its graph.")
+        return notes
+
+    def _without_calls(self) -> dict[str, nn.Module]:
+        seen = {call.layer for call in self.calls} | self._absorbed
+        return {name: module for name, module in self._modules.items() if name and name not in seen}
+
+
+def _spelled_out(reason: str) -> str:
+    return _SOURCE.sub(lambda source: _SOURCES[source[0]], reason)
+
+
+def _has_kernel(module: nn.Module) -> bool:
+    return isinstance(module, _LAYERS_WITH_KERNELS) or (isinstance(module, _CONVOLUTIONS) and module.groups > 1)
+
+
+def _why_left(module: nn.Module) -> str:
+    if isinstance(module, _CONVOLUTIONS):
+        return "dense convolutions stay with the vendor's library"
+    if isinstance(module, _ACTIVATIONS):
+        return "an activation is fused only with a batch norm that nothing else reads"
+    return "hotops has no kernel for this call"
+
+
+def _described(input: Any) -> str:
+    first, *others = tensors(input).values()
+    return f"{'x'.join(map(str, first.shape))} {dtype_name(first.dtype)}" + f" and {len(others)} more" * bool(others)

@@ -1,0 +1,80 @@
+"""The parts that reports are made of, and the one HTML page that shows them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hotops.report.table import printable, table
+
+
+@dataclass(frozen=True)
+class Line:
+    cells: Sequence[str]
+    bars: Sequence[float] = ()
+    """One for each of the table's series, or none."""
+    floor: float | None = None
+
+    @property
+    def reach(self) -> float:
+        return max([*self.bars, self.floor or 0])
+
+
+@dataclass(frozen=True)
+class Table:
+    """On a page, it is also a bar chart of its `series`, of which there may be four."""
+
+    title: str
+    header: Sequence[str]
+    lines: Sequence[Line]
+    left: int = 1
+    remarks: bool = False
+    series: Sequence[str] = ()
+    caption: str = ""
+    one_scale: bool = True
+    """Otherwise each line's longest bar fills the column."""
+    has_profile: bool = False
+    """Whether a chart of all the lines, side by side, comes first."""
+
+    @property
+    def reach(self) -> float:
+        return max((line.reach for line in self.lines), default=0)
+
+    def __str__(self) -> str:
+        return table(self.header, (line.cells for line in self.lines), self.left, self.remarks) if self.lines else ""
+
+
+@dataclass(frozen=True)
+class Notes:
+    title: str
+    lines: Sequence[str]
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self.lines))
+
+
+@dataclass(frozen=True)
+class Page:
+    command: str
+    subject: str
+    summary: Sequence[str]
+    sections: Sequence[Table | Notes]
+    """Those without lines are left out."""
+    figures: Mapping[str, str] = field(default_factory=dict)
+    """The headline numbers, by their labels."""
+
+    def to_html(self) -> str:
+        import jinja2
+
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("hotops.report"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            finalize=lambda value: printable(value) if type(value) is str else value,  # a macro's markup is a subclass
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        return environment.get_template("page.html").render(page=self, enumerate=enumerate)
+
+
+def duration(microseconds: float) -> str:
+    return f"{microseconds / 1e3:.1f} ms" if microseconds >= 1e3 else f"{microseconds:.0f} us"
