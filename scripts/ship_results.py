@@ -1,5 +1,7 @@
 """Tunes common models on this GPU, and puts the results into the package in place of its earlier ones for that GPU.
 
+Other GPUs' results are dropped where the operator's code has changed since.
+
 Usage: .venv/bin/python scripts/ship_results.py
 """
 
@@ -13,6 +15,7 @@ import torch
 import torchvision
 
 import hotops
+from hotops.report.shipping import is_for_everyone
 from hotops.runtime import machine
 from hotops.tuner.entry import Entry
 from hotops.tuner.results import SHIPPED
@@ -35,9 +38,9 @@ def lines_of(path: Path) -> list[str]:
     return [line for line in file.index.lines() if not judge.staleness(Entry.parse(line))]
 
 
-def is_for_everyone(entry: Entry) -> bool:
-    """Tuning weighs time alone, whereas the rule also fuses a training convolution to save its output's memory."""
-    return not (entry.operator == "conv_batch_norm" and "training" in entry.problem)
+def write(path: Path, lines: list[str]) -> None:
+    path.write_text("".join(f"{line}\n" for line in sorted(lines)))
+    print(f"{len(lines)} entries in {path}")
 
 
 def main() -> None:
@@ -58,8 +61,9 @@ def main() -> None:
     path = SHIPPED / f"{machine.architecture(gpu)}.jsonl"
     lines += [line for line in lines_of(path) if Entry.parse(line).device != machine.device_name(gpu)]
     path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(f"{line}\n" for line in sorted(lines)))
-    print(f"{len(lines)} entries in {path}")
+    write(path, lines)
+    for other in set(SHIPPED.glob("*.jsonl")) - {path}:
+        write(other, lines_of(other))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import click
 
 from hotops.cli.bench import bench
+from hotops.cli.check import check
 from hotops.cli.explain import explain_command
 from hotops.cli.results import results
 from hotops.cli.tune import tune_command
@@ -28,6 +29,7 @@ def commands(context: click.Context) -> None:
 
 
 commands.add_command(bench)
+commands.add_command(check)
 commands.add_command(explain_command)
 commands.add_command(tune_command)
 commands.add_command(results)

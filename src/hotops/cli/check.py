@@ -1,0 +1,104 @@
+"""`hotops check`."""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+import torch
+
+from hotops.cli import models, options
+from hotops.cli.files import failing_clearly, is_standard_output, opened, warn
+from hotops.cli.listing import counted
+from hotops.report.check import supervisor
+from hotops.report.check.findings import Finding
+from hotops.report.check.plan import Item, operator_names, plan
+from hotops.report.check.summary import entries_to_ship, summarize
+from hotops.report.timing import default_device
+from hotops.runtime import toolchain
+from hotops.runtime.device import interpreting, obstacle
+from hotops.tuner.limits import Deadline
+from hotops.tuner.results_file import ResultsFile
+
+
+@click.command()
+@click.argument("names", metavar="[OPERATOR]...", nargs=-1)
+@click.option("--budget", type=click.FloatRange(min=0), default=110, show_default=True, help="Seconds in all.")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="A results file to add to.")
+@options.as_json
+def check(names: Sequence[str], budget: float, output: Path | None, as_json: bool) -> None:
+    """Verify and time every operator on this GPU, and print a report to paste into a bug report."""
+    if not budget >= 0:
+        raise click.UsageError("--budget must be a number of seconds")
+    start, deadline = time.perf_counter(), Deadline(budget)
+    device, known = _device(), operator_names()
+    for name in names:
+        models.require_known("operator", name, known)
+    file = _writable(output) if output else None
+
+    items = plan(names or known)
+    findings, interrupted = _gathered(items, deadline)
+    summary = summarize(items, findings, device, time.perf_counter() - start)
+    click.echo(json.dumps(asdict(summary), indent=2) if as_json else summary)
+    saved = file is None or _save(findings, file)
+    if interrupted or not (summary.correct and saved):
+        sys.exit(130 if interrupted else 1)
+
+
+def _device() -> torch.device:
+    device = default_device()
+    if reason := obstacle(device):
+        if device.type == "cpu" and not (interpreting() or toolchain.absence()):
+            reason = (
+                f"torch {torch.__version__} finds no GPU. "
+                "With TRITON_INTERPRET=1, the small cases run on the CPU, under Triton's interpreter"
+            )
+        raise click.ClickException(f"there is nothing to check: {reason}")
+    return device
+
+
+def _writable(path: Path) -> ResultsFile:
+    if is_standard_output(path):
+        raise click.UsageError("the report goes to standard output; name a file with -o")
+    file = opened(path, must_exist=False)
+    with failing_clearly(path):
+        file.require_writable()
+    return file
+
+
+def _gathered(items: Sequence[Item], deadline: Deadline) -> tuple[list[Finding], bool]:
+    """And whether Ctrl-C ended it."""
+    from tqdm import tqdm
+
+    findings = []
+    layout = "hotops: checking: {n} done in {elapsed}{postfix}"
+    try:
+        with (
+            tqdm(bar_format=layout, leave=False, disable=None) as bar,
+            closing(supervisor.findings(items, deadline)) as stream,
+        ):
+            for finding in stream:
+                findings.append(finding)
+                bar.set_postfix_str(finding.item.operator, refresh=False)
+                bar.update()
+    except supervisor.CannotStart as error:
+        raise click.ClickException(f"cannot start a process to run the kernels: {error}") from error
+    except KeyboardInterrupt:
+        return findings, True
+    return findings, False
+
+
+def _save(findings: Sequence[Finding], file: ResultsFile) -> bool:
+    entries = entries_to_ship(findings)
+    try:
+        with failing_clearly(file.path):
+            added = file.append(entry.line for entry in entries)
+    except click.ClickException as error:
+        warn([error.message])
+        return False
+    warn([f"{file.path}: added {counted(added)}" if entries else f"no workload gave a result for {file.path}"])
+    return True

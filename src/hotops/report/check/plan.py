@@ -1,0 +1,70 @@
+"""What there is to check, breadth first: every operator has a turn before any has a second."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import TypeVar
+
+import torch
+
+from hotops.ops.suites import Case, Suite, suites
+from hotops.report.check.probes import PROBES
+from hotops.runtime.device import interpreting
+
+PROBE, SMALL, FULL_SIZE = "probe", "small", "full size"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Item:
+    """A case cannot be pickled, so this says where another process will find it."""
+
+    kind: str
+    name: str
+    operator: str = ""
+    dtype: torch.dtype = torch.float32
+    place: tuple[int, int] = 0, 0
+
+    def find(self) -> tuple[Suite, Case]:
+        suite = suites()[self.place[0]]
+        return suite, (suite.cases if self.kind == SMALL else suite.workloads)[self.place[1]]
+
+
+def operator_names() -> list[str]:
+    return list(dict.fromkeys(suite.operator.name for suite in suites() if suite.cases or suite.workloads))
+
+
+def plan(operators: Sequence[str]) -> list[Item]:
+    """Each round has a small case of every operator, and then a workload of every operator."""
+    small: dict[str, list[list[Item]]] = defaultdict(list)
+    full: dict[str, list[list[Item]]] = defaultdict(list)
+    for number, suite in enumerate(suites()):
+        if (name := suite.operator.name) in operators:
+            small[name].append(_small(suite, number))
+            full[name].append(
+                [
+                    Item(FULL_SIZE, each.name, name, each.dtypes[0], (number, i))
+                    for i, each in enumerate(suite.workloads)
+                ]
+            )
+    if interpreting():
+        return _in_turn(map(_in_turn, small.values()))
+    return [Item(PROBE, name) for name in PROBES] + _in_turn(map(_in_turn, [*small.values(), *full.values()]))
+
+
+def _small(suite: Suite, number: int) -> list[Item]:
+    """Those that reach every kernel come first. The dtypes rotate, and no case has a second before all have had one."""
+    cases = sorted(enumerate(suite.cases), key=lambda each: not each[1].cross_compile)
+    return _in_turn(
+        [
+            Item(SMALL, case.name, suite.operator.name, case.dtypes[(turn + k) % len(case.dtypes)], (number, i))
+            for k in range(len(case.dtypes))
+        ]
+        for turn, (i, case) in enumerate(cases, number)
+    )
+
+
+def _in_turn(queues: Iterable[Sequence[T]]) -> list[T]:
+    return [each for round in zip_longest(*queues) for each in round if each is not None]
