@@ -66,6 +66,7 @@ def _flops(args: Arguments, output: Tensor) -> tuple[int, int]:
 
 _CASES_1D = [
     _case("depthwise", (2, 4, 24), 31, bias=True, planar=True, dtypes=FP32, cross_compile=True),
+    _case("banded", (3, 2, 90), 51, padding=3, planar=True, dtypes=FP16),
     _case("long filter", (1, 2, 70), 65, 3, 1, planar=True),
     _case("grouped", (2, 24, 13), 3, 2, 1, 2, group=(12, 8), bias=True, planar=True, dtypes=FP16),
 ]
@@ -79,6 +80,8 @@ _CASES_2D = [
     _case("depthwise overpadded", (1, 2, 3, 4), 2, padding=(3, 4), bias=True, planar=True),
     _case("depthwise same", (2, 3, 5, 6), (2, 4), padding="same", bias=True, planar=True, dtypes=FP16),
     _case("depthwise large", (1, 4, 6, 9), (3, 13), dilation=(18, 1), padding=(18, 6), cross_compile=True),
+    _case("banded", (2, 2, 6, 40), (5, 7), bias=True, planar=True, cross_compile=True),
+    _case("banded narrow", (3, 2, 5, 7), (3, 13), padding=(0, 5), dtypes=FP16, cross_compile=True),
     _case("multiplier", (2, 3, 6, 5), 3, (2, 1), group=(1, 2), bias=True, cross_compile=True),
     _case("multiplier", (2, 2, 4, 6), 2, group=(1, 3), planar=True, dtypes=FP32),
     _case("4 a group", (2, 24, 5, 6), 3, group=(4, 4), bias=True, dtypes=FLOATS, cross_compile=True),

@@ -62,19 +62,24 @@ class Correlate:
         self._new_partial = Buffer.flat(shares * size, torch.float32, place)
         self._new_bias_partial = Buffer.flat(shares * packing.channels, torch.float32, place) if has_bias else None
 
-        at_once = 4 if shares <= 16 else 64
-        block = COMBINE_TILE // at_once
-        self._combine = Launch(
-            kernels.combine_weights, place, (ceil_div(size, block) + has_bias * ceil_div(packing.channels, block),),
-            warps=4, overlap=overlap,
-            packing=hidden(packing), strides=hidden(_steps(problem.weight_strides)), size=size, shares=shares,
-            SHARES=at_once, BLOCK=block, OVERLAP=overlap,
-        )  # fmt: skip
+        self._combine = combination(problem, packing, shares, has_bias, overlap)
 
     def __call__(self, x: Tensor, grad: Tensor, weight_grad: Tensor, bias_grad: Tensor | None) -> None:
         sums, bias_sums = self._new_partial(), self._new_bias_partial() if self._new_bias_partial else None
         self._correlate((x, grad, sums, bias_sums))
         self._combine((sums, bias_sums, weight_grad, bias_grad))
+
+
+def combination(problem: Problem, packing: Packing, shares: int, has_bias: bool, overlap: bool) -> Launch:
+    """Takes the partial gradients of the weight and the bias, and then the whole ones."""
+    at_once = 4 if shares <= 16 else 64
+    block = COMBINE_TILE // at_once
+    programs = ceil_div(packing.size, block) + has_bias * ceil_div(packing.channels, block)
+    return Launch(
+        kernels.combine_weights, problem.geometry.device, (programs,), warps=4, overlap=overlap,
+        packing=hidden(packing), strides=hidden(_steps(problem.weight_strides)), size=packing.size, shares=shares,
+        SHARES=at_once, BLOCK=block, OVERLAP=overlap,
+    )  # fmt: skip
 
 
 def _common(work: Work, tile: Tile, filters: Filters | None = None) -> dict[str, Any]:

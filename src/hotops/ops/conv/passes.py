@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.conv import rule, vendor
+from hotops.ops.conv import banded, rule, vendor
 from hotops.ops.conv.geometry import Pass
-from hotops.ops.conv.plans import Convolution, WeightGradient
+from hotops.ops.conv.plans import Convolution, Design, WeightGradient
 from hotops.ops.conv.problem import Problem, Settings, problem_of
 from hotops.ops.conv.reference import reference_for
 from hotops.ops.conv.tiles import tiles
-from hotops.ops.conv.work import Tile
 from hotops.ops.support import require, require_plain
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import convolution_switches
@@ -32,7 +31,7 @@ class PassOperator(Operator[Problem]):
         super().__init__()
 
     @abstractmethod
-    def _kernel(self, problem: Problem, tile: Tile) -> Candidate: ...
+    def _kernel(self, problem: Problem, tile: Design) -> Candidate: ...
 
     def stock(self, *args: Any) -> Any:
         return self._stock(*args)
@@ -41,7 +40,11 @@ class PassOperator(Operator[Problem]):
         return tuple(fingerprints(arg) if isinstance(arg, Tensor) else arg for arg in args), convolution_switches()
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
-        offered = tiles(problem.geometry, self._which)
+        geometry = problem.geometry
+        offered: dict[str, Design] = {**tiles(geometry, self._which)}
+        if banded.suits(geometry):
+            bands = {banded.NAME: banded.blocking(geometry, self._which)}
+            offered = {**bands, **offered} if rule.prefers_bands(geometry, self._which) else {**offered, **bands}
         return {name: self._kernel(problem, tile) for name, tile in offered.items()} | {PYTORCH: self._stock}
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
@@ -68,7 +71,7 @@ class _Forward(PassOperator):
             _require_like(bias, x, problem.weight_shape[:1], "bias")
         return problem
 
-    def _kernel(self, problem: Problem, tile: Tile) -> Candidate:
+    def _kernel(self, problem: Problem, tile: Design) -> Candidate:
         return Convolution(problem, tile, transposed=False).forward
 
 
@@ -79,7 +82,7 @@ class _InputGradient(PassOperator):
         _require_like(grad, x, problem.geometry.output_shape, "gradient")
         return problem
 
-    def _kernel(self, problem: Problem, tile: Tile) -> Candidate:
+    def _kernel(self, problem: Problem, tile: Design) -> Candidate:
         return Convolution(problem, tile, transposed=True).input_gradient
 
 
@@ -90,7 +93,7 @@ class _WeightGradient(PassOperator):
         _require_like(grad, x, problem.geometry.output_shape, "gradient")
         return problem
 
-    def _kernel(self, problem: Problem, tile: Tile) -> Candidate:
+    def _kernel(self, problem: Problem, tile: Design) -> Candidate:
         return WeightGradient(problem, tile).gradients
 
 

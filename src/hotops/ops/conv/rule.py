@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, get_args
 
+from hotops.ops.conv import banded
 from hotops.ops.conv.geometry import Geometry, Pass
 from hotops.ops.conv.tiles import tiles
 from hotops.runtime import device
@@ -28,6 +29,10 @@ def repays_python(geometry: Geometry, measured: Mapping[Any, float | None], diff
     cost = TRAINING_COST if differentiable else INFERENCE_COST
     cost += TRANSPOSING_COST * len(measured) * (geometry.planar != geometry.runs_planar)
     return device.interpreting() or saved >= cost
+
+
+def prefers_bands(geometry: Geometry, which: Pass) -> bool:
+    return banded.Cut(geometry, which, banded.blocking(geometry, which)).products < 16 * geometry.products
 
 
 def is_long(geometry: Geometry) -> bool:

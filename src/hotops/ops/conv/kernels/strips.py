@@ -13,11 +13,11 @@ from hotops.runtime.jit import Pointer, quotient, revealed, within
 @triton.jit
 def shapes(source: tl.tuple, target: tl.tuple, S: tl.constexpr) -> tl.tuple:
     """Reveals them, rounded so that the compiler sees what divides their channels and widths."""
-    return _shape(source, S.source.vector, S.source.run), _shape(target, S.target.vector, S.target.run)
+    return revealed_shape(source, S.source.vector, S.source.run), revealed_shape(target, S.target.vector, S.target.run)
 
 
 @triton.jit
-def _shape(hidden: tl.tuple, VECTOR: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
+def revealed_shape(hidden: tl.tuple, VECTOR: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
     shape = (revealed(hidden[0]).to(tl.int32), revealed(hidden[1]).to(tl.int32) // VECTOR * VECTOR)
     for axis in tl.static_range(2, len(hidden) - 1):
         shape += (revealed(hidden[axis]).to(tl.int32),)

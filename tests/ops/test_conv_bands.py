@@ -1,0 +1,64 @@
+"""Large depthwise filters on the matrix units."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hotops.ops.conv import banded
+from hotops.ops.conv.operators import CONV1D, CONV2D, CONV3D
+from hotops.runtime import device
+from tests.ops.convolving import assert_convolves, results
+from tests.support import DEVICE
+
+PASS = ["spread_filters", "convolve_banded"]
+
+
+def call(shape, taps, padding):
+    sizes = shape, (shape[1], 1, *taps), shape[1:2]
+    tensors = (torch.randn(each, device=DEVICE, dtype=torch.float16, requires_grad=True) for each in sizes)
+    args, operator = (*tensors, 1, padding, 1, shape[1]), (CONV1D, CONV2D, CONV3D)[len(taps) - 1]
+    return operator.candidates(operator.problem(*args))[banded.NAME], args
+
+
+@pytest.fixture(params=[False, True], ids=["small products", "large products"])
+def _each_blocking(request, monkeypatch):
+    facts = dataclasses.replace(device.facts(DEVICE), multiplies_from_shared=request.param)
+    if DEVICE.type == "cuda" and request.param > device.facts(DEVICE).multiplies_from_shared:
+        pytest.skip("they need Hopper's shared memory")
+    monkeypatch.setattr(device, "facts", lambda _: facts)
+
+
+@pytest.mark.usefixtures("_each_blocking")
+@pytest.mark.parametrize(
+    ("shape", "taps", "padding"),
+    [
+        ((1, 2, 9, 72), (2, 31), (1, 15)),
+        ((2, 2, 3, 14), (2, 27), (0, 13)),
+        ((1, 2, 2, 5), (1, 41), (0, 20)),
+        ((1, 2, 4, 70), (1, 57), (0, 1)),
+        ((1, 2, 30, 3), (29, 1), (28, 0)),
+        ((1, 2, 5, 6, 36), (3, 3, 3), (1, 2, 0)),
+        ((130, 2, 40), (25,), (24,)),
+    ],
+    ids=["wide", "wider than the image", "far wider", "the widest", "one column", "volume", "many sequences"],
+)
+def test_bands_match_float64(shape, taps, padding, launches):
+    assert_convolves(*call(shape, taps, padding))
+    assert launches == [*PASS, *PASS, "correlate_banded", "combine_weights"]
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_reaches_only_what_its_filter_does(poison):
+    run, args = call((1, 2, 3, 40), (2, 13), (1, 4))
+    grad = torch.randn(1, 2, 4, 36, device=DEVICE, dtype=torch.float16)
+    args[0].data[0, 1, 1, 20] = grad[0, 1, 2, 3] = poison
+    ours = results(run, args, grad)
+    exact = results(F.conv2d, [each.cpu().double() for each in args[:3]] + [*args[3:]], grad)
+
+    assert (~exact[0].isfinite()).sum() == 2 * 13
+    for i in (0, 1, 3):
+        torch.testing.assert_close(ours[i].cpu(), exact[i].half(), equal_nan=True)
+    torch.testing.assert_close(ours[2][0].cpu(), exact[2][0].half())
+    assert not ours[2].cpu()[~exact[2].isfinite()].isfinite().any()
