@@ -16,7 +16,7 @@ import hotops.functional as H
 from hotops.ops.gemm import tiles, vendor
 from hotops.ops.gemm.cases import laid_out
 from hotops.ops.gemm.operators import LINEAR, MATMUL
-from hotops.ops.gemm.padding import PADDED, Pad
+from hotops.ops.gemm.padding import PADDED, Resize
 from hotops.ops.gemm.plans import kernel_candidate
 from hotops.ops.gemm.products import GEMM, SCALED_GEMM
 from hotops.ops.norm.call import ACTIVATIONS
@@ -237,10 +237,10 @@ def layer(m, k, n, dtype=torch.bfloat16):
     ],
     ids=str,
 )
-def test_the_rule_pads_large_unaligned_layers_and_runs_no_kernel(sizes, eager, hopper):
+def test_the_rule_pads_large_unaligned_layers_and_leaves_products_to_the_vendor(sizes, eager, hopper):
     choice = LINEAR.choose(layer(*sizes))
     assert choice.name == eager
-    assert not is_kernel(choice.replay or "")
+    assert choice.replay == (PADDED if sizes == (1023, 1023, 1023) else None)
 
 
 def test_the_rule_pads_an_odd_leading_dimension(hopper):
@@ -254,23 +254,25 @@ def test_the_rule_pads_only_where_that_was_measured(h200):
 
 @pytest.mark.parametrize(
     ("sizes", "copied"),
-    [((9, 8, 13), [(8, 13), (9, 13)]), ((9, 7, 8), [(7, 8), (9, 7), (9, 7)])],
+    [((9, 8, 13), [(8, 13), (9, 13), (9, 16)]), ((9, 7, 8), [(7, 8), (8, 8), (9, 7), (9, 7), (9, 8)])],
     ids=["odd outputs", "odd inputs"],
 )
-def test_passes_share_the_padded_weight_and_gradient(sizes, copied, monkeypatch):
+def test_passes_share_the_padded_weight_and_gradient(sizes, copied, monkeypatch, launches):
+    """Results with odd rows are copied too, to cut their padding off."""
     m, k, n = sizes
-    args, copies, pad = leaves((m, k), (n, k), (n,)), [], Pad.__call__
+    args, copies, pad = leaves((m, k), (n, k), (n,)), [], Resize.__call__
 
     def spy(self, tensor):
         copy = pad(self, tensor)
         copies.extend([tuple(tensor.shape)] * (copy is not tensor))
         return copy
 
-    monkeypatch.setattr(Pad, "__call__", spy)
+    monkeypatch.setattr(Resize, "__call__", spy)
     ours, stock = step(candidate(PADDED, args, LINEAR), *args), step(F.linear, *args)
     assert_close(ours, stock)
     assert [each.stride() for each in ours] == [each.stride() for each in stock]
     assert sorted(copies) == copied
+    assert launches == ["copy_resized"] * len(copied)
 
 
 @pytest.mark.parametrize("layouts", ["nn", "nt", "tn", "tt"])

@@ -18,7 +18,7 @@ class HostBound(str):
 
 
 class Detour(str):
-    """A rule's reason to hand over, not to the baseline but to another composition of PyTorch's operators."""
+    """A rule's reason to hand over, not to the baseline but to a candidate that it names."""
 
     candidate: str
 

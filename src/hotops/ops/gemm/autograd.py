@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hotops.ops.gemm import vendor
 from hotops.ops.gemm.forms import Form, Operands
-from hotops.ops.gemm.padding import Pad, Padded, resized
+from hotops.ops.gemm.padding import Padded, Resize, resized
 from hotops.ops.gemm.problem import Problem
 from hotops.runtime import blas
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply, gradients_in_use
@@ -50,7 +50,7 @@ class Gradient(NamedTuple):
         return gradient.mT if self.is_turned else gradient
 
     @property
-    def pads(self) -> tuple[Pad | None, ...]:
+    def pads(self) -> tuple[Resize | None, ...]:
         """What it would do to `left` and `right`."""
         pads = self.run.pads if isinstance(self.run, Padded) else (None, None)
         return tuple(pad and pad.transposed() for pad in reversed(pads)) if self.is_turned else pads
@@ -99,11 +99,12 @@ class _Multiply(torch.autograd.Function):
         wants_a, wants_b, wants_bias = gradients_in_use(ctx, passes.asks_about_leaves)[:3]
         # Saved-tensor hooks may hand back another layout than the kernels were planned for.
         has_moved = (wants_b and a.stride() != ctx.strides[0]) or (wants_a and b.stride() != ctx.strides[1])
+        has_moved = has_moved or (padded_b is not None and padded_b.stride() != passes.pad_b.strides)
         grad = factor = grad if grad.shape == passes.shape else grad.reshape(passes.shape)
         if has_moved or backward_needs_pytorch(grad) or (problem.tf32 and not blas.may_use_tf32()):
             a_grad, b_grad = Gradient(a_grad.is_turned), Gradient(b_grad.is_turned)
         elif wants_a or wants_b:
-            factor = passes.pad_grad(grad) if passes.pad_grad else grad.contiguous()
+            factor = passes.pad_grad(grad.contiguous()) if passes.pad_grad else grad.contiguous()
             b = b if padded_b is None else padded_b
         return (
             a_grad(factor, b.mH) if wants_a else None,

@@ -1,4 +1,4 @@
-"""The products' device code: one kernel with three schedules, and one that adds up the parts of a split sum.
+"""The products' device code: a kernel with three schedules, one that adds up a split sum, and one that pads.
 
 A *job* is one tile of the output, over all of k or one stretch of it. `S` is a `launches.Scheme`.
 """
@@ -6,7 +6,7 @@ A *job* is one tile of the output, over all of k or one stretch of it. `S` is a 
 import triton
 import triton.language as tl
 
-from hotops.ops.conv.kernels.strips import factor
+from hotops.ops.conv.kernels.strips import digits, factor
 from hotops.ops.norm.kernels.activations import activated
 from hotops.runtime.jit import Pointer, kernel
 
@@ -44,6 +44,21 @@ def combine_splits(
     if bias is not None:
         z += tl.load(bias + i % n).to(tl.float32)
     tl.store(out + i, activated(z, S.slope, S), i < size)
+
+
+@kernel
+def copy_resized(
+    source: Pointer, target: Pointer, batch_step: int, row_step: int, column_step: int,
+    source_rows: int, source_columns: int, rows: int, columns: int,
+    SOURCE: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fills contiguous matrices from the source's, and with zeros past its edges. `VECTOR` divides `columns`."""
+    strides, columns = _strides(batch_step, row_step, column_step, SOURCE), _multiple(columns, VECTOR)
+    item, down, across = digits(tl.program_id(0), (tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)))
+    row, column = down * ROWS + tl.arange(0, ROWS)[:, None], across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_given = (row < source_rows) & (column < _multiple(source_columns, SOURCE.vector))
+    values = tl.load(_corner(source, strides, item, row, column), is_given, 0.0)
+    tl.store(target + ((item.to(tl.int64) * rows + row) * columns + column), values, (row < rows) & (column < columns))
 
 
 @triton.jit

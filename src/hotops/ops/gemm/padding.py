@@ -1,48 +1,50 @@
 """The vendor's product on copies padded with zeros, since its fast kernels need runs that are multiples of 16 bytes."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hotops.ops.gemm import vendor
-from hotops.ops.gemm.problem import Matrix, Problem
+from hotops.ops.gemm.problem import Matrix, Problem, transposed
 from hotops.runtime.layouts import Shape, ceil_div
 from hotops.tuner.signature import ALIGNMENT
 
-PADDED = "torch-padded"
+if TYPE_CHECKING:
+    from hotops.ops.gemm.copies import Copy
+
+PADDED = "triton-padded"
 
 
-class Pad(NamedTuple):
-    """Makes dense, aligned copies of one operand. It lets such a copy through, so that products can share one."""
+@dataclass(frozen=True)
+class Resize:
+    """Makes dense copies of a matrix, cut short or padded. It lets such a copy through, so that products share one."""
 
+    source: Matrix
     shape: Shape
     strides: Shape
+    device: torch.device
 
     @classmethod
-    def of(cls, matrix: Matrix, shape: Shape) -> "Pad | None":
-        """None for an operand that can be used as it is."""
+    def of(cls, matrix: Matrix, shape: Shape, device: torch.device) -> "Resize":
         rows, columns = shape[-2:]
-        if matrix.is_aligned and matrix.shape[1:] == (rows, columns):
-            return None
         strides = rows * columns, *((1, rows) if matrix.order == "columns" else (columns, 1))
-        return cls(shape, strides[-len(shape) :])
+        return cls(matrix, shape, strides[-len(shape) :], device)
 
-    def transposed(self) -> "Pad":
-        return Pad(*((*each[:-2], each[-1], each[-2]) for each in self))
+    def transposed(self) -> "Resize":
+        return Resize(self.source.transposed(), transposed(self.shape), transposed(self.strides), self.device)
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        given, (shape, strides) = tensor.shape, self
-        if given == shape and tensor.stride() == strides:
-            return tensor
-        # `F.pad` would write the whole copy twice.
-        copy = tensor.new_empty_strided(shape, strides)
-        copy.as_strided(given, strides).copy_(tensor)
-        for axis in -2, -1:
-            if added := shape[axis] - given[axis]:
-                copy.narrow(axis, given[axis], added).zero_()
-        return copy
+        return tensor if tensor.shape == self.shape and tensor.stride() == self.strides else self._copy(tensor)
+
+    @cached_property
+    def _copy(self) -> "Copy":
+        from hotops.ops.gemm.copies import Copy
+
+        return Copy(self.source, self.shape, self.strides, self.device)
 
 
 class Padded:
@@ -57,19 +59,23 @@ class Padded:
 
         rows, columns = rounded(m, a.order == "columns"), rounded(n, True)
         depth = rounded(k, a.order != "columns" or b.order == "columns")
-        outer = (batch,) * problem.is_batched
-        self.pads = Pad.of(a, (*outer, rows, depth)), Pad.of(b, (*outer, depth, columns))
-        self.copies_output = columns > n or (rows > m and batch > 1)
+        outer, place = (batch,) * problem.is_batched, problem.device
+
+        def pad(matrix: Matrix, *sizes: int) -> Resize | None:
+            is_ready = matrix.is_aligned and matrix.shape[1:] == sizes
+            return None if is_ready else Resize.of(matrix, (*outer, *sizes), place)
+
+        self.pads = pad(a, rows, depth), pad(b, depth, columns)
         self._shape, self._added_columns = problem.out_shape, columns - n
+        out = Matrix((batch, rows, columns), (rows * columns, columns, 1), a.dtype)
+        self.cut = Resize.of(out, self._shape, place) if columns > n or (rows > m and batch > 1) else None
 
     def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Tensor:
         pad_a, pad_b = self.pads
         if bias is not None and self._added_columns:
             bias = F.pad(bias, (0, self._added_columns))
         out = vendor.product(pad_a(a) if pad_a else a, pad_b(b) if pad_b else b, bias, activation)
-        if self.copies_output:
-            return out.as_strided(self._shape, out.stride()).clone(memory_format=torch.contiguous_format)
-        return resized(out, self._shape)
+        return self.cut(out) if self.cut else resized(out, self._shape)
 
 
 def resized(out: Tensor, shape: Shape) -> Tensor:

@@ -20,6 +20,10 @@ VENDORS_ONLY = torch.float64, torch.complex64, torch.complex128
 Scaling = Literal["", "per tensor", "row-wise"]
 
 
+def transposed(sizes: Shape) -> Shape:
+    return *sizes[:-2], sizes[-1], sizes[-2]
+
+
 class Matrix(NamedTuple):
     """How an operand lies in memory. Both tuples begin with the batch, and an axis of size 1 has stride 0."""
 
@@ -31,6 +35,9 @@ class Matrix(NamedTuple):
     def of(cls, tensor: Tensor) -> "Matrix":
         strides = [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         return cls((1, *tensor.shape)[-3:], (0, *strides)[-3:], tensor.dtype)
+
+    def transposed(self) -> "Matrix":
+        return Matrix(transposed(self.shape), transposed(self.strides), self.dtype)
 
     @property
     def order(self) -> Literal["rows", "columns", "scattered"]:

@@ -15,7 +15,6 @@ from hotops.ops.gemm.padding import PADDED, Padded
 from hotops.ops.gemm.plans import kernel_candidates
 from hotops.ops.gemm.problem import Problem, problem_of, scaled_problem_of
 from hotops.ops.norm.operators import BATCH_NORM
-from hotops.ops.support import FLOATS
 from hotops.runtime import blas
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype
@@ -70,7 +69,7 @@ class _Gemm(_Product):
         offered = kernel_candidates(problem) | {PYTORCH: self.stock}
         if problem.device.type == "cuda":
             offered |= vendor.back_ends()
-        if problem.a.dtype in FLOATS and not problem.is_aligned:
+        if not (problem.is_aligned or tiles.obstacle(problem)):
             offered[PADDED] = Padded(problem)
         return offered
 

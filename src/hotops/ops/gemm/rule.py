@@ -18,15 +18,15 @@ EVEN_FLOPS = 220e6
 """For sizes that are even but not aligned. They reached 180 to 220."""
 DENSE_COPY_BYTES, STRIDED_COPY_BYTES = 2.8e6, 1.8e6
 """Read and written."""
-COPY_LAUNCHES = 5
+COPY_LAUNCH = 2
 PADDING_COST = 30
-"""What padding must save the device to repay its launches on the host."""
+"""What padding must save the device to repay one product's launches on the host."""
 
 UNTIMED = "the vendor's library is the default until the problem is tuned"
 
 
 def reason_to_hand_over(problem: Problem) -> str:
-    if _padding_saves(problem) > PADDING_COST:
+    if _padding_saves(problem) > 0:
         return Detour.to(PADDED, "the vendor's fast kernels need aligned sizes")
     return UNTIMED
 
@@ -34,7 +34,8 @@ def reason_to_hand_over(problem: Problem) -> str:
 def repays_python(problems: Mapping[str, Problem], measured: Mapping[str, float | None], differentiable: bool) -> bool:
     """Whether the roles that leave PyTorch's own call gain enough for eager use."""
     saved = sum(_padding_saves(problems[role]) if saving is None else saving for role, saving in measured.items())
-    return device.interpreting() or saved >= (TRAINING_COST if differentiable else INFERENCE_COST)
+    padding = PADDING_COST * sum(saving is None for saving in measured.values())
+    return device.interpreting() or saved >= padding + (TRAINING_COST if differentiable else INFERENCE_COST)
 
 
 def is_long(problem: Problem) -> bool:
@@ -48,10 +49,10 @@ def _padding_saves(problem: Problem) -> float:
     if any(each.order == "scattered" for each in problem.matrices) or 1 in problem.sizes[1:]:
         return 0  # PyTorch copies such an operand itself, and has other kernels for vectors
     padded = Padded(problem)
-    copies = [(problem.out.nbytes, False)] * padded.copies_output
+    copies = [(problem.out.nbytes, False)] * (padded.cut is not None)
     for matrix, pad in zip(problem.matrices, padded.pads, strict=False):
         copies += [(matrix.nbytes, matrix.is_aligned)] * (pad is not None)
-    cost = sum(COPY_LAUNCHES + 2 * size / (DENSE_COPY_BYTES if dense else STRIDED_COPY_BYTES) for size, dense in copies)
+    cost = sum(COPY_LAUNCH + 2 * size / (DENSE_COPY_BYTES if dense else STRIDED_COPY_BYTES) for size, dense in copies)
     rate = ODD_FLOPS if any(each.vector == 1 for each in problem.matrices) else EVEN_FLOPS
     return _least_time(problem, rate) - _least_time(problem, ALIGNED_FLOPS) - cost
 
