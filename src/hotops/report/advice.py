@@ -48,14 +48,13 @@ class Totals:
             return round(sum(getattr(cost, clock) or 0 for cost in timed), 2)
 
         floor = total("floor_us") if timed and all(cost.floor_us is not None for cost in timed) else None
-        return cls(len(timed), *map(total, ("us", "pytorch_us", "host_us", "pytorch_host_us")), floor)
+        return cls(len(timed), total("us"), total("pytorch_us"), total("host_us"), total("pytorch_host_us"), floor)
 
     def is_worth(self, gain: float) -> bool:
         return gain >= max(WORTH_SAYING * self.us, LEAST_MICROSECONDS)
 
 
 def advise(model: nn.Module, seen: Observer, costs: Costs, totals: Totals) -> list[Advice]:
-    """The largest gain first."""
     has_graphs = bool(shelves(model))
     found = [
         None if any(map(is_accelerated, model.modules())) else _accelerate(totals),
@@ -63,7 +62,7 @@ def advise(model: nn.Module, seen: Observer, costs: Costs, totals: Totals) -> li
         _channels_last(seen, costs, totals) if _is_contiguous(model) else None,
         _tuning(seen, costs, totals, has_graphs) if current_backend() == "auto" else None,
     ]
-    return sorted(filter(None, found), key=lambda advice: -(advice.gain_us or 0))
+    return list(filter(None, found))
 
 
 def _accelerate(totals: Totals) -> Advice | None:

@@ -126,15 +126,15 @@ def _measured(problem: Problem) -> Cost:
     ours, theirs = times[_OURS], times.get(PYTORCH, times[_OURS])
     if problem.only_captured:
         ours = _times(watch.captured([_OURS]), [_OURS])[_OURS]
-    hosts = (ours.host, theirs.host) if device.type == "cuda" else (None, None)
-    return Cost(ours.device, theirs.device, least, *hosts, bool(grads), _has_a_choice(operator, args))
+    host, their_host = (ours.host, theirs.host) if device.type == "cuda" else (None, None)
+    return Cost(ours.device, theirs.device, least, host, their_host, bool(grads), _has_a_choice(operator, args))
 
 
 def _gradients_and_floor(operator: Operator[Any], args: Arguments) -> tuple[list[torch.Tensor], float | None]:
     outputs = operator.stock(*args)
     grads, suite = scratch.gradients_for(differentiable(outputs)), suite_for(operator.name)
     try:
-        return grads, suite and round(sum(floor(suite, args, tensors(outputs)[0], bool(grads))), 2)
+        return grads, round(sum(floor(suite, args, tensors(outputs)[0], bool(grads))), 2) if suite else None
     except torch.OutOfMemoryError:  # measuring the rates takes more than most problems do
         return grads, None
 

@@ -36,7 +36,7 @@ _ACTIVATIONS = nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Hardswish
 
 _FULL_SEARCHES = {
     "tuned": "it was the fastest when the problem was tuned",
-    "shipped for this GPU": "it is the fastest in the results shipped for this GPU",
+    "shipped for this GPU": "it won in the results shipped for this GPU",
 }
 _SOURCES = _FULL_SEARCHES | {"raced briefly": "it won a brief race when the problem was first met"}
 _SOURCE = re.compile(f"(?:^|(?<=: ))({'|'.join(_SOURCES)})(?=;|$)")

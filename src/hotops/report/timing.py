@@ -90,6 +90,7 @@ def _noise(device: torch.device, dtype: torch.dtype, *shape: int) -> torch.Tenso
 def _seconds(call: Call, device: torch.device, repeats: int) -> float:
     """For a call so long that the host stays ahead. It captures no graph, which could upset a user's threads."""
     on_gpu = device.type == "cuda"
-    timer = _event_timer(lambda: [call() for _ in range(repeats)], repeats) if on_gpu else wall_timer([call], device)
     with torch.autocast(device.type, enabled=False), torch.cuda.device(device if on_gpu else -1):
-        return medians({"call": timer}, rounds=5)["call"]
+        if not on_gpu:  # where other programs take turns
+            return min(wall_timer([call], device)() for _ in range(5))
+        return medians({"call": _event_timer(lambda: [call() for _ in range(repeats)], repeats)}, rounds=5)["call"]
