@@ -3,6 +3,7 @@
 from hotops.ops.cat.function import cat, stack
 from hotops.ops.conv.function import conv1d, conv2d, conv3d
 from hotops.ops.gemm.function import addmm, bmm, linear, matmul, mm, scaled_mm
+from hotops.ops.layer_norm.function import layer_norm
 from hotops.ops.norm.function import batch_norm, batch_norm_act
 from hotops.ops.pool.function import (
     adaptive_avg_pool1d,
@@ -43,6 +44,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "layer_norm",
     "linear",
     "lp_pool1d",
     "lp_pool2d",

@@ -46,6 +46,16 @@ BAD_CALLS = {
     "negative eps": lambda f, x: f.batch_norm(x, vector(), vector(), training=True, eps=-1.0),
     "double weight": lambda f, x: f.batch_norm(x, vector(), vector(), vector(dtype=torch.float64)),
     "integers": lambda f, x: f.batch_norm(x.long(), vector(), vector()),
+    "a number for a shape": lambda f, x: f.layer_norm(x, 4),
+    "a float in the shape": lambda f, x: f.layer_norm(x, (4.0,)),
+    "an empty shape": lambda f, x: f.layer_norm(x, ()),
+    "another shape": lambda f, x: f.layer_norm(x, (8,)),
+    "too long a shape": lambda f, x: f.layer_norm(x, (1, 2, 8, 4, 4)),
+    "a flat weight": lambda f, x: f.layer_norm(x, (4, 4), vector(16)),
+    "a long bias": lambda f, x: f.layer_norm(x, (4,), None, vector()),
+    "a narrower weight": lambda f, x: f.layer_norm(x, (4,), vector(4).half()),
+    "no eps": lambda f, x: f.layer_norm(x, (4,), eps=None),
+    "a layer of integers": lambda f, x: f.layer_norm(x.long(), (4,)),
     "statistics with gradients": lambda f, x: f.batch_norm(x, vector(requires_grad=True), vector()),
 }
 
@@ -58,6 +68,7 @@ def test_bad_arguments_raise_what_pytorch_raises(call, backend):
     assert isinstance(expected, Exception)
     with hotops.backend(backend):
         H.max_pool2d(x, 2), H.batch_norm(x, vector(), vector(), training=True)  # near misses must not hit these
+        H.layer_norm(x, (4,))
         found = outcome(call, H, x)
     assert (type(found), str(found)) == (type(expected), str(expected))
 
@@ -67,6 +78,7 @@ def test_signatures_are_pytorchs():
         return [(name, each.default) for name, each in inspect.signature(function).parameters.items()]
 
     assert defaults(H.batch_norm) == defaults(F.batch_norm) == defaults(H.batch_norm_act)[:-2]
+    assert defaults(H.layer_norm) == defaults(F.layer_norm)
     for name in (name for name in H.__all__ if "max_pool" in name or "lp_pool" in name):
         assert defaults(getattr(H, name)) == defaults(getattr(F, f"{name}_with_indices" if "max" in name else name))
 

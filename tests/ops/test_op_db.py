@@ -17,12 +17,13 @@ from hotops.ops.pool.arguments import spatial_rank
 from hotops.tuner.arguments import differentiable, map_tensors, tensors
 from hotops.tuner.reference import tolerance
 from tests.ops.convolving import LAYOUTS, assert_convolves
+from tests.ops.normalizing import assert_normalizes
 from tests.support import DEVICE, outcome
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
 
 PRODUCTS = ["linear", "matmul", "mm", "addmm", "bmm"]
-APART = "batch_norm", "conv", "lp_pool", "scaled_mm", *PRODUCTS  # op_db has no Lp pooling
+APART = "batch_norm", "conv", "layer_norm", "lp_pool", "scaled_mm", *PRODUCTS  # op_db has no Lp pooling
 NAMES = [name for name in H.__all__ if not name.startswith(APART)]
 CONVOLUTIONS = ["conv1d", "conv2d", "conv3d"]
 SHARE = 8
@@ -127,6 +128,14 @@ def test_batch_norm_samples(dtype, layout, launches):
         assert (ours[0].dtype, ours[0].stride()) == (expected[0].dtype, expected[0].stride()), sample
         for found, truth in zip(ours, exact, strict=True):
             torch.testing.assert_close(found.cpu(), truth.to(found.dtype), msg=lambda text, at=sample: f"{at}: {text}")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32] + [torch.bfloat16] * (DEVICE.type == "cuda"), ids=str)
+def test_layer_norm_samples(dtype, launches):
+    for sample in info("layer_norm").reference_inputs(DEVICE, dtype, requires_grad=True):
+        launches.clear()
+        assert_normalizes((sample.input, *sample.args), **sample.kwargs)
+        assert bool(launches) == bool(sample.input.numel()), sample
 
 
 @pytest.mark.parametrize("name", PRODUCTS)

@@ -6,17 +6,30 @@ from typing import Any
 from torch import fx
 
 from hotops.rewrite import checkpoints, effects, layout
-from hotops.rewrite.patterns import batch_norm, cat, chains, conv, conv_norm, forks, frozen, gemm, pool, stem
+from hotops.rewrite.patterns import (
+    batch_norm,
+    cat,
+    chains,
+    conv,
+    conv_norm,
+    forks,
+    frozen,
+    gemm,
+    layer_norm,
+    pool,
+    stem,
+)
 from hotops.rewrite.replay.segment import Segment
 from hotops.rewrite.replay.shelf import replayable
 from hotops.rewrite.subclasses import dispatching_once
 
 PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
-    effects.follow_writes, frozen.apply, batch_norm.apply, chains.apply, conv_norm.pair, stem.find, layout.apply,
-    forks.apply, conv_norm.fuse, stem.apply, pool.apply, cat.apply, conv.apply, gemm.apply,
+    effects.follow_writes, layer_norm.find, frozen.apply, batch_norm.apply, chains.apply, conv_norm.pair, stem.find,
+    layout.apply, forks.apply, conv_norm.fuse, stem.apply, layer_norm.apply, pool.apply, cat.apply, conv.apply,
+    gemm.apply,
 )  # fmt: skip
 """In this order: those from `conv_norm.fuse` on put operators in PyTorch's place that the others would not know."""
-_TARGETS = {*frozen.TARGETS, *batch_norm.TARGETS, *pool.TARGETS, *cat.TARGETS, *gemm.TARGETS}
+_TARGETS = {*frozen.TARGETS, *batch_norm.TARGETS, *layer_norm.TARGETS, *pool.TARGETS, *cat.TARGETS, *gemm.TARGETS}
 
 
 def may_rewrite(function: object, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:

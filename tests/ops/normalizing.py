@@ -1,0 +1,24 @@
+"""The check that layer norm's tests share."""
+
+import torch
+import torch.nn.functional as F
+
+import hotops.functional as H
+from hotops.tuner.arguments import differentiable, map_tensors
+from hotops.tuner.reference import tolerance
+
+
+def assert_normalizes(args, **keywords):
+    """The output and the gradients have PyTorch's forms, and are about as close to float64."""
+
+    def results(function, args):
+        y = function(*args, **keywords)
+        grad = (torch.arange(y.numel()).cos() + 0.5).bfloat16().view(y.shape).to(y)
+        return y, *torch.autograd.grad(y, list(differentiable(args).values()), grad)
+
+    exacts = results(F.layer_norm, map_tensors(lambda tensor: tensor.cpu().double(), args))
+    for exact, ours, stock in zip(exacts, results(H.layer_norm, args), results(F.layer_norm, args), strict=True):
+        assert (ours.shape, ours.dtype, ours.stride()) == (stock.shape, stock.dtype, stock.stride())
+        # The input's gradient is all rounding where a row has one or two elements.
+        errors = [(each.cpu() - exact).norm() / exact.norm().clamp_min(1) for each in (ours, stock)]
+        assert errors[0] <= tolerance(errors[1], ours.dtype)
