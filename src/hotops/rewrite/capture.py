@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from hotops.runtime import dynamo
+from hotops.runtime import dynamo, memory, switches
 from hotops.runtime.modes import in_backward
 from hotops.tuner.log import one_line
 
@@ -24,18 +24,21 @@ class Capture:
         return dynamo.traced(self.forward, self.backend, self.attempts)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        attempts = self.attempts
+        attempts, modes = self.attempts, switches.positions()
         attempts.codes, attempts.failure = [], None
         try:
             output = self._traced(module, *args, **kwargs)
-        except Exception:
+        except BaseException as error:
+            switches.put_back(modes, error)
             # The input was bad, and must not decide how good ones run. A checkpoint's recomputation
             # is another matter: it ends early by raising.
-            if not in_backward():
+            if isinstance(error, Exception) and not in_backward():
                 attempts.forget()
             raise
         finally:
             failure, attempts.failure = attempts.failure, None
-        if failure is not None:
+        if memory.ran_out(failure):  # the next call traces again
+            attempts.forget()
+        elif failure is not None:
             self.failure = one_line(failure)
         return output

@@ -1,6 +1,7 @@
 """Dynamo as hotops needs it: private to one model, with no setting left changed and no error of its own."""
 
 import builtins
+import importlib
 import itertools
 import logging
 import operator
@@ -9,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -58,7 +60,10 @@ class Attempts(threading.local):
 
 def traced(function: Callable[..., Any], backend: Backend, attempts: Attempts) -> Callable[..., Any]:
     """`function`, run through `backend`. Code that fails to trace runs as written, and is noted in `attempts`."""
-    import torch._dynamo
+    try:
+        importlib.import_module("torch._dynamo")
+    except Exception as error:  # it imports Triton, and forgives only an ImportError
+        return partial(_as_written, function, attempts, error)
 
     entry = FunctionType(_entry.__code__, {"__name__": __name__, "__builtins__": vars(builtins)})
     entry = with_fresh_code(entry)
@@ -72,6 +77,19 @@ def traced(function: Callable[..., Any], backend: Backend, attempts: Attempts) -
         context.callback = _Callback(context.callback, attempts)
     compiled = context(entry)
     return lambda *args, **kwargs: compiled(function, args, kwargs)
+
+
+def _as_written(function: Callable[..., Any], attempts: Attempts, why: Exception, /, *args: Any, **kwargs: Any) -> Any:
+    attempts.failure = why
+    return function(*args, **kwargs)
+
+
+def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
+    """Dynamo's graphs make theirs on the first call, in a wrapper that prints each error and cuts its traceback."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
 
 
 def with_fresh_code(function: Any) -> Any:

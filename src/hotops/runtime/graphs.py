@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from hotops.runtime import memory
+
 T = TypeVar("T")
 
 MAX_SHARE = 0.5
@@ -56,7 +58,8 @@ def has_graphs(device: torch.device) -> bool:
 def baked_settings(device: torch.device) -> tuple[Any, ...]:
     """What a replay would ignore, beyond the settings that Dynamo watches."""
     stream = device.type == "cuda" and torch._C._cuda_getCurrentRawStream(device.index)
-    return stream, torch._C._get_cudnn_benchmark(), torch._C._get_cudnn_deterministic()
+    searches = torch._C._get_cudnn_benchmark(), torch._C._get_miopen_immediate()
+    return stream, searches, torch._C._get_cudnn_deterministic()
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -72,7 +75,7 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextmanager
 def _captured(pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
-    graph = torch.cuda.CUDAGraph()
+    graph = memory.new_graph()
     graph.capture_begin(pool, capture_error_mode="thread_local")  # a data loader's thread may go on pinning memory
     try:
         torch.zeros((), device="cuda")  # PyTorch warns of an empty graph, which a backward can be
@@ -95,7 +98,8 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
             torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
         harmless = torch.cuda.CUDAGraph()
         harmless.capture_begin(capture_error_mode="thread_local")
-        torch.zeros((), device="cuda")
+        with suppress(torch.OutOfMemoryError):
+            torch.zeros((), device="cuda")
         harmless.capture_end()
         raise
 

@@ -107,8 +107,8 @@ def _spare(cache: Path, trouble: str | None) -> Path:
     if not _spares:
         _spares.append(Path(tempfile.mkdtemp(prefix="hotops-kernels-")))
         atexit.register(_remove_spare, os.getpid())
-        advice = "Each run compiles its kernels again, unless TRITON_CACHE_DIR names a folder that it can write"
-        warnings.warn(f"hotops: cannot write {cache}: {trouble}. {advice}", RuntimeWarning, stacklevel=1)
+        message = f"hotops: cannot write {cache}: {trouble}; each run compiles anew, unless you set TRITON_CACHE_DIR"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     return _spares[0]
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -120,40 +119,6 @@ def no_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(lifted):
             autograd._push_saved_tensors_default_hooks(*hooks)
-
-
-@contextmanager
-def put_back_afterwards(device: torch.device) -> Iterator[Callable[[], bool]]:
-    """The modes that a Dynamo graph enters and leaves by plain calls, which an error skips. Tells if they differ."""
-
-    def nesting() -> int:
-        torch.autocast_increment_nesting()
-        return torch.autocast_decrement_nesting()
-
-    def nest(depth: int) -> None:
-        while (now := nesting()) != depth:
-            (torch.autocast_increment_nesting if now < depth else torch.autocast_decrement_nesting)()
-
-    switches: list[tuple[Any, Any]] = [
-        (nesting, nest),
-        (torch.is_grad_enabled, torch._C._set_grad_enabled),
-        (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
-    ]
-    for place in {"cpu", device.type}:
-        switches.append((partial(torch.is_autocast_enabled, place), partial(torch.set_autocast_enabled, place)))
-        switches.append((partial(torch.get_autocast_dtype, place), partial(torch.set_autocast_dtype, place)))
-    for name in ("flash", "mem_efficient", "math", "cudnn"):
-        switches.append(
-            tuple(getattr(torch.backends.cuda, each) for each in (f"{name}_sdp_enabled", f"enable_{name}_sdp"))
-        )
-    before = [get() for get, _ in switches]
-    try:
-        yield lambda: [get() for get, _ in switches] != before
-    finally:
-        for (_, put), value in zip(switches, before, strict=True):
-            put(value)
-        if not nesting():
-            torch.clear_autocast_cache()
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def in_use() -> Iterator[None]:
             torch.cuda.empty_cache()  # the driver cannot take what PyTorch has cached, and would fail again
         # Batch-size finders know PyTorch's error by its type, or by its first words.
         message = f"{'HIP' if torch.version.hip else 'CUDA'} out of memory. A kernel could not be loaded: {error}"
-        raise torch.OutOfMemoryError(message) from error.with_traceback(None)
+        raise torch.OutOfMemoryError(message) from memory.unpinned(error)
 
 
 def _import_fault() -> str | None:

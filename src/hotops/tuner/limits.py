@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from hotops.tuner.settings import SettingError, tunableop_setting
 
 OUT_OF_TIME = "the budget ran out"
+OUT_OF_MEMORY = "the device ran out of memory"
 
 
 class OutOfTime(BaseException):

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from hotops.runtime import compilers, device, dynamo
+from hotops.runtime import compilers, device, dynamo, memory
 from hotops.runtime.modes import apart, is_plain
-from hotops.tuner import scratch
+from hotops.tuner import log, scratch
 from hotops.tuner.arguments import Arguments, device_of, flatten, replace_each, tensors
+from hotops.tuner.limits import OUT_OF_MEMORY
 from hotops.tuner.signature import Signature, TensorSpec
 from hotops.tuner.task import is_kernel
 
@@ -77,7 +78,13 @@ def _kernel(operator: "Operator[Any]", args: Arguments) -> tuple[Any, str] | Non
             name = choice.replay or choice.name  # compiled code spends less time on the host, or none
             return (operator.problem(*operands), name) if is_kernel(name) else None
 
-    return apart(choose)
+    try:
+        return apart(choose)
+    except RuntimeError as error:  # a compiler would wrap it, where no batch-size finder looks
+        if not memory.ran_out(error):
+            raise
+        log.warn_once(f"{operator.name} is left to the compiler, as {OUT_OF_MEMORY}")
+        return None
 
 
 def _spec(tensor: Tensor) -> TensorSpec:

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from hotops.runtime.modes import capturing, in_backward, interception
+from hotops.runtime.modes import capturing, has_saved_tensor_hooks, in_backward, interception
 from hotops.tuner import log, lowering, revision, state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.choosing import Verdict, verdict
@@ -164,7 +164,7 @@ class Operator(ABC, Generic[P]):
             choice = self._choices.get(key)
         except (AttributeError, RuntimeError, TypeError):
             return self._fall_back(backend, "an argument is not a dense tensor or a plain value")
-        if choice is None or ((choice.epoch != state.epoch or choice.backend != backend) and _is_due(choice, backend)):
+        if choice is None or ((choice.epoch != state.epoch or choice.backend != backend) and is_due(choice, backend)):
             choice = self._decide(args, backend)
             if current_survey() is None:
                 if len(self._choices) >= MAX_CHOICES:
@@ -174,11 +174,11 @@ class Operator(ABC, Generic[P]):
         return choice
 
     def _decide(self, args: Arguments, backend: str) -> Choice:
-        epoch, survey = state.epoch, current_survey()
+        epoch, postponements, survey = state.epoch, state.postponements, current_survey()
         try:
             if backend == "torch":
                 raise NoWork('the backend is "torch"')
-            return self._settle(args, backend, epoch)
+            choice = self._settle(args, backend, epoch)
         except NoKernel as obstacle:
             log.say(3, f"{self.name}: runs {self.baseline}: {obstacle}")
             if not (self.ours or survey or isinstance(obstacle, NoWork)) and current_watch():
@@ -186,6 +186,9 @@ class Operator(ABC, Generic[P]):
             if survey:
                 survey.obstacles[f"{self.name}: {obstacle}"] += 1
             return self._fall_back(backend, str(obstacle), excused=isinstance(obstacle, NoWork))._replace(epoch=epoch)
+        # A checkpoint's recomputation must get the same choice, so there it has to last.
+        is_postponed = state.postponements != postponements and not has_saved_tensor_hooks()
+        return choice._replace(epoch=state.POSTPONED) if is_postponed else choice
 
     def _settle(self, args: Arguments, backend: str, epoch: int) -> Choice:
         task = Task(self, args)
@@ -233,12 +236,14 @@ def make_room(choices: dict[Any, Any]) -> None:
         choices.clear()
 
 
-def _is_due(choice: Choice, backend: str) -> bool:
-    """Whether a choice from another epoch or backend is to be made again now."""
+def is_due(choice: Choice, backend: str) -> bool:
+    """Whether it is from another epoch or backend, and is to be made again now."""
     # A recomputation must save what its first run saved, which the latest choice is likeliest to do.
     if choice.backend != backend:
         return not backend_is_out_of_sight()
-    return not in_backward() and not state.is_measuring()
+    if choice.epoch == state.POSTPONED and state.is_resting() and not has_saved_tensor_hooks():
+        return False
+    return choice.epoch != state.epoch and not in_backward() and not state.is_measuring()
 
 
 def _eager_or_captured(eager: Candidate, captured: Candidate, *args: Any) -> Any:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hotops.runtime import memory
 from hotops.tuner import scratch
 from hotops.tuner.arguments import Arguments, Candidate, differentiable, map_tensors
 from hotops.tuner.comparison import Errors, Gaps, is_inexact, sharing, typical_error
@@ -38,8 +40,21 @@ class OwnReference(Reference):
     def _judged(
         self, args: Arguments, grads: Sequence[Tensor], ours: Results, theirs: Results, deadline: Deadline
     ) -> Iterator[tuple[str, float, float]]:
-        found: list[Errors] = _unless_it_fails(self.errors, args, grads, [ours, theirs], deadline) or [{}, {}]
-        our_errors, their_errors = found
+        try:
+            errors = self.errors(args, grads, [ours, theirs], deadline)
+        except Exception as failure:
+            memory.unpinned(failure)  # the comparison needs the room
+            judged = list(self._held_to(ours, theirs, {}, {}))
+            # This test is the stricter one, so with more memory the candidate might have passed.
+            if memory.ran_out(failure) and not all(error <= allowed for _, error, allowed in judged):
+                raise
+            return iter(judged)
+        return self._held_to(ours, theirs, *errors)
+
+    def _held_to(
+        self, ours: Results, theirs: Results, our_errors: Errors, their_errors: Errors
+    ) -> Iterator[tuple[str, float, float]]:
+        """The errors are against float64. Where there are none, the first candidate's results take its place."""
         agrees = all(max(errors) <= ROUNDING for name, errors in their_errors.items() if name.startswith("output"))
         for name, result in theirs.items():
             # Narrow results are summed in fp32 and rounded once. In wider ones the order of the sums shows.
@@ -62,19 +77,11 @@ class OwnReference(Reference):
     def _clear_of_kinks(
         self, args: Arguments, grads: Sequence[Tensor], ours: Any, theirs: Any, deadline: Deadline
     ) -> Sequence[Tensor]:
-        cleared = _unless_it_fails(super()._clear_of_kinks, args, grads, ours, theirs, deadline)
+        with suppress(Exception):
+            return super()._clear_of_kinks(args, grads, ours, theirs, deadline)
         pairs = zip(differentiable(ours).values(), differentiable(theirs).values(), strict=True)
-        return cleared or [
-            grad.masked_fill((a == 0) != (b == 0), 0) for grad, (a, b) in zip(grads, pairs, strict=False)
-        ]
+        return [grad.masked_fill((a == 0) != (b == 0), 0) for grad, (a, b) in zip(grads, pairs, strict=False)]
 
     def _parts(self, args: Arguments, deadline: Deadline) -> Iterator[Callable[[Tensor], Tensor]]:
         deadline.require()
         yield Tensor.detach
-
-
-def _unless_it_fails(function: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return function(*args)
-    except Exception:
-        return None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotops.runtime import memory
 from hotops.tuner import scratch
 from hotops.tuner.arguments import Arguments, Candidate, differentiable, map_tensors, tensors
 from hotops.tuner.comparison import Errors, Gaps, difference_in_form, is_inexact, widened
@@ -181,7 +182,7 @@ class _CandidateRaised(Exception):
 def _blaming_the_candidate(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
-    except torch.OutOfMemoryError:  # the check itself holds most of the memory
-        raise
     except Exception as error:
+        if memory.ran_out(error):  # the check itself holds most of it
+            raise
         raise _CandidateRaised(raised(error)) from error

@@ -13,7 +13,7 @@ import torch
 from hotops.runtime import compiling, machine
 from hotops.tuner import log, ranks, state
 from hotops.tuner.entry import FULL, Entry, Key
-from hotops.tuner.limits import OUT_OF_TIME, Deadline, Limits, OutOfTime
+from hotops.tuner.limits import OUT_OF_MEMORY, OUT_OF_TIME, Deadline, Limits, OutOfTime
 from hotops.tuner.results import Results, users_results
 from hotops.tuner.settings import check_settings, mode
 from hotops.tuner.task import Task
@@ -107,7 +107,7 @@ class Session:
         except (NotTuned, OutOfTime) as failure:
             log.say(2, f"{task}: not tuned: {failure}")
             return Outcome(task, None, str(failure))
-        return Outcome(task, entry, "tuned" if entry.search == FULL else f"tuned in part: {OUT_OF_TIME}")
+        return Outcome(task, entry, "tuned" if entry.search == FULL else f"tuned in part: {under_way.hindrance}")
 
     def _adopt(self, task: Task, deadline: Deadline) -> Outcome:
         answer = ranks.collect(task.key, deadline.left)
@@ -141,7 +141,8 @@ class Watch(Session):
             if may_measure and task.key not in self._met:
                 with self.spending() as deadline:
                     outcome = self._attempt(task, deadline)
-                self._met.add(task.key)
+                if not (outcome and outcome.status == OUT_OF_MEMORY):
+                    self._met.add(task.key)
                 if outcome:
                     self._show(outcome)
         return may_measure

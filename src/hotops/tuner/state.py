@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,9 +10,14 @@ from hotops.runtime.modes import capturing, in_backward
 
 PROVISIONAL = -1
 """The epoch of a choice that is to be made again on the next call."""
+POSTPONED = -2
+"""The epoch of a choice whose trial ran out of memory. It is made again after a rest."""
+REST = 50
+"""Seconds, for each that such a trial took. Where memory stays short, trying again then costs little."""
 
 epoch = 0
 """A choice from an earlier epoch is made again."""
+postponements = 0
 
 PATIENCE_SECONDS = 3.0
 """A thread waits no longer for its turn: it may be working for the candidate that is under trial."""
@@ -19,11 +25,21 @@ PATIENCE_SECONDS = 3.0
 _lock = threading.Lock()
 _holder: int | None = None
 _patient = True
+_rest_ends = 0.0
 
 
 def reconsider_choices() -> None:
-    global epoch
-    epoch += 1
+    global epoch, _rest_ends
+    epoch, _rest_ends = epoch + 1, 0.0
+
+
+def postpone(seconds_lost: float) -> None:
+    global postponements, _rest_ends
+    postponements, _rest_ends = postponements + 1, max(_rest_ends, time.monotonic()) + REST * seconds_lost
+
+
+def is_resting() -> bool:
+    return time.monotonic() < _rest_ends
 
 
 def is_measuring() -> bool:

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hotops.runtime import machine
+from hotops.runtime import machine, memory
 from hotops.tuner.arguments import Arguments, Candidate, differentiable
 from hotops.tuner.limits import Deadline, Limits
 from hotops.tuner.log import raised
@@ -37,10 +37,7 @@ class Stopwatch:
     ) -> None:
         self._candidates, self._device, self._limits = candidates, device, limits
         rotated = machine.cache_bytes(device) if limits.rotated_bytes is None else limits.rotated_bytes
-        try:
-            self._operands = Rotation((args, tuple(grads)), rotated)
-        except torch.OutOfMemoryError:
-            self._operands = Rotation((args, tuple(grads)), 0)
+        self._operands = Rotation((args, tuple(grads)), rotated)
         self._blocking = BlockingTimer(device)
         self._events = EventTimer(device) if device.type == "cuda" else None
         self._recent: dict[str, list[Sample]] = {name: [] for name in candidates}
@@ -67,9 +64,9 @@ class Stopwatch:
         events, pool, graphs = EventTimer(self._device), torch.cuda.graph_pool_handle(), {}
         for name in names:
             steps = [self.step(name) for _ in range(CAPTURED_CALLS)]
-            graphs[name] = graph = torch.cuda.CUDAGraph()
             # Not `torch.cuda.graph`, which would synchronise and empty the allocator's cache.
             with torch.cuda.stream(torch.cuda.Stream(self._device)), _undisturbed():
+                graphs[name] = graph = memory.new_graph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     for step in steps:

@@ -1,6 +1,7 @@
 """Tunes one problem: races its candidates, and checks whichever would win."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -8,11 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hotops.runtime import compiling, device
-from hotops.tuner import log, scratch
+from hotops.runtime import compiling, device, memory
+from hotops.tuner import log, scratch, state
 from hotops.tuner.arguments import Arguments, differentiable, map_tensors
 from hotops.tuner.entry import BRIEF, FULL, Entry
-from hotops.tuner.limits import Deadline, Limits, OutOfTime
+from hotops.tuner.limits import OUT_OF_MEMORY, OUT_OF_TIME, Deadline, Limits, OutOfTime
 from hotops.tuner.reference import CannotCheck
 from hotops.tuner.search import Disqualified, Race
 from hotops.tuner.stopwatch import Stopwatch
@@ -33,15 +34,18 @@ class NotTuned(Exception):
 @contextmanager
 def trial(task: Task, limits: Limits) -> Iterator["Trial"]:
     """Whatever goes wrong inside, short of the deadline or an interrupt, comes out as `NotTuned`."""
+    start = time.perf_counter()
     try:
         with scratch.isolated(task.signature, task.device), task.operator.sandbox(task.device):
             yield Trial(task, limits)
     except NotTuned:
         raise
-    except CannotCheck as error:
-        raise NotTuned(f"the reference raised {error}") from error
     except Exception as error:
-        raise NotTuned(log.one_line(error)) from error
+        if memory.ran_out(error):
+            state.postpone(time.perf_counter() - start)
+            raise NotTuned(OUT_OF_MEMORY) from memory.unpinned(error)
+        reason = f"the reference raised {error}" if isinstance(error, CannotCheck) else log.one_line(error)
+        raise NotTuned(reason) from error
 
 
 def compile_jobs(task: Task, names: Sequence[str], jobs: compiling.Jobs) -> None:
@@ -68,6 +72,8 @@ class Trial:
         self.candidates = {name: task.operator.on_scratch(run) for name, run in task.candidates.items()}
         self.args = task.operands()
         self.grads = self._incoming_gradients(self.args)
+        self.hindrance = OUT_OF_TIME
+        """Why a full search has ended as a brief one, if it has."""
         self._overtime: Deadline | None = None
 
     def stopwatch(self) -> Stopwatch:
@@ -104,6 +110,11 @@ class Trial:
                 self.task.operator.proven |= set(map(self.task.proof, checked))
                 return self._entry(race, search, choice, replay or choice)
             except Disqualified as fault:
+                if memory.ran_out(fault):
+                    # A user's candidate may never fit, and must not keep the others from being tuned.
+                    if self.task.operator.ours or fault.name == self.task.operator.baseline:
+                        raise
+                    search, self.hindrance = BRIEF, OUT_OF_MEMORY
                 log.say(2, f"{self.task}: skipped {fault.name}, which {fault.reason}")
                 if fault.name == self.task.operator.baseline and not self.task.operator.ours:
                     raise NotTuned(f"its first candidate {fault.reason}") from None

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from hotops.runtime import blas
-from hotops.runtime.modes import ORDINARY, capturing, in_backward, interception
+from hotops.runtime.modes import ORDINARY, capturing, interception
 from hotops.tuner import state
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.composite import Composite
-from hotops.tuner.operator import PYTORCH, Choice, make_room
-from hotops.tuner.settings import backend_is_out_of_sight, current_backend, verbosity
+from hotops.tuner.operator import PYTORCH, Choice, is_due, make_room
+from hotops.tuner.settings import current_backend, verbosity
 from hotops.tuner.signature import ALIGNMENT, near
 from hotops.tuner.survey import current_survey
 
@@ -52,12 +52,12 @@ class Glancing(Composite[P]):
         except (AttributeError, RuntimeError, TypeError):  # nested or sparse, or not a tensor
             return self.choose(args).run(*args)
 
-        if first is None or ((first.epoch != state.epoch or first.backend != backend) and _is_due(first, backend)):
+        if first is None or ((first.epoch != state.epoch or first.backend != backend) and is_due(first, backend)):
             if interception() or current_survey() or verbosity() or not blas.may_split_sums():
                 return self.choose(args).run(*args)
             outline = _outline(a), _outline(b), glance[-1]
             first = self._near.get(outline)
-            if first is None or _is_due(first, backend):
+            if first is None or is_due(first, backend):
                 choice = self.choose(args)
                 result = choice.run(*args)  # an invalid call must not decide how valid ones run
                 _remember(self._near, outline, choice)
@@ -67,13 +67,6 @@ class Glancing(Composite[P]):
         if first.name == PYTORCH and first.backend != "triton" and not (first.replay and capturing()):
             return self._stock(*args)
         return self.choose(args).run(*args)
-
-
-def _is_due(choice: Choice, backend: str) -> bool:
-    """Whether it is to be made again, which it is not while a checkpoint recomputes."""
-    if choice.backend != backend:
-        return not backend_is_out_of_sight()
-    return choice.epoch != state.epoch and not in_backward()
 
 
 def _outline(operand: Tensor) -> Hashable:

@@ -10,6 +10,8 @@ from torch import Tensor
 from hotops.rewrite.replay.bridge import Gradients, Link
 from hotops.rewrite.replay.copies import Copier, buffer_like
 from hotops.rewrite.replay.parts import Part
+from hotops.rewrite.replay.segment import NO_ROOM
+from hotops.runtime import memory
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply
 
 if TYPE_CHECKING:
@@ -61,9 +63,10 @@ class Backward:
             replay, hand_out = self._graphs[given]
             replay()
             return hand_out()
+        found = link.gradients(seeds)
         if len(self._warmed) < MAX_GRAPHS:  # libraries search and allocate on a first call, so that one is eager
             self._warmed.add(given)
-        return Copier(link.gradients(seeds))()
+        return Copier(found)()
 
 
 class _Replayed(torch.autograd.Function):
@@ -77,7 +80,12 @@ class _Replayed(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         link = Link.saved_in(ctx)
         backward, recording = link.owner
-        return None, *backward.gradients(recording, link, grads)
+        try:
+            return None, *backward.gradients(recording, link, grads)
+        except RuntimeError as error:
+            if memory.ran_out(error):  # a plain step frees its activations as it goes, and may fit
+                recording.failure = NO_ROOM
+            raise
 
 
 _apply = direct_apply(_Replayed)

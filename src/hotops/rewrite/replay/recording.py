@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from hotops.rewrite.replay import parts
 from hotops.rewrite.replay.backward import Backward
 from hotops.rewrite.replay.copies import Copier, buffer_like
-from hotops.rewrite.replay.segment import Segment, Unrecordable, require
-from hotops.runtime import graphs
+from hotops.rewrite.replay.segment import NO_ROOM, Segment, Unrecordable, require
+from hotops.runtime import graphs, memory
 from hotops.runtime.layouts import is_free_of_overlap
-from hotops.runtime.modes import is_plain, put_back_afterwards
+from hotops.runtime.modes import is_plain
+from hotops.runtime.switches import put_back_afterwards
 from hotops.tuner.log import one_line
-
-NO_ROOM = "its graphs would leave too little of the GPU's memory free"
 
 
 class Recording:
@@ -28,7 +27,7 @@ class Recording:
 
     def __init__(self, segment: Segment, inputs: Sequence[Any]) -> None:
         self.failure: str | None = None
-        """Why a backward could not be captured. It then runs eagerly."""
+        """Why it is to be dropped. Until then, a backward that has no graph runs eagerly."""
         require(all(is_plain(inputs[i]) for i in (*segment.resident, *segment.copied)), "an input is of a subclass")
         require(all(is_free_of_overlap(inputs[i]) for i in segment.copied), "an input is expanded")
         # Holding them keeps their ids, which are in the key, from being used again.
@@ -48,7 +47,7 @@ class Recording:
     def _record(self, segment: Segment, inputs: Sequence[Any], stand_ins: dict[int, Tensor]) -> None:
         versions = {i: graphs.version(each) for i, each in stand_ins.items()}
         addresses, run = _addresses(stand_ins.values()), parts.Cutting(segment.module)
-        with put_back_afterwards(segment.device) as has_changed_modes, _noting_saved() as saved:
+        with put_back_afterwards() as has_changed_modes, _noting_saved() as saved:
             self._replay, results = self._capture(
                 lambda: run.run(*(stand_ins.get(*each) for each in enumerate(inputs)))
             )
@@ -124,12 +123,12 @@ def _addresses(tensors: Any) -> tuple[int, ...]:
     return tuple(map(Tensor.data_ptr, tensors))
 
 
-def _leaf_like(tensor: Tensor, memory: Tensor) -> Tensor:
+def _leaf_like(tensor: Tensor, data: Tensor) -> Tensor:
     """With none of its hooks or history. It keeps its type, so that operators know the call again."""
-    learns = tensor.requires_grad and not memory.is_inference()
+    learns = tensor.requires_grad and not data.is_inference()
     if isinstance(tensor, nn.Parameter):
-        return nn.Parameter(memory, learns)
-    return memory.requires_grad_() if learns else memory
+        return nn.Parameter(data, learns)
+    return data.requires_grad_() if learns else data
 
 
 @contextmanager
@@ -152,7 +151,6 @@ def _any_error_as_reason() -> Iterator[None]:
         yield
     except Unrecordable:
         raise
-    except torch.OutOfMemoryError:
-        raise Unrecordable(NO_ROOM) from None
     except Exception as error:
-        raise Unrecordable(f"its capture failed ({one_line(error)})") from None
+        reason = NO_ROOM if memory.ran_out(error) else f"its capture failed ({one_line(error)})"
+        raise Unrecordable(reason) from memory.unpinned(error)

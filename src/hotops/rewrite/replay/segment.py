@@ -13,6 +13,8 @@ from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import convolution_switches
 from hotops.tuner.settings import current_backend
 
+NO_ROOM = "its graphs would leave too little of the GPU's memory free"
+
 
 class Unrecordable(Exception):
     """The message says why."""
@@ -51,7 +53,7 @@ class Segment:
 
     @cached_property
     def run(self) -> Callable[..., Any]:
-        return self.module.forward
+        return dynamo.forward_of(self.module)
 
     @cached_property
     def device(self) -> torch.device:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from hotops.rewrite.replay.recording import Recording
-from hotops.rewrite.replay.segment import Key, Segment, Unrecordable
+from hotops.rewrite.replay.segment import NO_ROOM, Key, Segment, Unrecordable
+from hotops.runtime import memory
 from hotops.runtime.modes import capturing, has_saved_tensor_hooks, in_backward, interception
 from hotops.tuner import log, state
 
@@ -22,6 +23,8 @@ MEMORY = 1000
 """What has not come up for so many calls of the model is forgotten, and its memory freed."""
 MAX_MOVES, SHORT_LIFE = 3, 20
 """A segment is given up once its parameters have moved so often, each within so many calls of being recorded."""
+FIRST_PAUSE = 8
+"""Calls before a segment that found no room is recorded again. It doubles each time, up to `MEMORY`."""
 
 FULL = f"it has {MAX_RECORDINGS} recordings already, for other sizes or for forwards that await their backward"
 MOVING = "a parameter or a buffer keeps being replaced, or given other memory"
@@ -61,6 +64,7 @@ class Shelf:
             self._counts = Counter[object]()
             self._moves = Counter[Segment]()
             self._refusals: dict[Segment, str] = {}
+            self._pauses: dict[Segment, range] = {}
 
     def tick(self) -> None:
         """For each call of the model."""
@@ -84,6 +88,15 @@ class Shelf:
                     del self._kinds[key]
             self._counts = Counter(key[:2] for key, kind in self._kinds.items() for _ in kind.recordings)
 
+    def recover(self, error: BaseException) -> None:
+        """From a call of the model that raised. It has warmed nothing up, and the next may need the graphs' memory."""
+        with self._lock:
+            if memory.ran_out(error):
+                for segment in {key.segment for key, kind in self._kinds.items() if kind.recordings}:
+                    self._refuse(segment, NO_ROOM)
+                self._kinds, self._counts = {}, Counter()
+            self._kinds = {key: kind for key, kind in self._kinds.items() if kind.seen < self._clock or kind.recordings}
+
     def reasons(self) -> list[str]:
         """Why calls have run plainly, other than to warm up."""
         with self._lock:
@@ -102,8 +115,7 @@ class Shelf:
             try:
                 recording = self._recording_for(segment, inputs)
             except Unrecordable as reason:
-                log.say(1, f"a graph runs plainly: {reason}")
-                self._refusals[segment] = str(reason)
+                self._refuse(segment, str(reason))
                 return None
             self.replays += recording is not None
             return recording(inputs) if recording else None
@@ -129,7 +141,16 @@ class Shelf:
         kind.recordings[recording] = now
         return recording
 
+    def _refuse(self, segment: Segment, reason: str) -> None:
+        log.say(1, f"a graph runs plainly: {reason}")
+        self._refusals[segment] = reason
+        if reason == NO_ROOM:
+            calls = min(2 * len(self._pauses.get(segment, ())), MEMORY) or FIRST_PAUSE
+            self._pauses[segment] = range(self._clock, self._clock + calls)
+
     def _may_record(self, key: Key) -> bool:
+        if self._refusals.get(key.segment) == NO_ROOM and self._clock not in self._pauses[key.segment]:
+            del self._refusals[key.segment]
         is_refused = key.segment in self._refusals or self._moves[key.segment] >= MAX_MOVES
         return not is_refused and self._counts[key[:2]] < MAX_RECORDINGS
 
@@ -165,6 +186,10 @@ def replaying_from(shelf: Shelf | None) -> Iterator[None]:
     token = _current.set(shelf)
     try:
         yield
+    except BaseException as error:
+        if shelf:
+            shelf.recover(error)
+        raise
     finally:
         _current.reset(token)
 
