@@ -4,6 +4,7 @@ import copy
 import re
 import shlex
 from functools import cache
+from pathlib import Path
 
 import click
 import pytest
@@ -40,6 +41,8 @@ def stand_ins():
     return {
         "model": model,
         "images": images(),
+        "loader": [(images(), torch.zeros(2, 3, 3, dtype=torch.long))],
+        "criterion": torch.nn.CrossEntropyLoss(),
         "x": images(2, 8, 6, 6),
         "shortcut": images(2, 8, 6, 6),
         "my_softmax": lambda x, dim: x.log_softmax(dim).exp(),
@@ -60,11 +63,13 @@ def test_the_examples_run_and_leave_the_model_right(page, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     if any("torch.distributed" in code for code in blocks(page, "python")):
         request.getfixturevalue("one_rank")
-    names = {"torch": torch, "hotops": hotops}
+    names = {"torch": torch, "hotops": hotops, "Path": Path}
     for code in blocks(page, "python"):
         names |= stand_ins()
         stock, batch = copy.deepcopy(names["model"]), names["images"]
         exec(code.replace('"cuda"', repr(DEVICE.type)), names)
+        if "optimizer.step()" in code:
+            stock.load_state_dict(names["model"].state_dict())
         assert_close(names["model"](batch), stock(batch))
 
 
