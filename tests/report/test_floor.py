@@ -75,6 +75,15 @@ def test_a_convolution_multiplies_once_for_each_gradient(grads, passes):
     assert demands("conv_batch_norm", args, "flops") == (once, passes * once)
 
 
+@pytest.mark.parametrize(("name", "rest"), [("linear", ()), ("conv1d", (1, 0, 1, 1))])
+@pytest.mark.parametrize("grads", [(False, False), (False, True), (True, False), (True, True)])
+def test_a_product_makes_a_pass_for_each_gradient(name, rest, grads):
+    shape = (4, 4, 1) if rest else (4, 4)
+    args = *(torch.ones(shape, requires_grad=grad) for grad in grads), None, *rest
+    assert demands(name, args) == (192, 192 * sum(grads))
+    assert demands(name, args, "flops") == (128, 128 * sum(grads))
+
+
 def test_the_slower_of_memory_and_arithmetic_is_the_floor(monkeypatch):
     monkeypatch.setattr(floor, "copy_rate", lambda _: 1e6)
     monkeypatch.setattr(floor, "flop_rate", lambda _, dtype: {torch.float32: 1e6, torch.bfloat16: 1e9}[dtype])

@@ -80,6 +80,10 @@ def product_traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
     return _passes(args, args[0].nbytes + args[1].nbytes + output.nbytes)
 
 
+def product_flops(args: Arguments, output: Tensor) -> tuple[int, int]:
+    return _passes(args, 2 * output.numel() * args[0].shape[-1])
+
+
 def convolution_flops(args: Arguments, output: Tensor) -> tuple[int, int]:
     return _passes(args, 2 * output.numel() * args[1].shape[1:].numel())
 

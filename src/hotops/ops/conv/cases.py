@@ -1,14 +1,12 @@
 """Convolution's conformance cases and benchmark workloads."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from hotops.ops.conv.operators import CONV1D, CONV2D, CONV3D
-from hotops.ops.suites import Case, Maker, Suite
+from hotops.ops.suites import Case, Maker, Suite, convolution_flops, product_traffic
 from hotops.ops.support import FLOATS
 from hotops.tuner.arguments import Arguments
 
@@ -52,16 +50,6 @@ def _layer(
     words = model, f"k{taps} s{stride} g{shape[1] // width}", f"x{multiplier}" * (multiplier > 1), "bias" * bias
     group = width, width * multiplier
     return _case(" ".join(filter(None, words)), shape, kernel, stride, group=group, bias=bias, planar=planar)
-
-
-def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
-    each_pass = args[0].nbytes + args[1].nbytes + output.nbytes
-    return each_pass, 2 * each_pass
-
-
-def _flops(args: Arguments, output: Tensor) -> tuple[int, int]:
-    each_pass = 2 * output.numel() * math.prod(args[1].shape[1:])
-    return each_pass, 2 * each_pass
 
 
 _CASES_1D = [
@@ -137,7 +125,7 @@ _TIMM = [
     _layer((128, 48, 64, 64), 7, 2, multiplier=2, model="fastvit_t8"),
 ]
 
-_suite = partial(Suite, traffic=_traffic, flops=_flops, compiles=False)
+_suite = partial(Suite, traffic=product_traffic, flops=convolution_flops, compiles=False)
 SUITES = [
     _suite(CONV1D, _CASES_1D, []),
     _suite(CONV2D, _CASES_2D, _GROUPED, table="grouped"),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hotops.ops.gemm.operators import ADDMM, BMM, LINEAR, MATMUL, MM
 from hotops.ops.gemm.products import GEMM, SCALED_GEMM
-from hotops.ops.suites import Case, Maker, Suite
+from hotops.ops.suites import Case, Maker, Suite, product_flops, product_traffic
 from hotops.ops.support import FLOATS
 from hotops.runtime import device
 from hotops.runtime.layouts import Shape
@@ -83,16 +83,6 @@ def _layer(m: int, k: int, n: int) -> Case:
     return Case(f"linear M={m} K={k} N={n}", build, BF16)
 
 
-def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
-    once = args[0].nbytes + args[1].nbytes + output.nbytes
-    return once, 2 * once * args[0].requires_grad
-
-
-def _flops(args: Arguments, output: Tensor) -> tuple[int, int]:
-    once = 2 * output.numel() * args[0].shape[-1]
-    return once, 2 * once * args[0].requires_grad
-
-
 _GEMM_CASES = [
     _gemm((13, 21, 299), "nt", FLOATS, bias=True, activation="silu", cross_compile=True),
     _gemm((24, 40, 520), "tn", BF16, bias=True, activation="relu", cross_compile=True),
@@ -126,7 +116,7 @@ _WORKLOADS = [
     _layer(256, 2048, 21843),
 ]
 
-_suite = partial(Suite, workloads=[], traffic=_traffic, flops=_flops, table="gemm", compiles=False)
+_suite = partial(Suite, workloads=[], traffic=product_traffic, flops=product_flops, table="gemm", compiles=False)
 SUITES = [
     _suite(GEMM, _GEMM_CASES),
     _suite(SCALED_GEMM, _SCALED_CASES if _has_float8() else []),
