@@ -69,9 +69,10 @@ def examine(monkeypatch):
     """Examines the tiny max pool in this process, with its kernel altered."""
     monkeypatch.setattr(plan, "suites", tiny_suites)
 
-    def run(change, kind=plan.SMALL):
+    def run(change, kind=plan.SMALL, dtype=torch.float32):
         monkeypatch.setattr(MAX_POOL1D, "candidates", altered(MAX_POOL1D, change))
-        return trials.Examiner(plan.Item(kind, "tiny", "max_pool1d"), DEVICE, Deadline(), lambda _: None).examine()
+        item = plan.Item(kind, "tiny", "max_pool1d", dtype)
+        return trials.Examiner(item, DEVICE, Deadline(), lambda _: None).examine()
 
     return run
 
@@ -139,6 +140,13 @@ def test_a_compile_error_is_given_by_its_cause(examine):
     finding = examine(refuse)
     assert finding.status == "failed"
     assert finding.detail == "max_pool1d's 'triton' raised CompilationError: no such instruction"
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="needs the interpreter")
+def test_the_interpreters_bfloat16_convicts_no_kernel(examine):
+    finding = examine(with_a_wrong_gradient, dtype=torch.bfloat16)
+    assert finding.status == "skipped"
+    assert "is wrong: gradient 0" in finding.detail
 
 
 @pytest.mark.parametrize(("room", "status", "detail"), [(4, "ok", "a batch of 4"), (0, "skipped", "out of memory")])
@@ -220,8 +228,9 @@ def test_its_results_merge_into_the_shipped_ones_and_are_used(check, hotops, tmp
     results.shipped_results.cache_clear()
     state.reconsider_choices()
     try:
-        for operator in (MAX_POOL1D, CONV1D):
-            assert operator.choose(TINY[operator](Maker(DEVICE, torch.float32))).reason == "shipped for this GPU"
+        pool, conv = (TINY[each](Maker(DEVICE, torch.float32)) for each in (MAX_POOL1D, CONV1D))
+        for operator, args in [(MAX_POOL1D, pool), *CONV1D.parts(CONV1D.problem(*conv), conv).values()]:
+            assert operator.choose(args).reason == "shipped for this GPU"
     finally:
         results.shipped_results.cache_clear()
 
