@@ -11,10 +11,10 @@ import sys
 import tempfile
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from hotops.ops.gemm.products import GEMM, SCALED_GEMM
 from hotops.ops.norm.call import Call
@@ -24,11 +24,10 @@ from hotops.ops.suites import Maker, suites
 from hotops.runtime import device, pacing
 from hotops.runtime.collectives import Peers
 from hotops.runtime.launch import Launch
-from hotops.tuner import reference
-from hotops.tuner.arguments import tensors
+from hotops.tuner.arguments import differentiable
 from hotops.tuner.task import is_kernel
+from tests.ops.gpus import FACTS, target
 
-SHARED_MEMORY_KIB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "sm_80": 163, "sm_90": 227}
 WORKLOAD_TARGETS = "gfx942", "sm_90"
 """The workloads' default kernels take minutes for all targets, so they are built for one of each make."""
 SURVEYS = "norm-forms", "cat-configurations", "timm-layers", "large-kernels", "gemm"
@@ -38,28 +37,50 @@ MATRIX_KERNELS = {
 }  # fmt: skip
 NARROW_LOADS = {"pack_image": 0, "convolve_packed": 8}
 """The first takes any strides, and the second masks single pixels."""
+AMD_LOADS = {
+    16: r"(global|buffer)_load_(lds_)?(dwordx4|b128)",
+    8: r"(global|buffer)_load_(dwordx2|b64)",
+    4: r"(global|buffer)_load_(lds_)?(dword|b32)\b",
+    2: r"(global|buffer)_load_(ushort|short|u16|d16_b16)",
+}
+NVIDIA_LOADS = {
+    16: r"ld\.global\.(v4\.b32|v2\.b64)|cp\.async\.cg",
+    8: r"ld\.global\.(v2\.b32|b64)|cp\.async\.ca.*\], 0x8\b",
+    4: r"ld\.global\.b32|cp\.async\.ca",
+}
 
 
 def resources(compiled):
-    if "amdgcn" in compiled.asm:
-        code = compiled.asm["amdgcn"]
-        spilled = int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", code)[1])
-        loads = {16: r"(global|buffer)_load_(lds_)?(dwordx4|b128)", 8: r"(global|buffer)_load_(dwordx2|b64)"}
-        loads[4] = r"(global|buffer)_load_(lds_)?(dword|b32)\b"
-    else:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(compiled.asm["cubin"])
-            file.flush()
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        spilled = int(re.search(r"STACK:(\d+)", usage)[1])
-        code = compiled.asm["ptx"]
-        loads = {16: r"ld\.global\.(v4\.b32|v2\.b64)|cp\.async\.cg", 8: r"ld\.global\.(v2\.b32|b64)"}
-        loads[8] += r"|cp\.async\.ca.*\], 0x8\b"
-        loads[4] = r"ld\.global\.b32|cp\.async\.ca"
-    widest = next((size for size, pattern in loads.items() if re.search(pattern, code)), 0)
-    found = {"kernel": compiled.name, "spilled": spilled, "shared": compiled.metadata.shared, "widest_load": widest}
-    multiplies = bool(re.search(r"v_mfma|v_wmma|mma\.sync|wgmma", code))
-    return found | {"multiplies": multiplies, "flushes": "s_icache_inv" in compiled.asm.get("amdgcn", "")}
+    is_amd = "amdgcn" in compiled.asm
+    code = compiled.asm["amdgcn" if is_amd else "ptx"]
+    loads = AMD_LOADS if is_amd else NVIDIA_LOADS
+    return {
+        "kernel": compiled.name,
+        "threads": compiled.metadata.num_warps * compiled.metadata.warp_size,
+        "shared": compiled.metadata.shared,
+        "widest_load": next((size for size, pattern in loads.items() if re.search(pattern, code)), 0),
+        "multiplies": sorted(set(re.findall(r"v_mfma\w+|v_wmma\w+|mma\.sync|wgmma", code))),
+        "flushes": "s_icache_inv" in code,
+        **(amd_registers(code) if is_amd else nvidia_registers(compiled.asm["cubin"])),
+    }
+
+
+def amd_registers(code):
+    """From the compiler's comments. Its occupancy, in waves a SIMD, does not count the LDS that a launch asks for."""
+    names = {
+        "vector": "NumVgprs", "accumulators": "NumAgprs", "scalar": "TotalNumSgprs", "spilled": "ScratchSize",
+        "registers": "NumVGPRsForWavesPerEU", "occupancy": "Occupancy",
+    }  # fmt: skip
+    notes = {"NumAgprs": 0} | dict(re.findall(r"^; (\w+): (\d+)$", code, re.MULTILINE))
+    return {name: int(notes[note]) for name, note in names.items()}
+
+
+def nvidia_registers(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {"spilled": int(re.search(r"STACK:(\d+)", usage)[1])}
 
 
 def convolution_scheme(launch):
@@ -77,24 +98,12 @@ def intended_load(launch, itemsize):
 
 def pretend(name):
     """Makes Triton and hotops take CPU tensors to be on that GPU."""
-    if name.startswith("sm_"):
-        target = GPUTarget("cuda", int(name[3:]), 32)
-    else:
-        target = GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
     driver = SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target(name)
     )
     triton.runtime.driver.set_active(driver)
     device.obstacle = lambda _: None
-    device.facts = lambda _: device.Facts(
-        processors=100,
-        lanes=target.warp_size,
-        nvidia=target.backend == "cuda",
-        overlaps_launches=name == "sm_90",
-        shared=SHARED_MEMORY_KIB[name] << 10,
-        multiplies_from_shared=name == "sm_90",
-        float8=device.float8_formats(name),
-    )
+    device.facts = lambda _: FACTS[name]
 
 
 class SilentPeers(Peers):
@@ -119,43 +128,71 @@ def large_products():
         yield "large scaled gemm", SCALED_GEMM, (a, a.t(), scale, scale, None, torch.bfloat16, True)
 
 
+class Blanks(Maker):
+    """Nothing runs, so a workload can have its real size, in memory that is never touched."""
+
+    def normal(self, *shape, dtype=None):
+        return torch.empty(shape, dtype=dtype or self.dtype)
+
+
+def launches_of(run, args):
+    """Each launch that the call and its backward would make, with its tensors and scalars."""
+    made = []
+    with mock.patch.object(Launch, "__call__", lambda launch, tensors, *rest: made.append((launch, tensors, rest))):
+        if outputs := list(differentiable(run(*args)).values()):
+            inputs, grads = list(differentiable(args).values()), list(map(torch.empty_like, outputs))
+            torch.autograd.grad(outputs, inputs, grads, allow_unused=True)
+    return made
+
+
+def built_by(run, args):
+    """Describes their kernels, by hash."""
+    built = {}
+    for launch, tensors, scalars in launches_of(run, args):
+        compiled = launch.kernel.warmup(*tensors, *scalars, grid=launch.grid, **launch.fixed, **launch.options)
+        scheme, itemsize = convolution_scheme(launch), next((t.itemsize for t in tensors if t is not None), 0)
+        is_matrix = bool(scheme and scheme.matrix) or launch.kernel.__name__ in MATRIX_KERNELS
+        about = {"half_matrix": is_matrix and itemsize <= 2, "intended_load": intended_load(launch, itemsize)}
+        built[compiled.hash] = about | resources(compiled)
+    return built
+
+
+def kernel_candidates(operator, args):
+    """The default comes first."""
+    return [run for name, run in operator.candidates(operator.problem(*args)).items() if is_kernel(name)]
+
+
+def default_kernels(suite, workload):
+    args = workload.build(Blanks("cpu", workload.dtypes[0]))
+    runs = kernel_candidates(suite.operator, args)
+    return args, built_by(runs[0], args) if runs else {}
+
+
 def main(name, *tables):
     pretend(name)
     built = {}
 
-    def compile_only(launch, tensors, *scalars):
-        compiled = launch.kernel.warmup(*tensors, *scalars, grid=launch.grid, **launch.fixed, **launch.options)
-        if compiled.hash not in built:
-            scheme, itemsize = convolution_scheme(launch), next((t.itemsize for t in tensors if t is not None), 0)
-            is_matrix = bool(scheme and scheme.matrix) or launch.kernel.__name__ in MATRIX_KERNELS
-            about = {"case": label, "workload": is_workload, "half_matrix": is_matrix and itemsize <= 2}
-            about["intended_load"] = intended_load(launch, itemsize)
-            built[compiled.hash] = about | resources(compiled)
+    def keep(kernels, label, is_workload):
+        for key, each in kernels.items():
+            built.setdefault(key, each | {"case": label, "workload": is_workload})
 
-    Launch.__call__ = compile_only
     for suite in suites():
         if tables and suite.table not in tables:
             continue
-        workloads = suite.workloads if name in WORKLOAD_TARGETS and suite.table not in SURVEYS else []
-        for case in [*workloads, *(case for case in suite.cases if case.cross_compile)]:
-            label, is_workload = case.name, case in workloads
-            make = Maker("cpu", case.dtypes[0], max_batch=2)
-            args = case.build(make)
-            outputs = tensors(suite.operator.stock(*args)).values()
-            grads = [make.like(output) for output in outputs if output.requires_grad]
-            candidates = suite.operator.candidates(suite.operator.problem(*args))
-            for candidate in list(filter(is_kernel, candidates))[: 1 if case in workloads else None]:
-                reference.evaluate(candidates[candidate], args, grads)
-            if suite.operator is BATCH_NORM and Call(*args).training and case not in workloads:
-                for ranks in (1, 2, 1000):
-                    reference.evaluate(partial(synchronized, ranks), args, grads)
-    for label, operator, args in large_products():  # noqa: B007
-        is_workload = True
-        for candidate, run in operator.candidates(operator.problem(*args)).items():
-            if is_kernel(candidate):
-                run(*args)
+        for case in suite.workloads if name in WORKLOAD_TARGETS and suite.table not in SURVEYS else []:
+            keep(default_kernels(suite, case)[1], case.name, True)
+        for case in (case for case in suite.cases if case.cross_compile):
+            args = case.build(Maker("cpu", case.dtypes[0]))
+            runs = kernel_candidates(suite.operator, args)
+            if suite.operator is BATCH_NORM and Call(*args).training:
+                runs += [partial(synchronized, ranks) for ranks in (1, 2, 1000)]
+            for run in runs:
+                keep(built_by(run, args), case.name, False)
+    for label, operator, args in large_products():
+        for run in kernel_candidates(operator, args):
+            keep(built_by(run, args), label, True)
     if flush := pacing.instruction_cache_flush(torch.device("cpu")):
-        flush()
+        keep(built_by(flush, ()), "flush", False)
     print(json.dumps(list(built.values())))
 
 

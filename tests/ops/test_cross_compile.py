@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.ops.cross_compile import SHARED_MEMORY_KIB
+from tests.ops.gpus import FACTS
 from tests.support import ROOT, python
 
 KERNELS = {
@@ -13,7 +13,7 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("target", SHARED_MEMORY_KIB)
+@pytest.mark.parametrize("target", FACTS)
 def test_kernels_compile_and_fit(target):
     run = python("-m", "tests.ops.cross_compile", target)
     assert run.returncode == 0, run.stderr
@@ -25,8 +25,11 @@ def test_kernels_compile_and_fit(target):
 
     assert {each["kernel"] for each in built} == KERNELS
     assert [each for each in built if each["spilled"]] == []
-    assert [each for each in built if each["shared"] > SHARED_MEMORY_KIB[target] * 1024] == []
-    assert {each["multiplies"] for each in built if each["half_matrix"]} == {True}
+    assert [each for each in built if each["shared"] > FACTS[target].shared] == []
+    assert {bool(each["multiplies"]) for each in built if each["half_matrix"]} == {True}
+    if target.startswith("gfx"):  # with a program of one wave and no LDS, only registers count
+        counted = [FACTS[target].resident(1, each["registers"], 0) for each in built]
+        assert counted == [min(32, 4 * each["occupancy"]) for each in built]
     # Planes and rows of odd sizes have no aligned runs.
     aligned = [each for each in built if each["workload"] and not re.search(r"contiguous|3 \+ 61|127", each["case"])]
     streaming = [each for each in aligned if not each["kernel"].startswith("combine")]

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from hotops.runtime import launch as launching
+from hotops.runtime.device import Facts
 from hotops.runtime.jit import probe
 from hotops.runtime.launch import Launch, hidden
 from tests.support import DEVICE, needs_gpu, python
@@ -47,6 +48,7 @@ def fake_gpu(monkeypatch, unproven):
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
+    monkeypatch.setattr("hotops.runtime.device.facts", lambda _: Facts(processors=2))
 
 
 def run(kernel, device, offsets):
@@ -63,6 +65,19 @@ def test_aligned_launches_go_direct_once_proven(fake_gpu, monkeypatch):
     kernel = FakeKernel()
     run(kernel, torch.device("cpu"), offsets=[1, 0, 0, 1, 0])
     assert kernel.routes == ["ordinary", "ordinary", "direct", "ordinary", "direct"]
+
+
+@pytest.mark.parametrize(("hip", "route"), [("7.1.0", "ordinary"), (None, "direct")])
+def test_on_amd_a_kernel_with_short_offsets_is_kept_from_a_view_of_2_gib(hip, route, fake_gpu, monkeypatch):
+    monkeypatch.setattr("hotops.runtime.jit.probe", FakeKernel())
+    monkeypatch.setattr(torch.version, "hip", hip)
+    kernel, small, out = FakeKernel(), torch.ones(32), torch.empty(32)
+    view = torch.empty(2**29)[:32].fill_(1)  # the rest is never touched
+    kernel.tensors[view.data_ptr()] = view
+    launch = Launch(kernel, torch.device("cpu"), (2,), warps=1, size=5, BLOCK=16)
+    for source in small, view, small:
+        launch((source, None, out), 1.0, hidden((0, 0)))
+    assert kernel.routes == ["ordinary", route, "direct"]
 
 
 @pytest.mark.parametrize("direct_gain", [2.0, None], ids=["wrong values", "raises"])

@@ -3,31 +3,52 @@
 import functools
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from hotops.runtime import toolchain
 
 STANDARD_FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
+LARGE_RADEONS = "gfx1100", "gfx1101", "gfx1151", "gfx12"
+"""Those with half as many registers again."""
 
 
 @dataclass(frozen=True)
 class Facts:
     processors: int
-    """Streaming multiprocessors, or compute units."""
+    """Streaming multiprocessors, or compute units, or a Radeon's pairs of them. Each has four SIMDs."""
     lanes: int = 32
     """Threads in a warp or wave."""
     nvidia: bool = False
+    radeon: bool = False
+    """Whether it is one of AMD's with 32 lanes, whose matrix units keep two copies of each operand."""
     overlaps_launches: bool = False
     """Whether a kernel may start while the one before it drains (programmatic dependent launch)."""
     shared: int = 64 << 10
-    """The most shared memory that a program may have, which is about a processor's."""
+    """The most shared memory (LDS) that a program may have. A processor has about that, or on a Radeon twice that."""
     multiplies_from_shared: bool = False
     """Whether the matrix units read shared memory, so that operands take no registers."""
     threads: int = 2048
     """The most that a processor holds at once."""
+    registers: int = 512
+    """What a SIMD has for each lane, to share among its warps."""
     float8: tuple[torch.dtype, ...] = ()
     """The 8-bit floats that the matrix units multiply."""
+    tf32: bool = False
+    """Whether they multiply TF32."""
+
+    def stages(self, wanted: int) -> int:
+        """Of a pipeline. On AMD, two take one buffer of LDS, and a further one would crowd out other programs."""
+        return wanted if self.nvidia else min(wanted, 2)
+
+    def resident(self, warps: int, registers: int, shared: int) -> int:
+        """How many programs a processor holds at once, given a thread's registers and a program's shared memory."""
+        step = self.registers // 64  # they are handed out so many at a time
+        by_registers = 4 * (64 // -(-max(registers, 1) // step))
+        reserved = 1024 * self.nvidia
+        by_shared = (self.shared * (1 + self.radeon) + reserved) // max(shared + reserved, 1)
+        return min(min(by_registers, self.threads // self.lanes) // warps, by_shared, 32)
 
 
 @functools.cache
@@ -35,17 +56,30 @@ def facts(device: torch.device) -> Facts:
     if interpreting():
         return Facts(processors=2, float8=STANDARD_FLOAT8)
     properties = torch.cuda.get_device_properties(device)
-    nvidia = torch.version.hip is None
-    return Facts(
+    return facts_of(architecture_of(properties), properties)
+
+
+def architecture_of(properties: Any) -> str:
+    """On ROCm, `major` and `minor` are the gfx number's, and features follow the name, as in gfx942:sramecc+:xnack-."""
+    return properties.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+
+
+def facts_of(architecture: str, properties: Any) -> Facts:
+    common = functools.partial(
+        Facts,
         processors=properties.multi_processor_count,
         lanes=properties.warp_size,
-        nvidia=nvidia,
-        overlaps_launches=nvidia and properties.major >= 9,
-        shared=getattr(properties, "shared_memory_per_block_optin", 0) or Facts.shared,
-        multiplies_from_shared=nvidia and properties.major >= 9,
         threads=properties.max_threads_per_multi_processor,
-        float8=float8_formats(f"sm_{properties.major}{properties.minor}" if nvidia else properties.gcnArchName),
+        float8=float8_formats(architecture),
     )
+    if architecture.startswith("sm_"):
+        is_recent, shared = int(architecture[3:]) >= 90, properties.shared_memory_per_block_optin
+        return common(
+            nvidia=True, overlaps_launches=is_recent, shared=shared, multiplies_from_shared=is_recent, tf32=True
+        )
+    if properties.warp_size == 32:
+        return common(radeon=True, registers=1536 if architecture.startswith(LARGE_RADEONS) else 1024)
+    return common(shared=(160 if architecture == "gfx950" else 64) << 10, tf32=architecture == "gfx942")
 
 
 def float8_formats(architecture: str) -> tuple[torch.dtype, ...]:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from hotops.runtime import compiling, memory, toolchain
 from hotops.runtime import device as devices
-from hotops.runtime.layouts import ceil_div
 from hotops.runtime.modes import capturing
 
 log = logging.getLogger("hotops")
@@ -59,8 +58,12 @@ class Launch:
         self.options = {"num_warps": warps} | ({"launch_pdl": True} if overlap else {})
         if stages:
             self.options["num_stages"] = stages
-        if registers and devices.facts(device).nvidia:
+        facts = devices.facts(device)
+        if registers and facts.nvidia:
             self.options["maxnreg"] = registers
+        if facts.lanes == 64:
+            # Tiles give each warp a multiple of 16 x 16. Left to choose 32 x 32, several would hold the same sums.
+            self.options["matrix_instr_nonkdim"] = 16
         self._tail = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
         self._direct: tuple[Any, ...] | None = None
 
@@ -70,9 +73,11 @@ class Launch:
             pointers.append(pointer := 0 if tensor is None else tensor.data_ptr())
             bits |= pointer
         # Triton compiles for each pointer's alignment; the short cut keeps the all-aligned kernel.
-        aligned = not bits & 15
+        is_usual = not bits & 15
+        if torch.version.hip and scalars and not _are_within_reach(tensors):
+            is_usual = False
 
-        if aligned and self._direct:
+        if is_usual and self._direct:
             run, function, metadata, index = self._direct
             if index == torch._C._cuda_getDevice():
                 stream = torch._C._cuda_getCurrentRawStream(index)
@@ -80,7 +85,7 @@ class Launch:
                 return
 
         compiled = self._ordinary(tensors, scalars)
-        if aligned and compiled is not None and direct_launch_works(self.device):
+        if is_usual and compiled is not None and direct_launch_works(self.device):
             self._adopt(compiled)
 
     def slots(self, dtypes: Sequence[torch.dtype | None]) -> int:
@@ -91,10 +96,7 @@ class Launch:
         with torch.cuda.device(self.device), toolchain.in_use():
             compiled = self.kernel.warmup(*dtypes, grid=self.grid, **self.fixed, **self.options)
             compiled._init_handles()
-        # On both makes a processor has four files of 512 registers a lane, handed out in eights.
-        by_registers = 4 * (512 // (8 * ceil_div(max(compiled.n_regs, 1), 8)))
-        by_shared = (facts.shared + 1024) // (compiled.metadata.shared + 1024)
-        return facts.processors * max(1, min(min(by_registers, facts.threads // facts.lanes) // warps, by_shared, 32))
+        return facts.processors * max(1, facts.resident(warps, compiled.n_regs, compiled.metadata.shared))
 
     def _ordinary(self, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> Any:
         """Returns the compiled kernel, or None under the interpreter and in a dry run."""
@@ -105,6 +107,14 @@ class Launch:
 
     def _adopt(self, compiled: Any) -> None:
         self._direct = compiled.run, compiled.function, compiled.packed_metadata, self.device.index
+
+
+def _are_within_reach(tensors: Sequence[Tensor | None]) -> bool:
+    """On AMD, Triton compiles 32-bit offsets for a tensor whose storage is under 2 GiB.
+
+    A launch that takes scalars, such as a pitch, may reach further in one call than in the one that it was built for.
+    """
+    return all(tensor is None or tensor.untyped_storage().nbytes() < 2**31 for tensor in tensors)
 
 
 def direct_launch_works(device: torch.device) -> bool:

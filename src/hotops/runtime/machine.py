@@ -9,19 +9,18 @@ from pathlib import Path
 
 import torch
 
-from hotops.runtime.device import interpreting, obstacle
+from hotops.runtime.device import architecture_of, interpreting, obstacle
 
 CPU_CACHE_BYTES = 4 << 20
 """More than a core's L2. Python has no portable way to ask."""
+INFINITY_CACHE_BYTES = {"gfx94": 256 << 20, "gfx95": 256 << 20, "gfx1": 128 << 20}
+"""The most that each family has behind L2. HIP does not report it, and of L2 only one die's."""
 
 
 @functools.cache
 def architecture(device: torch.device) -> str | None:
     """A GPU's family, such as sm_90 or gfx942. None for the CPU."""
-    if device.type != "cuda":
-        return None
-    properties = torch.cuda.get_device_properties(device)
-    return properties.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    return architecture_of(torch.cuda.get_device_properties(device)) if device.type == "cuda" else None
 
 
 @functools.cache
@@ -56,7 +55,13 @@ def libraries(device: torch.device) -> str:
 
 
 def cache_bytes(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else CPU_CACHE_BYTES
+    """The last level's."""
+    if device.type != "cuda":
+        return CPU_CACHE_BYTES
+    properties = torch.cuda.get_device_properties(device)
+    family = architecture_of(properties)
+    sizes = (size for prefix, size in INFINITY_CACHE_BYTES.items() if family.startswith(prefix))
+    return next(sizes, properties.L2_cache_size)
 
 
 def memory_bytes(device: torch.device) -> float:

@@ -77,6 +77,8 @@ def walks(geometry: Geometry, which: Pass) -> list[Tile]:
     rows = 1 + (geometry.planar and is_light)
     shapes = _shapes(geometry, which, True, _walk_widths(geometry, which))
     limit = (144 if is_weight else 130) if is_light else (240 if is_weight else 200)
+    if device.facts(geometry.device).lanes == 64 and geometry.taps > 25 and not (is_weight or geometry.planar):
+        limit = 140  # with no cap there, loading so many weights takes 100 more, and a SIMD would hold one wave
     fitting = [
         each
         for each in _estimates(geometry, which, (tile._replace(rows=rows) for tile in shapes))

@@ -26,9 +26,11 @@ def walks(geometry: Geometry, which: Pass) -> list[Tile]:
     width, rows = _width(geometry), geometry.axes[0]
     if geometry.taps > MAX_TAPS or width > MAX_WIDTH or geometry.is_exact or _doubles_operands(geometry, width):
         return []
-    is_plain = rows.dilation == 1 and not geometry.tf32
+    is_plain, facts = rows.dilation == 1 and not geometry.tf32, device.facts(geometry.device)
     if which != "weight_grad":
         widths = (4, 2) if width == 32 and is_plain and not geometry.is_strided else (2,)
+        if which == "input_grad" and geometry.is_strided and facts.radeon:  # two columns' totals would spill
+            widths = (1,)
         shape = _narrow(geometry, True) if width == MATRIX else Tile(True, width // MATRIX, 16, width)
         shape = shape._replace(registers=255 * (geometry.tf32 or shape.warps == 1))
         options = [shape._replace(columns=columns, stages=3 * (rows.dilation == 1)) for columns in widths]
@@ -37,8 +39,10 @@ def walks(geometry: Geometry, which: Pass) -> list[Tile]:
         shape = Tile(True, width // MATRIX, 16, min(width, 32), columns, stages=0, registers=255)
         # Triton pipelines a loop only if every row that it carries is new in each step.
         piped = shape._replace(rows=max(1, 2 // rows.stride), stages=3)
-        can_pipe = is_plain and (width > MATRIX or not geometry.is_strided) and not _doubles_operands(geometry, 32)
-        options = [piped if can_pipe else shape]
+        can_pipe = is_plain and (width > MATRIX or not geometry.is_strided)
+        # On AMD, loads wait in registers. A Radeon would spill, and the others hold one wave at the greatest width.
+        has_room = not facts.radeon and (facts.lanes == 32 or width < MAX_WIDTH)
+        options = [piped if can_pipe and has_room else shape]
     return [tile for tile in options if _fits(geometry, which, tile)]
 
 
@@ -77,13 +81,12 @@ def _narrow(geometry: Geometry, walks: bool) -> Tile:
 
 def _doubles_operands(geometry: Geometry, width: int) -> bool:
     """Whether that width is too much for a Radeon, whose matrix units keep two copies of each operand."""
-    facts = device.facts(geometry.device)
-    return width > MATRIX and not facts.nvidia and facts.lanes == 32 and not device.interpreting()
+    return width > MATRIX and device.facts(geometry.device).radeon
 
 
 def _fits(geometry: Geometry, which: Pass, tile: Tile) -> bool:
     scheme, facts = Work(geometry, which, tile).scheme, device.facts(geometry.device)
-    columns, source, target, stages = scheme.columns, scheme.source, scheme.target, max(tile.stages, 1)
+    columns, source, target, stages = scheme.columns, scheme.source, scheme.target, max(scheme.stages, 1)
     sources, targets, held = (scheme.rows.sources, scheme.rows.targets, scheme.rows.held) if tile.walks else (1, 1, 1)
     staged = stages * sources * source.accesses * tile.lanes * source.tile
     if which == "weight_grad":

@@ -39,7 +39,7 @@ class Banding(NamedTuple):
 
 class Work:
     def __init__(self, geometry: Geometry, which: Pass, tile: Tile) -> None:
-        self._geometry, self._tile = geometry, tile
+        self._geometry, self._tile, facts = geometry, tile, device.facts(geometry.device)
         transposed, matrix = which == "input_grad", not geometry.is_depthwise
         direction = slice(None, None, -1 if transposed else 1)
         axes = geometry.axes if tile.columns else (*geometry.axes, Axis(1))
@@ -66,8 +66,8 @@ class Work:
             blocks=tile.blocks,
             lanes=tile.lanes,
             mixed=not (matrix or geometry.planar or which == "weight_grad") and is_countable,
-            stages=tile.stages,
-            overlap=which == "weight_grad" and device.facts(geometry.device).overlaps_launches,
+            stages=facts.stages(tile.stages),
+            overlap=which == "weight_grad" and facts.overlaps_launches,
             widens=not matrix or device.interpreting(),
         )
 

@@ -27,11 +27,6 @@ class Tile(NamedTuple):
     streams: bool = False
     """Forward only: whether programs keep their weights and take tiles in turn."""
 
-    @property
-    def resident(self) -> int:
-        """Programs whose registers a processor is sure to hold."""
-        return 2048 // (self.warps * self.registers)
-
 
 class Tiles(NamedTuple):
     forward: Tile
@@ -141,7 +136,7 @@ def launch(
     sizes, taps, stride, padding, dilation = zip(*problem.axes, strict=True)
     norm, facts = problem.norm, device.facts(problem.norm.device)
     scheme = Scheme(
-        tile.rows, tile.columns, tile.depth, tile.stages if facts.nvidia else min(tile.stages, 2),
+        tile.rows, tile.columns, tile.depth, facts.stages(tile.stages),
         taps, stride, padding, dilation,
         has_window=problem.has_window, gathers=problem.has_window or problem.is_strided, widens=device.interpreting(),
         precision="tf32x3" if facts.nvidia else "ieee", **features or {},
@@ -161,5 +156,7 @@ def launch(
 
 def splits(problem: Problem, tile: Tile, programs: int) -> int:
     """How many shares of the rows fill the device once, with `programs` for each share."""
-    wanted = tile.resident * device.facts(problem.norm.device).processors // programs
+    facts = device.facts(problem.norm.device)
+    resident = 4 * facts.lanes * facts.registers // (32 * tile.warps * tile.registers)  # by registers alone
+    wanted = resident * facts.processors // programs
     return max(1 + device.interpreting(), min(wanted, ceil_div(problem.extent[0], tile.rows)))

@@ -64,7 +64,7 @@ class Scheme:
             m_vector=a.vector if a.order == "columns" else 1,
             n_vector=max(out.vector, b.vector if b.order == "rows" else 1),
             k_vector=max(a.vector if a.order == "rows" else 1, b.vector if b.order == "columns" else 1),
-            precision="tf32" if problem.tf32 and facts.nvidia else "ieee",
+            precision="tf32" if problem.tf32 and facts.tf32 else "ieee",
             widens=device.interpreting(),
             narrow_terms=tile.depth if problem.scaling and not problem.fast_sums else None,
             scaling=problem.scaling,

@@ -91,11 +91,9 @@ def fitted(problem: Problem, rows: int, columns: int) -> Tile | None:
     stage, result = (rows + columns) * depth * itemsize, rows * columns * problem.out_dtype.itemsize
     # A persistent schedule turns its result round in shared memory while the next operands arrive.
     stages = min(4, (facts.shared - result) // stage) if facts.nvidia else 2
-    return Tile(rows, columns, depth, max(threads // facts.lanes, 4), stages) if stages >= 2 else None
+    return Tile(rows, columns, depth, threads // facts.lanes, stages) if stages >= 2 else None
 
 
 def _may_persist(problem: Problem, tile: Tile) -> bool:
     """The outer loop takes registers, which the largest tile and Radeons do not have to spare."""
-    facts = device.facts(problem.device)
-    is_radeon = not (facts.nvidia or facts.lanes == 64 or device.interpreting())
-    return problem.is_aligned and tile[:2] != SHAPES[0] and not is_radeon
+    return problem.is_aligned and tile[:2] != SHAPES[0] and not device.facts(problem.device).radeon
