@@ -48,6 +48,14 @@ def test_any_view_of_an_image(view, launches, triton_backend):
     assert "convolve_packed" in launches
 
 
+def test_lists_make_the_same_call_as_tuples(launches, triton_backend):
+    args = build()
+    listed = [*args[:3], *map(list, args[3:])]
+    assert STEM_CONV.key(*listed) == STEM_CONV.key(*args)
+    torch.testing.assert_close(STEM_CONV(*listed).cpu().double(), exact(*args), **CLOSE)
+    assert "convolve_packed" in launches
+
+
 def test_a_gradient_of_the_gradient(launches, triton_backend):
     args, found = build(bias=True), []
     for run in STEM_CONV, exact:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hotops.runtime import device
-from hotops.runtime.modes import is_plain
+from hotops.runtime.modes import autocast_dtype, is_plain
 from hotops.tuner.operator import NoKernel, NoWork
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -46,3 +46,18 @@ def require_floats(input: Tensor) -> None:
     if input.numel() == 0:
         raise NoWork("the input is empty")
     require(input.dtype in FLOATS, f"there is no kernel for {input.dtype}")
+
+
+def require_half_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+    """Checks the operands of a dense convolution of images, and gives the 16-bit dtype that it runs in."""
+    operands = [x, weight, *([] if bias is None else [bias])]
+    for each in operands:
+        require_floats(each)
+    require_kernels(x.device)
+    autocast = autocast_dtype(x)
+    dtype = autocast or x.dtype
+    require(dtype.itemsize == 2, "the kernels are for 16-bit dtypes only")
+    require(all((autocast or each.dtype, each.device) == (dtype, x.device) for each in operands), "the operands differ")
+    require(x.dim() == weight.dim() == 4 and x.shape[1] == weight.shape[1], "the weight does not fit the input")
+    require(bias is None or bias.shape == weight.shape[:1], "the bias does not fit the weight")
+    return dtype

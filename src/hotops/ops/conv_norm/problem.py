@@ -9,7 +9,7 @@ from hotops.ops.conv_norm.call import read
 from hotops.ops.norm import problem as norms
 from hotops.ops.norm.call import RELUS
 from hotops.ops.norm.operators import BATCH_NORM
-from hotops.ops.support import MAX_PIXELS, each_axis, require, require_floats, require_kernels
+from hotops.ops.support import MAX_PIXELS, each_axis, require, require_half_convolution
 from hotops.runtime import layouts
 from hotops.runtime.layouts import Shape, channels_last_strides
 from hotops.runtime.modes import autocast_dtype
@@ -58,16 +58,7 @@ def may_pay(weight_shape: Shape, training: bool) -> bool:
 
 def problem_of(args: Arguments) -> Problem:
     (x, weight, bias, *settings), call = read(args)
-    operands = [x, weight, *([] if bias is None else [bias])]
-    for each in operands:
-        require_floats(each)
-    require_kernels(x.device)
-    autocast = autocast_dtype(x)
-    dtype = autocast or x.dtype
-    require(dtype.itemsize == 2, "they are fused in 16-bit dtypes only")
-    require(all((autocast or each.dtype, each.device) == (dtype, x.device) for each in operands), "the operands differ")
-    require(x.dim() == weight.dim() == 4 and x.shape[1] == weight.shape[1], "the weight does not fit the input")
-    require(bias is None or bias.shape == weight.shape[:1], "the bias does not fit the weight")
+    dtype = require_half_convolution(x, weight, bias)
     require(weight.shape[0] % 8 == weight.shape[1] % 8 == 0, "the channels are not multiples of 8")
 
     stride, padding, dilation = (each_axis(each, 2, least) for each, least in zip(settings, (1, 0, 1), strict=True))
@@ -78,8 +69,8 @@ def problem_of(args: Arguments) -> Problem:
 
     shape = x.shape[0], weight.shape[0], *(axis.out for axis in axes)
     z = x.new_empty_strided(shape, channels_last_strides(shape), dtype=dtype)
-    z.requires_grad_(any(each.requires_grad for each in operands))
-    prepare = Preparation(autocast, is_batched=True, ends=())
+    z.requires_grad_(any(each is not None and each.requires_grad for each in (x, weight, bias)))
+    prepare = Preparation(autocast_dtype(x), is_batched=True, ends=())
     is_interleaved = all(each is None or layouts.is_plainly_channels_last(each) for each in (x, z, call.residual))
     require(
         is_interleaved

@@ -17,18 +17,18 @@ from hotops.runtime.jit import Pointer, kernel, quotient, revealed, within
 @kernel
 def pack_image(
     x: Pointer, packed: Pointer, image: tl.tuple, strides: tl.tuple, sizes: tl.tuple,
-    BLOCK: tl.constexpr, S: tl.constexpr,
+    BLOCK: tl.constexpr, INPUTS: tl.constexpr, TOP: tl.constexpr, LEFT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`image` is the input's height and width. A packed pixel is built as one word."""
+    """`image` is the input's height and width, and `TOP` and `LEFT` its padding. A packed pixel is one word."""
     batch, height, width, _, _, _ = _revealed(sizes)
     pixel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     line = quotient(pixel, width)
     item = quotient(line, height)
-    i, j = line - item * height - S.padding[0], pixel - line * width - S.padding[1]
+    i, j = line - item * height - TOP, pixel - line * width - LEFT
     inside = (item < batch) & within(i, revealed(image[0])) & within(j, revealed(image[1]))
     x += item * revealed(strides[0]) + i * revealed(strides[2]) + j * revealed(strides[3])
     word = tl.zeros((BLOCK,), tl.uint64)
-    for c in tl.static_range(S.inputs):
+    for c in tl.static_range(INPUTS):
         value = tl.load(x + c * revealed(strides[1]), inside, other=0).to(packed.dtype.element_ty)
         word |= value.to(tl.uint16, bitcast=True).to(tl.uint64) << 16 * c
     tl.store(packed.to(tl.pointer_type(tl.uint64)) + pixel, word, item < batch)

@@ -32,7 +32,9 @@ class _StemConv(Operator[Problem]):
 
     def key(self, *args: Any) -> tuple[Any, ...]:
         autocast = any_autocast() and autocast_dtype(args[0])
-        return fingerprints(*args[:3]), repr(args[3:]), torch.is_grad_enabled(), autocast, convolution_switches()
+        # Only captured calls come here, and capture has refused a stride of 2.0, which would equal 2.
+        window = [tuple(each) if type(each) is list else each for each in args[3:]]
+        return fingerprints(*args[:3]), *window, torch.is_grad_enabled(), autocast, convolution_switches()
 
     def problem(self, *args: Any) -> Problem:
         return problem_of(args)

@@ -33,7 +33,6 @@ class Scheme:
     inputs: int
     taps: Shape
     stride: Shape
-    padding: Shape
     widens: bool
     """Whether factors become float32, as the interpreter's bfloat16 is wrong."""
 
@@ -48,6 +47,7 @@ class Plan:
         shape, dtype, place = problem.output_shape, problem.dtype, problem.device
         self._new_packed = Buffer.flat(math.prod(problem.packed_shape), dtype, place)
         self._new_output = Buffer(shape, channels_last_strides(shape), dtype, place)
+        self._sizes = hidden((*problem.packed_shape[:3], *shape[1:]))
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_settled: object) -> Tensor:
         packed, dtype = self._new_packed(), self.problem.dtype
@@ -79,11 +79,11 @@ class Plan:
     def _pack(self) -> Launch:
         from hotops.ops.stem.kernels import pack_image
 
-        problem = self.problem
+        problem, (rows, columns) = self.problem, self.problem.axes
         return Launch(
             pack_image, problem.device, (ceil_div(math.prod(problem.packed_shape[:3]), PACK_BLOCK),), warps=2,
-            image=hidden(problem.input_shape[2:]), strides=hidden(problem.input_strides), BLOCK=PACK_BLOCK,
-            **self._fixed(rows=0, stages=0),
+            image=hidden(problem.input_shape[2:]), strides=hidden(problem.input_strides), sizes=self._sizes,
+            BLOCK=PACK_BLOCK, INPUTS=problem.input_shape[1], TOP=rows.padding, LEFT=columns.padding,
         )  # fmt: skip
 
     @cached_property
@@ -106,28 +106,24 @@ class Plan:
         self, kernel: Any, rows: int, stages: int, dtypes: list[torch.dtype | None], least: int = 1
     ) -> Launch:
         """Or as many whole waves as it takes to share the patches among `least` programs."""
+        from hotops.runtime.jit import constants
+
         problem, (batch, outputs, height, width) = self.problem, self.problem.output_shape
         facts = device.facts(problem.device)
         threads = 128
         if not facts.multiplies_from_shared:  # operands take registers, and those of further stages would spill
             stages, threads = 1, 256 if problem.span > 4 else 128
-        fixed = self._fixed(rows, stages)
-        fixed.update(strides=hidden(problem.weight_strides), warps=threads // facts.lanes)
+        _, taps, stride, *_ = zip(*problem.axes, strict=True)
+        scheme = Scheme(
+            rows, self._columns, CHANNELS * problem.span, stages,
+            problem.input_shape[1], taps, stride, widens=device.interpreting(),
+        )  # fmt: skip
+        fixed: dict[str, Any] = {"strides": hidden(problem.weight_strides), "sizes": self._sizes}
+        fixed |= {"S": constants(scheme), "warps": threads // facts.lanes}
         blocks = ceil_div(outputs, self._columns)
         wave = max(1, Launch(kernel, problem.device, (1,), **fixed).slots(dtypes) // blocks)
         patches = batch * ceil_div(height, rows // Scheme.across) * ceil_div(width, Scheme.across)
         return Launch(kernel, problem.device, (blocks, min(patches, wave * ceil_div(least, wave), 65535)), **fixed)
-
-    def _fixed(self, rows: int, stages: int) -> dict[str, Any]:
-        from hotops.runtime.jit import constants
-
-        problem = self.problem
-        _, taps, stride, padding, _ = zip(*problem.axes, strict=True)
-        scheme = Scheme(
-            rows, self._columns, CHANNELS * problem.span, stages,
-            problem.input_shape[1], taps, stride, padding, widens=device.interpreting(),
-        )  # fmt: skip
-        return {"sizes": hidden((*problem.packed_shape[:3], *problem.output_shape[1:])), "S": constants(scheme)}
 
 
 class _Convolve(torch.autograd.Function):

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from hotops.ops.conv.geometry import Axis
-from hotops.ops.support import MAX_PIXELS, each_axis, require, require_floats, require_kernels
+from hotops.ops.support import MAX_PIXELS, each_axis, require, require_half_convolution
 from hotops.runtime import layouts
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two
-from hotops.runtime.modes import autocast_dtype
 from hotops.tuner.arguments import Arguments
 
 CHANNELS = 4
@@ -60,18 +59,9 @@ def suits(weight_shape: Shape) -> bool:
 
 def problem_of(args: Arguments) -> Problem:
     x, weight, bias, *settings = args
-    operands = [x, weight, *([] if bias is None else [bias])]
-    for each in operands:
-        require_floats(each)
-    require_kernels(x.device)
-    autocast = autocast_dtype(x)
-    dtype = autocast or x.dtype
-    require(dtype.itemsize == 2, "the kernels are for 16-bit dtypes")
-    require(all((autocast or each.dtype, each.device) == (dtype, x.device) for each in operands), "the operands differ")
-    require(x.dim() == weight.dim() == 4 and x.shape[1] == weight.shape[1], "the weight does not fit the input")
-    require(bias is None or bias.shape == weight.shape[:1], "the bias does not fit the weight")
+    dtype = require_half_convolution(x, weight, bias)
     require(suits(weight.shape), "there is no kernel for this filter")
-    wants_x, *wanted = (torch.is_grad_enabled() and each.requires_grad for each in operands)
+    wants_x, *wanted = (torch.is_grad_enabled() and each is not None and each.requires_grad for each in args[:3])
     require(not wants_x, "the input needs a gradient")
 
     stride, padding, dilation = (each_axis(each, 2, least) for each, least in zip(settings, (1, 0, 1), strict=True))
