@@ -5,7 +5,7 @@ import torch
 
 import hotops
 from hotops.ops.conv_norm import passes
-from hotops.ops.conv_norm.call import FIELDS, read
+from hotops.ops.conv_norm.call import FIELDS, convolved, read
 from hotops.ops.conv_norm.cases import arguments
 from hotops.ops.conv_norm.geometry import GROUP
 from hotops.ops.conv_norm.kernels import statistics
@@ -16,6 +16,7 @@ from hotops.runtime import device
 from hotops.tuner import reference, scratch
 from hotops.tuner.arguments import differentiable, map_tensors
 from hotops.tuner.fusion import APART
+from hotops.tuner.task import Task
 from tests.support import DEVICE, outcome
 
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
@@ -33,6 +34,12 @@ def fault(args, scale=1.0, mean=0.0):
     unsure = CONV_BATCH_NORM.reference(problem, stock, DEVICE).unsure
     check = reference.Reference(stock, stock, axis=None, unsure=unsure)
     return check.fault(CONV_BATCH_NORM.candidates(problem)["triton"], args, grads)
+
+
+def tuners_fault(task, run):
+    args, stock = task.operands(), CONV_BATCH_NORM.stock
+    grads = scratch.gradients_for(differentiable(stock(*map_tensors(scratch.copy, args))))
+    return CONV_BATCH_NORM.reference(task.problem, stock, DEVICE).fault(run, args, grads)
 
 
 @pytest.fixture
@@ -171,6 +178,34 @@ def test_inputs_at_both_ends_of_float16(doubts):
 
     assert fault(build(alter=alter)) is None
     assert all(doubts[0])
+
+
+def test_the_tuner_times_the_usual_route_and_checks_the_rare_ones_too(monkeypatch, doubts):
+    pivots, train = [], passes.Forward.__call__
+
+    def spy(*args):
+        y, findings = train(*args)
+        pivots.append(bool(findings[1][-128:].any()))
+        return y, findings
+
+    monkeypatch.setattr(passes.Forward, "__call__", spy)
+    task = Task(CONV_BATCH_NORM, build(shape=(2, 128, 8, 8), outputs=64))
+    assert tuners_fault(task, task.candidates["triton"]) is None
+    assert list(zip(pivots, doubts, strict=True)) == [(False, [False]), (True, [True])]
+
+
+@HALVES
+@pytest.mark.parametrize("ignored", ["mean", "variance", None])
+def test_the_tuners_data_shows_a_norm_that_ignores_a_statistic(ignored, dtype):
+    def careless(*args):
+        call, right = convolved(args), CONV_BATCH_NORM.stock(*args)
+        variance, mean = torch.var_mean(call.x.float(), (0, 2, 3), correction=0, keepdim=True)
+        z = (call.x - mean * (ignored != "mean")) / (1 if ignored == "variance" else (variance + call.eps).sqrt())
+        y = z * call.weight.view(-1, 1, 1) + call.bias.view(-1, 1, 1)
+        return y.detach().to(dtype) + (right - right.detach())  # the gradients are right
+
+    found = tuners_fault(Task(CONV_BATCH_NORM, build(dtype, (8, 128, 16, 16), 64, activation="")), careless)
+    assert bool(found) == bool(ignored)
 
 
 def test_a_norm_whose_weights_start_at_zero():

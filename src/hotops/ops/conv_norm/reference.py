@@ -1,4 +1,4 @@
-"""What the tuner needs to check the fused call: data that would show a fault, on both of its routes."""
+"""What the tuner needs to check the fused call: data that would show a fault, on each of its routes."""
 
 import math
 from collections.abc import Sequence
@@ -13,10 +13,17 @@ from hotops.tuner import scratch
 from hotops.tuner.arguments import Arguments, Candidate, map_tensors
 from hotops.tuner.reference import Reference
 
+NEARER = 1.0
+"""The norm's own data has means up to 4 deviations from zero. Less this, they lie within 2."""
+FURTHER = 4.0
+"""Puts the last channel's mean 10 deviations away."""
+
 
 def make_realistic(args: Arguments) -> None:
+    """Candidates are timed on it too, so it keeps off the slow routes that a network's data seldom takes."""
     convolution, call = read(args)
     norms.make_realistic([convolution.x], call.running_var)
+    convolution.x.detach().sub_(NEARER)
     convolution.weight.detach().div_(math.sqrt(convolution.weight[0].numel()))
 
 
@@ -28,11 +35,12 @@ def make_dependent(x: Tensor, weight: Tensor, gap: float = 2**-5) -> None:
 
 
 class TrainingReference(Reference):
-    """Random data would never take the route for doubtful channels."""
+    """Random data would never take the routes for far means and doubtful channels."""
 
     def fault(self, run: Candidate, args: Arguments, grads: Sequence[Tensor], *rest: Any, **named: Any) -> str | None:
         if found := super().fault(run, args, grads, *rest, **named):
             return found
-        dependent = map_tensors(scratch.copy, args[:2])
-        make_dependent(*dependent)
-        return super().fault(run, (*dependent, *args[2:]), grads, *rest, **named)
+        x, weight = map_tensors(scratch.copy, args[:2])
+        x.detach()[:, -1].add_(FURTHER)
+        make_dependent(x, weight)
+        return super().fault(run, (x, weight, *args[2:]), grads, *rest, **named)
