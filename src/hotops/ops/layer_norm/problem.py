@@ -58,7 +58,7 @@ def problem_of(args: Arguments) -> Problem:
         if each is not None:
             require_floats(each)
             require((each.shape, each.device) == (tuple(shape), x.device), "a parameter does not fit the input")
-    require(type(eps) in (int, float) and 0 <= eps < 2**30, "eps is unusual")
+    require(type(eps) in (int, float) and abs(eps) < 2**30, "eps is unusual")
     require(dtype is None or dtype in FLOATS, f"there is no kernel for {dtype}")
 
     dtypes = tuple(each if each is None else each.dtype for each in (x, weight, bias))
