@@ -176,8 +176,9 @@ def test_no_shipped_result_is_stale():
 
 @needs_gpu
 def test_a_measured_gpu_has_shipped_results_for_every_folder():
-    if (shipped := results.shipped_results(DEVICE)) is None:
+    if machine.architecture(DEVICE) not in choosing.MEASURED:
         pytest.skip("the rules have not been measured on this family of GPUs")
+    shipped = results.shipped_results(DEVICE)
     folders = {suite.operator.revision: type(suite.operator).__module__.split(".")[2] for suite in suites()}
     assert {folders.get(entry.revision) for entry in shipped} == set(folders.values()), "run scripts/ship_results.py"
 
@@ -212,15 +213,15 @@ def test_the_users_result_comes_before_the_shipped_one(new_family, results_path)
     task = Task(MAX_POOL2D, args)
     new_family.write_text(task.entry("full", choice="torch").line)
     assert MAX_POOL2D.choose(args)[:2] == ("torch", "shipped for this GPU")
-    assert MAX_POOL2D.choose(pool_arguments(images(2, 5, 8, 8)))[:2] == ("triton", "the default rule")
     assert not results_path.exists()
+    assert MAX_POOL2D.choose(pool_arguments(images(2, 5, 8, 8))).reason == "raced briefly"
     results_path.write_text(task.entry("full", choice="triton").line)
     state.reconsider_choices()
     assert MAX_POOL2D.choose(args)[:2] == ("triton", "tuned")
 
 
-def test_a_family_with_an_empty_file_follows_the_rules(new_family, results_path):
-    new_family.touch()
+def test_a_measured_family_follows_the_rules(new_family, results_path, monkeypatch):
+    monkeypatch.setattr(choosing, "MEASURED", ("gfx0",))
     assert MAX_POOL2D.choose(pool_arguments(images()))[:2] == ("triton", "the default rule")
     assert not results_path.exists()
 

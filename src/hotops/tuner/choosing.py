@@ -11,11 +11,14 @@ from hotops.runtime.modes import has_saved_tensor_hooks
 from hotops.tuner import log, ranks, state
 from hotops.tuner.entry import BRIEF, FULL, UNTUNED, Entry
 from hotops.tuner.limits import Deadline, Limits, OutOfTime
-from hotops.tuner.results import best_known, shipped_results, users_results
+from hotops.tuner.results import best_known, users_results
 from hotops.tuner.session import current_watch
 from hotops.tuner.settings import mode
 from hotops.tuner.task import HostBound, Task, is_kernel
 from hotops.tuner.trial import NotTuned, compile_jobs, trial
+
+MEASURED = ("sm_90",)
+"""The families of GPUs on which the whole test suite has run, and the rules have been measured."""
 
 _BUSY = "cannot be checked during graph capture or another trial"
 
@@ -78,8 +81,8 @@ def _follow(task: Task, entry: Entry, source: str) -> Verdict:
 
 
 def _is_unmeasured(device: torch.device) -> bool:
-    """Whether it is of a family of GPUs that hotops has never been measured on."""
-    return machine.architecture(device) is not None and shipped_results(device) is None
+    """A few shipped results, as from `hotops check`, vouch for their own problems and not for the family."""
+    return machine.architecture(device) not in (None, *MEASURED)
 
 
 def _first_use(task: Task) -> Verdict:

@@ -128,8 +128,7 @@ def _announce(results: Results, device: str, libraries: str) -> None:
 
 
 @functools.cache
-def shipped_results(device: torch.device) -> Index | None:
-    """None for a family of GPUs that the rules have not been measured on. Any other has a file, if an empty one."""
+def shipped_results(device: torch.device) -> Index:
     file = ResultsFile(SHIPPED / f"{machine.architecture(device)}.jsonl")
     file.refresh()
-    return file.index if file.path.exists() else None
+    return file.index
