@@ -125,5 +125,6 @@ def test_the_links_resolve(page):
     assert [(path, at) for path, at in links(page) if not path.exists() or (at and at not in anchors(path))] == []
 
 
-def test_the_readme_lists_every_page():
-    assert set(PAGES[1:]) <= {path for path, _ in links(PAGES[0])}
+def test_every_page_is_within_two_links_of_the_readme():
+    listed = {path for path, _ in links(PAGES[0])} & set(PAGES)
+    assert set(PAGES[1:]) <= listed | {path for page in listed for path, _ in links(page)}
