@@ -171,12 +171,11 @@ def test_a_working_compiler_is_no_obstacle(building):
     ids=["no compiler", "a wrong CC", "no Python.h"],
 )
 def test_without_the_means_to_build_pytorch_runs_with_one_warning(remove, reason, building, monkeypatch, launches):
-    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match=reason) as caught:
-        remove(patch)
-        assert [device.obstacle(DEVICE) for _ in range(2)]
+    remove(monkeypatch)
     stock, ours = twins(Net())
-    assert_same_step(stock, ours, images())
-    assert (len(caught), launches) == (1, [])
+    with pytest.warns(RuntimeWarning, match=reason) as caught:
+        assert_same_step(stock, ours, images())
+    assert (sum("hotops" in str(each.message) for each in caught), launches) == (1, [])
     assert str(hotops.explain(ours, images())).count(reason) == 3
     with hotops.backend("triton"), pytest.raises(NotImplementedError, match=reason):
         H.max_pool2d(images(), 2)

@@ -19,18 +19,13 @@ def _nest(depth: int) -> None:
         (torch.autocast_increment_nesting if now < depth else torch.autocast_decrement_nesting)()
 
 
+_PLACES = "cpu", "cuda"
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (_nesting, _nest),
     (torch.is_grad_enabled, torch._C._set_grad_enabled),
     (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
-    *(
-        (partial(get, place), partial(put, place))
-        for place in ("cpu", "cuda")
-        for get, put in [
-            (torch.is_autocast_enabled, torch.set_autocast_enabled),
-            (torch.get_autocast_dtype, torch.set_autocast_dtype),
-        ]
-    ),
+    *((partial(torch.is_autocast_enabled, place), partial(torch.set_autocast_enabled, place)) for place in _PLACES),
+    *((partial(torch.get_autocast_dtype, place), partial(torch.set_autocast_dtype, place)) for place in _PLACES),
     *(
         (getattr(torch.backends.cuda, f"{name}_sdp_enabled"), getattr(torch.backends.cuda, f"enable_{name}_sdp"))
         for name in ("flash", "mem_efficient", "math", "cudnn")
