@@ -1,12 +1,14 @@
 """Large depthwise filters on the matrix units."""
 
 import dataclasses
+from typing import get_args
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from hotops.ops.conv import banded
+from hotops.ops.conv import banded, rule
+from hotops.ops.conv.geometry import Axis, Geometry, Pass
 from hotops.ops.conv.operators import CONV1D, CONV2D, CONV3D
 from hotops.runtime import device
 from tests.ops.convolving import assert_convolves, results
@@ -24,10 +26,10 @@ def call(shape, taps, padding):
 
 @pytest.fixture(params=[False, True], ids=["small products", "large products"])
 def _each_blocking(request, monkeypatch):
-    facts = dataclasses.replace(device.facts(DEVICE), multiplies_from_shared=request.param)
-    if DEVICE.type == "cuda" and request.param > device.facts(DEVICE).multiplies_from_shared:
-        pytest.skip("they need Hopper's shared memory")
-    monkeypatch.setattr(device, "facts", lambda _: facts)
+    if request.param:
+        if DEVICE.type == "cuda" and not device.facts(DEVICE).multiplies_from_shared:
+            pytest.skip("they need Hopper's shared memory")
+        monkeypatch.setattr(banded, "blocking", lambda _, which: banded.LARGE[which == "weight_grad"])
 
 
 @pytest.mark.usefixtures("_each_blocking")
@@ -62,3 +64,22 @@ def test_a_value_that_is_not_finite_reaches_only_what_its_filter_does(poison):
         torch.testing.assert_close(ours[i].cpu(), exact[i].half(), equal_nan=True)
     torch.testing.assert_close(ours[2][0].cpu(), exact[2][0].half())
     assert not ours[2].cpu()[~exact[2].isfinite()].isfinite().any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "is_default"),
+    [
+        ((32, 128, 56, 56), (31, 31), True),
+        ((2, 64, 64, 64, 64), (5, 5, 5), True),
+        ((32, 512, 14, 14), (27, 27), True),
+        ((128, 96, 56, 56), (7, 7), False),
+        ((32, 64, 96, 96), (65, 1), False),
+    ],
+    ids=str,
+)
+def test_bands_are_the_default_for_large_filters_with_few_zeros(shape, taps, is_default, h200, monkeypatch):
+    facts = dataclasses.replace(device.facts(DEVICE), multiplies_from_shared=True)
+    monkeypatch.setattr(device, "facts", lambda _: facts)
+    axes = tuple(Axis(size, count, padding=count // 2) for size, count in zip(shape[2:], taps, strict=True))
+    geometry = Geometry(*shape[:2], 1, 1, axes, True, torch.bfloat16, False, DEVICE)
+    assert [rule.prefers_bands(geometry, which) for which in get_args(Pass)] == [is_default] * 3

@@ -17,6 +17,8 @@ from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two, vector_wi
 
 NAME = "triton-banded"
 MIN_TAPS, MAX_COLUMN_TAPS = 25, 57
+MAX_WHOLE = 2 * MATRIX
+"""Images up to this wide are one patch wide, whose field needs no room for the padding."""
 
 
 class Blocking(NamedTuple):
@@ -28,6 +30,10 @@ class Blocking(NamedTuple):
     """Of a field, in one product."""
     warps: int
     stages: int
+
+
+LARGE = {False: Blocking(128, 128, 64, 4, 3), True: Blocking(64, 128, 128, 4, 3)}
+"""By whether the pass is the weight's gradient."""
 
 
 @dataclass(frozen=True)
@@ -105,9 +111,14 @@ class Cut:
 
 
 def blocking(geometry: Geometry, which: Pass) -> Blocking:
-    if device.facts(geometry.device).multiplies_from_shared:
-        return Blocking(64, 128, 128, 8, 3) if which == "weight_grad" else Blocking(128, 128, 64, 4, 3)
-    return Blocking(32 if which == "weight_grad" else 64, 64, 64, 4, 2)
+    """From searches on an H200. Large products need many patches, and whole vectors to feed them."""
+    columns, pixels = geometry.axes[-1], math.prod(geometry.output_shape) // geometry.groups
+    if not device.facts(geometry.device).multiplies_from_shared:
+        return Blocking(32 if which == "weight_grad" else 64, 64, 64, 4, 2)
+    small, is_fed = Blocking(64, 64, 64, 4, 3), vector_width(columns.size) >= 4
+    if which == "weight_grad":  # adding up a narrow image's diagonals takes twice the registers
+        return LARGE[True] if is_fed and pixels >= 2**15 and columns.size > MAX_WHOLE else small
+    return LARGE[False] if is_fed and pixels >= 2**13 else small
 
 
 def suits(geometry: Geometry) -> bool:
@@ -127,18 +138,14 @@ def _columns(axis: Axis) -> tuple[int, int, int]:
     lead = ceil_div(axis.padding, vector) * vector
     overhang = lead + axis.taps - 1 - axis.padding
     width = max(MATRIX, next_power_of_two(overhang))
-    # A narrow image is one patch wide, and needs no room for its padding.
     whole = max(MATRIX, next_power_of_two(max(axis.size, axis.out, axis.padding + 1, axis.taps - axis.padding)))
-    return (whole, whole, 0) if whole <= 2 * width and whole <= WHOLE else (width, 2 * width, lead)
+    return (whole, whole, 0) if whole <= MAX_WHOLE else (width, 2 * width, lead)
 
 
-WHOLE = 32
-
-
-def _outer_patch(slices: Axis, rows: Axis, most: int) -> tuple[int, int]:
+def _outer_patch(slices: Axis, rows: Axis, most: int) -> Shape:
     """The slices and rows that make the fewest reads. An axis with one tap gains nothing from more than one."""
 
-    def reads(sizes: tuple[int, int]) -> int:
+    def reads(sizes: Shape) -> int:
         pairs = zip((slices, rows), sizes, strict=True)
         return math.prod(ceil_div(axis.out, size) * (size + axis.taps - 1) for axis, size in pairs)
 

@@ -17,6 +17,8 @@ TRANSPOSING_COST = 30
 """For each pass."""
 LONG = 2000
 """A saving beside which the host's time does not matter."""
+BANDED_TAPS = 64
+"""Up to 7 x 7, walks are as fast as bands."""
 
 
 def reason_to_hand_over(geometry: Geometry, which: Pass) -> str | None:
@@ -32,7 +34,11 @@ def repays_python(geometry: Geometry, measured: Mapping[Any, float | None], diff
 
 
 def prefers_bands(geometry: Geometry, which: Pass) -> bool:
-    return banded.Cut(geometry, which, banded.blocking(geometry, which)).products < 16 * geometry.products
+    """Whether the matrix units, for all the zeros that they multiply, beat a multiply-add for each tap."""
+    if geometry.taps < BANDED_TAPS:
+        return False
+    advantage = 14 if device.facts(geometry.device).multiplies_from_shared else 4
+    return banded.Cut(geometry, which, banded.blocking(geometry, which)).products < advantage * geometry.products
 
 
 def is_long(geometry: Geometry) -> bool:
