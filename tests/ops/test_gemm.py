@@ -27,7 +27,7 @@ from hotops.tuner import state
 from hotops.tuner.arguments import differentiable, map_tensors
 from hotops.tuner.operator import NoKernel
 from hotops.tuner.reference import Reference
-from hotops.tuner.task import Task, is_kernel
+from hotops.tuner.task import Task
 from tests.support import DEVICE, assert_close, outcome
 from tests.tuner.support import entries
 
@@ -227,8 +227,8 @@ def layer(m, k, n, dtype=torch.bfloat16):
     ("sizes", "eager"),
     [
         ((4096, 768, 50257), PADDED),
-        ((256, 2048, 21843), PADDED),
-        ((8192, 1001, 2048), PADDED),
+        ((256, 2048, 21843), "torch"),
+        ((16384, 1001, 2048), PADDED),
         ((2048, 4096, 30522), PADDED),
         ((4099, 4096, 4096), "torch"),
         ((16, 4096, 4097), "torch"),
@@ -240,7 +240,7 @@ def layer(m, k, n, dtype=torch.bfloat16):
 def test_the_rule_pads_large_unaligned_layers_and_leaves_products_to_the_vendor(sizes, eager, hopper):
     choice = LINEAR.choose(layer(*sizes))
     assert choice.name == eager
-    assert choice.replay == (PADDED if sizes == (1023, 1023, 1023) else None)
+    assert choice.replay == (PADDED if sizes in ((256, 2048, 21843), (1023, 1023, 1023)) else None)
 
 
 def test_the_rule_pads_an_odd_leading_dimension(hopper):

@@ -24,7 +24,7 @@ class Copy:
         programs = source.shape[0] * ceil_div(rows, TILE // across) * ceil_div(columns, across)
         self._launch = Launch(
             kernels.copy_resized, place, (programs,), warps=4,
-            **dict(zip(("batch_step", "row_step", "column_step"), source.strides, strict=True)),
+            batch_step=source.strides[0], row_step=source.strides[1], column_step=source.strides[2],
             source_rows=source.shape[1], source_columns=source.shape[2], rows=rows, columns=columns,
             SOURCE=constants(Layout("rows", source.vector) if source.order == "rows" else Layout("scattered", 1)),
             VECTOR=vector_width(columns), ROWS=TILE // across, COLUMNS=across,

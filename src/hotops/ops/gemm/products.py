@@ -15,7 +15,7 @@ from hotops.ops.gemm.padding import PADDED, Padded
 from hotops.ops.gemm.plans import kernel_candidates
 from hotops.ops.gemm.problem import Problem, problem_of, scaled_problem_of
 from hotops.ops.norm.operators import BATCH_NORM
-from hotops.runtime import blas
+from hotops.runtime import blas, memory
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype
 from hotops.tuner.arguments import Arguments, Candidate
@@ -97,6 +97,8 @@ class _ScaledGemm(_Product):
         try:
             self.stock(a[:16], b[:, :16], *scales, bias if bias is None else bias[:16], *settings)
         except (RuntimeError, ValueError) as error:
+            if memory.ran_out(error):
+                raise
             raise NoKernel("PyTorch refuses these arguments") from error
         return problem
 

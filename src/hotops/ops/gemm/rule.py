@@ -6,7 +6,7 @@ The rates come from PyTorch's own calls on an H200, in bfloat16.
 import math
 from collections.abc import Mapping
 
-from hotops.ops.conv.rule import BYTES_A_MICROSECOND, INFERENCE_COST, LONG, TRAINING_COST
+from hotops.ops.conv.rule import BYTES_A_MICROSECOND, INFERENCE_COST, LONG
 from hotops.ops.gemm.padding import PADDED, Padded
 from hotops.ops.gemm.problem import Problem
 from hotops.runtime import device
@@ -19,8 +19,10 @@ EVEN_FLOPS = 220e6
 DENSE_COPY_BYTES, STRIDED_COPY_BYTES = 2.8e6, 1.8e6
 """Read and written."""
 COPY_LAUNCH = 2
+TRAINING_COST = 650
+"""What a call with a backward must save the device. On a slow host it takes 1,100 in Python, and 600 in PyTorch."""
 PADDING_COST = 30
-"""What padding must save the device to repay one product's launches on the host."""
+"""For the launches of a call without one, where no race has weighed them."""
 
 UNTIMED = "the vendor's library is the default until the problem is tuned"
 
@@ -34,8 +36,8 @@ def reason_to_hand_over(problem: Problem) -> str:
 def repays_python(problems: Mapping[str, Problem], measured: Mapping[str, float | None], differentiable: bool) -> bool:
     """Whether the roles that leave PyTorch's own call gain enough for eager use."""
     saved = sum(_padding_saves(problems[role]) if saving is None else saving for role, saving in measured.items())
-    padding = PADDING_COST * sum(saving is None for saving in measured.values())
-    return device.interpreting() or saved >= padding + (TRAINING_COST if differentiable else INFERENCE_COST)
+    cost = TRAINING_COST if differentiable else INFERENCE_COST + PADDING_COST * (None in measured.values())
+    return device.interpreting() or saved >= cost
 
 
 def is_long(problem: Problem) -> bool:
