@@ -53,7 +53,11 @@ def device_timer(calls: Sequence[Call], device: torch.device) -> Timer:
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for call in calls:
             call()
-    return _event_timer(graph.replay, len(calls))
+
+    def replay(_operands: object = calls) -> None:  # the graph reads their memory, but does not keep it
+        graph.replay()
+
+    return _event_timer(replay, len(calls))
 
 
 def _event_timer(call: Call, count: int) -> Timer:
