@@ -41,7 +41,9 @@ def main() -> None:
                 [sys.executable, __file__, side], env=os.environ | {"TRITON_CACHE_DIR": cache}
             )
             seconds[side] = float(output)
-    print(json.dumps({"first_step_seconds": seconds}, indent=2))
+    from hotops.report import timing
+
+    print(json.dumps({"machine": timing.describe(timing.default_device()), "first_step_seconds": seconds}, indent=2))
 
 
 if __name__ == "__main__":

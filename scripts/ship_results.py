@@ -27,6 +27,7 @@ MODELS = {
     "resnet50": (256, 128, 64, 32),
     "resnext50_32x4d": (256, 128, 64, 32),
     "squeezenet1_1": (256, 64),
+    "convnext_tiny": (256,),
 }
 """With their batch sizes in training. Inference is tuned at the first."""
 

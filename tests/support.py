@@ -78,7 +78,7 @@ STEM_FORWARD, STEM_BACKWARD = ["pack_image", "convolve_packed"], ["correlate_pac
 def assert_as_accurate_in_float16(exacts, found, stocks):
     """Each of `found` has stock's dtype and strides, and is about as close to the float64 result."""
     for exact, ours, stock in zip(exacts, found, stocks, strict=True):
-        assert (ours.dtype, ours.stride()) == (stock.dtype, stock.stride())
+        assert (ours.dtype, ours.stride()) == (stock.dtype, stock.stride()), (ours.shape, ours.stride(), stock.stride())
         errors = [(each - exact).double().norm() / exact.double().norm().clamp_min(1e-30) for each in (ours, stock)]
         assert errors[0] <= tolerance(errors[1], torch.float16)
 

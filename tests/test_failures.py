@@ -321,6 +321,7 @@ def test_where_memory_stays_short_calls_do_not_keep_trying(trials, monkeypatch):
 def test_a_checkpoint_recomputes_with_the_choice_that_the_shortage_left(unmeasured, trials, launches):
     x = images(grad=True)
     y = checkpoint(pool, x, use_reentrant=False)
+    launches.clear()  # on a GPU, the dry run that compiled for the trial
     trials.append(True)
     pool(x)
     assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, torch.max_pool2d(x, 2))))

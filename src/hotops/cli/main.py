@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 
 import click
+import torch
 
 from hotops.cli.bench import bench
 from hotops.cli.check import check
@@ -42,7 +43,7 @@ def main(args: Sequence[str] | None = None) -> None:
             commands(args, prog_name="hotops", standalone_mode=False)
     except click.ClickException as error:
         _fail(error.format_message())
-    except (SettingError, Refused, NotImplementedError) as error:
+    except (SettingError, Refused, NotImplementedError, torch.OutOfMemoryError) as error:
         _fail(str(error))
     except click.Abort:
         sys.exit(130)

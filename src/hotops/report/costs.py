@@ -134,7 +134,7 @@ def _gradients_and_floor(operator: Operator[Any], args: Arguments) -> tuple[list
     outputs = operator.stock(*args)
     grads, suite = scratch.gradients_for(differentiable(outputs)), suite_for(operator.name)
     try:
-        return grads, round(sum(floor(suite, args, tensors(outputs)[0], bool(grads))), 2) if suite else None
+        return grads, sum(floor(suite, args, tensors(outputs)[0], bool(grads))) if suite else None
     except torch.OutOfMemoryError:  # measuring the rates takes more than most problems do
         return grads, None
 

@@ -29,6 +29,7 @@ _LAYERS_WITH_KERNELS = (
     nn.BatchNorm2d,
     nn.BatchNorm3d,
     nn.SyncBatchNorm,
+    nn.LayerNorm,
     *(getattr(nn, f"{kind}Pool{rank}d") for kind in _POOLS for rank in (1, 2, 3)),
 )
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d

@@ -24,9 +24,9 @@ class Tile(NamedTuple):
 
 
 TILES = {
-    "triton": (Tile(128), Tile(128, stages=3)),
-    "triton-large": (Tile(256), Tile(256, stages=3)),
-    "triton-small": (Tile(64), Tile(64, stages=4)),
+    "triton": (Tile(64), Tile(128, values=4, stages=3)),
+    "triton-large": (Tile(128), Tile(128, stages=3)),
+    "triton-small": (Tile(64, values=4), Tile(64, stages=4)),
 }
 """Each candidate's, forward and backward. The default comes first."""
 
