@@ -33,10 +33,15 @@ WORKLOAD_TARGETS = "gfx942", "sm_90"
 SURVEYS = "norm-forms", "cat-configurations", "timm-layers", "large-kernels", "gemm"
 MATRIX_KERNELS = {
     "multiply", "convolve_normalized", "partial_covariances", "partial_gradient_products", "folded_input_gradient",
-    "stream_normalized", "convolve_packed", "correlate_packed",
+    "stream_normalized", "convolve_packed", "correlate_packed", "convolve_banded", "correlate_banded",
 }  # fmt: skip
-NARROW_LOADS = {"pack_image": 0, "convolve_packed": 8}
-"""The first takes any strides, and the second masks single pixels."""
+NARROW_LOADS = {
+    "pack_image": 0,  # takes any strides
+    "convolve_packed": 8,  # masks single pixels
+    "spread_filters": 0,  # gathers taps
+    "correlate_banded": 0,  # reads rows of any width
+    "differentiate_rows": 8,  # keeps four values of each part
+}
 AMD_LOADS = {
     16: r"(global|buffer)_load_(lds_)?(dwordx4|b128)",
     8: r"(global|buffer)_load_(dwordx2|b64)",
@@ -66,7 +71,7 @@ def resources(compiled):
 
 
 def amd_registers(code):
-    """From the compiler's comments. Its occupancy, in waves a SIMD, does not count the LDS that a launch asks for."""
+    """From the compiler's comments. Its occupancy, in waves a SIMD, counts registers but not LDS."""
     names = {
         "vector": "NumVgprs", "accumulators": "NumAgprs", "scalar": "TotalNumSgprs", "spilled": "ScratchSize",
         "registers": "NumVGPRsForWavesPerEU", "occupancy": "Occupancy",

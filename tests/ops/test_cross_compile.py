@@ -27,9 +27,10 @@ def test_kernels_compile_and_fit(target):
     assert [each for each in built if each["spilled"]] == []
     assert [each for each in built if each["shared"] > FACTS[target].shared] == []
     assert {bool(each["multiplies"]) for each in built if each["half_matrix"]} == {True}
-    if target.startswith("gfx"):  # with a program of one wave and no LDS, only registers count
-        counted = [FACTS[target].resident(1, each["registers"], 0) for each in built]
-        assert counted == [min(32, 4 * each["occupancy"]) for each in built]
+    if target.startswith("gfx"):  # nearly all of the scalar registers would cost a wave too
+        lean = [each for each in built if each["scalar"] <= 100]
+        waves = [FACTS[target].resident(4, each["registers"], 0) for each in lean]
+        assert waves == [each["occupancy"] for each in lean]
     # Planes and rows of odd sizes have no aligned runs.
     aligned = [each for each in built if each["workload"] and not re.search(r"contiguous|3 \+ 61|127", each["case"])]
     streaming = [each for each in aligned if not each["kernel"].startswith("combine")]

@@ -64,6 +64,8 @@ def offers(problem: Problem) -> dict[str, Tiles]:
     elif is_roomy(problem) and not problem.norm.training:  # a second program hides the first one's epilogue
         rows = 64 if problem.norm.residual else 128
         default = default._replace(forward=default.forward._replace(rows=rows, warps=4, registers=255))
+    elif problem.norm.residual and not problem.norm.training and device.facts(problem.norm.device).lanes == 64:
+        default = default._replace(forward=default.forward._replace(rows=64))  # or a SIMD would hold one wave
     others = {"triton-narrow": NARROW, "triton-wide": WIDE, "triton-small": SMALL}
     fitted = {name: _fitted(tiles, problem) for name, tiles in others.items()}
     return {"triton": default} | {name: tiles for name, tiles in fitted.items() if tiles != default}
