@@ -91,6 +91,7 @@ def triton_backend():
 @pytest.fixture
 def h200(monkeypatch):
     """Rules choose as they would there, with nothing shipped. No kernel may run."""
+    device.obstacle(torch.device("cpu"))  # or what it finds under the pretence could stay in its cache
     monkeypatch.setattr(device, "facts", lambda _: device.Facts(processors=132, nvidia=True, shared=227 << 10))
     monkeypatch.setattr(device, "interpreting", lambda: False)
     monkeypatch.setattr(device, "obstacle", lambda _: None)

@@ -1,11 +1,14 @@
 """The check that layer norm's tests share."""
 
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 
 import hotops.functional as H
 from hotops.tuner.arguments import differentiable, map_tensors
 from hotops.tuner.reference import tolerance
+from tests.support import DEVICE
 
 
 def assert_normalizes(args, **keywords):
@@ -22,3 +25,16 @@ def assert_normalizes(args, **keywords):
         # The input's gradient is all rounding where a row has one or two elements.
         errors = [(each.cpu() - exact).norm() / exact.norm().clamp_min(1) for each in (ours, stock)]
         assert errors[0] <= tolerance(errors[1], ours.dtype)
+
+
+@contextmanager
+def widening_autocast():
+    """To float16, with layer norm in float32. Only a GPU's does that by itself."""
+
+    def widening(x, shape, weight, bias, *rest):
+        with torch.autocast("cpu", enabled=False):
+            return torch.layer_norm(x.float(), shape, weight.float(), bias.float(), *rest)
+
+    with torch.library._scoped_library("aten", "IMPL") as library, torch.autocast(DEVICE.type, torch.float16):
+        library.impl("layer_norm", widening, "AutocastCPU")
+        yield

@@ -27,7 +27,7 @@ def call(shape, taps, padding):
 @pytest.fixture(params=[False, True], ids=["small products", "large products"])
 def _each_blocking(request, monkeypatch):
     if request.param:
-        if DEVICE.type == "cuda" and not device.facts(DEVICE).multiplies_from_shared:
+        if DEVICE.type == "cuda" and device.facts(DEVICE).shared < 200 << 10:
             pytest.skip("they need Hopper's shared memory")
         monkeypatch.setattr(banded, "blocking", lambda _, which: banded.LARGE[which == "weight_grad"])
 

@@ -318,6 +318,17 @@ def test_ordinary_uses_of_autograd(around, name):
     assert_close(step(around, candidate(name, args, LINEAR), *args), step(around, F.linear, *args))
 
 
+@pytest.mark.parametrize("name", ["triton-16x16", PADDED])
+def test_backward_under_autocast_is_pytorchs(name, launches):
+    args = leaves((9, 7), (13, 7), (13,))
+    losses = [run(*args).sum() for run in (candidate(name, args, LINEAR), F.linear)]
+    launches.clear()
+    with torch.autocast(DEVICE.type, torch.float16):
+        ours, stock = (torch.autograd.grad(loss, args) for loss in losses)
+    torch.testing.assert_close(ours, stock)
+    assert not launches
+
+
 def test_a_weight_changed_before_backward_is_an_error():
     x, weight, bias = args = leaves((3, 8), (5, 8), (5,))
     y = candidate(PADDED, args, LINEAR)(x, weight, bias)

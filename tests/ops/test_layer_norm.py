@@ -14,7 +14,7 @@ from hotops.ops.layer_norm.operators import LAYER_NORM
 from hotops.ops.layer_norm.problem import MAX_WIDTH
 from hotops.ops.suites import Maker
 from hotops.ops.support import FLOATS
-from tests.ops.normalizing import assert_normalizes
+from tests.ops.normalizing import assert_normalizes, widening_autocast
 from tests.support import DEVICE, assert_close, needs_gpu, outcome
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
@@ -43,16 +43,24 @@ def test_it_follows_an_autocast_that_widens(launches):
     x, *rest = call(5, 24, dtype=torch.float16)
     assert H.layer_norm(x, *rest).dtype is torch.float16
 
-    def widening(x, shape, weight, bias, *rest):
-        with torch.autocast("cpu", enabled=False):
-            return torch.layer_norm(x.float(), shape, weight.float(), bias.float(), *rest)
-
-    with torch.library._scoped_library("aten", "IMPL") as library, torch.autocast(DEVICE.type, torch.float16):
-        library.impl("layer_norm", widening, "AutocastCPU")
+    with widening_autocast():
         y, expected = H.layer_norm(x, *rest), F.layer_norm(x, *rest)
     assert y.dtype is torch.float32
     assert_close(y, expected)
     assert launches == KERNELS[:1] * 2
+
+
+def test_under_autocast_the_input_may_be_overwritten(launches):
+    x, *rest = call(5, 24, dtype=torch.float16)
+
+    def gradient(norm):
+        with widening_autocast():
+            y = norm(copy := x * 1, *rest)
+        copy.zero_()
+        return torch.autograd.grad(y.sin().sum(), x)
+
+    assert_close(gradient(H.layer_norm), gradient(F.layer_norm))
+    assert launches == KERNELS
 
 
 @pytest.mark.parametrize("width", [3, 32, 33, 64, 65, 97, 1280])

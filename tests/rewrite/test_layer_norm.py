@@ -1,6 +1,7 @@
 """A model's layer norms get kernels, which write 16 bits where nothing but autocast's cast would read the 32."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from hotops.ops.layer_norm.plans import Plan
 from hotops.ops.layer_norm.problem import MAX_WIDTH
 from hotops.rewrite import inductor, layout
 from hotops.rewrite.patterns import layer_norm
+from tests.ops.normalizing import widening_autocast
 from tests.support import DEVICE, assert_as_accurate_in_float16, assert_same_step, images, twins
 
 pytestmark = pytest.mark.filterwarnings("error:hotops")
@@ -99,6 +101,28 @@ def test_rounding_early_changes_no_bit(backend, written, monkeypatch):
     exact = slice(1 if backend == "triton" else None)
     torch.testing.assert_close(early[exact], late[exact], rtol=0, atol=0)
     torch.testing.assert_close(early, late)
+
+
+class OverwritesItsInput(Normed):
+    def forward(self, x):
+        x = self.linear(x)
+        x += self.linear(self.norm(x))
+        return x
+
+
+@pytest.mark.parametrize(
+    "run", [lambda m, x: m(x), partial(checkpoint, use_reentrant=False)], ids=["plain", "recomputed"]
+)
+def test_under_autocast_the_input_may_be_overwritten(run, written):
+    model, x = OverwritesItsInput(None).to(DEVICE), torch.randn(6, 8, device=DEVICE, requires_grad=True)
+
+    def gradients(model):
+        with widening_autocast():
+            return torch.autograd.grad(run(model, x).float().sin().sum(), (x, model.norm.weight))
+
+    for ours, stock in zip(gradients(hotops.accelerate(copy.deepcopy(model))), gradients(model), strict=True):
+        assert (ours - stock).norm() < 4 * torch.finfo(FP16).eps * stock.norm()
+    assert set(written) == {FP16}
 
 
 def test_each_mode_has_its_own_dtype(written):

@@ -10,7 +10,7 @@ from hotops.ops.gemm.forms import Form, Operands
 from hotops.ops.gemm.padding import Padded, Resize, resized
 from hotops.ops.gemm.problem import Problem
 from hotops.runtime import blas
-from hotops.runtime.modes import backward_needs_pytorch, direct_apply, gradients_in_use
+from hotops.runtime.modes import autocast_dtype, backward_needs_pytorch, direct_apply, gradients_in_use
 from hotops.tuner.arguments import Candidate
 
 
@@ -101,7 +101,9 @@ class _Multiply(torch.autograd.Function):
         has_moved = (wants_b and a.stride() != ctx.strides[0]) or (wants_a and b.stride() != ctx.strides[1])
         has_moved = has_moved or (padded_b is not None and padded_b.stride() != passes.pad_b.strides)
         grad = factor = grad if grad.shape == passes.shape else grad.reshape(passes.shape)
-        if has_moved or backward_needs_pytorch(grad) or (problem.tf32 and not blas.may_use_tf32()):
+        has_other_precision = autocast_dtype(grad) not in (None, grad.dtype)
+        has_other_precision |= problem.tf32 and not blas.may_use_tf32()
+        if has_moved or has_other_precision or backward_needs_pytorch(grad):
             a_grad, b_grad = Gradient(a_grad.is_turned), Gradient(b_grad.is_turned)
         elif wants_a or wants_b:
             factor = passes.pad_grad(grad.contiguous()) if passes.pad_grad else grad.contiguous()

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from hotops.ops.layer_norm.operators import LAYER_NORM
+from hotops.runtime.modes import any_autocast
 
 
 def layer_norm(
@@ -15,4 +17,6 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`."""
+    if torch.is_grad_enabled() and any_autocast() and isinstance(input, Tensor) and input.element_size() == 2:
+        input = input.clone()  # PyTorch's backward keeps autocast's copy, so the caller is free to overwrite the input
     return LAYER_NORM(input, normalized_shape, weight, bias, eps, None)

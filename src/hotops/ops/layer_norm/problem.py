@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotops.ops.support import FLOATS, MAX_PIXELS, is_list, require, require_floats, require_kernels
+from hotops.runtime import memory
 from hotops.runtime.layouts import Shape
 from hotops.tuner.arguments import Arguments
 from hotops.tuner.operator import NoKernel
@@ -77,5 +78,7 @@ def _pytorchs_dtype(*operands: Tensor | None) -> torch.dtype:
     x, weight, bias = (each if each is None else each.new_empty(1) for each in operands)
     try:
         return stock(x, (1,), weight, bias, 1.0, None).dtype  # type: ignore[arg-type]
-    except RuntimeError:
+    except RuntimeError as error:
+        if memory.ran_out(error):
+            raise
         raise NoKernel("PyTorch does not mix these dtypes") from None

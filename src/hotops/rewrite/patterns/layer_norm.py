@@ -18,7 +18,7 @@ _REARRANGEMENTS = nodes.spellings(
     "permute", "transpose", "movedim", "view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"
 )
 """They keep a tensor dense. A cast would close a slice's gaps, and so give its reader other strides."""
-_DTYPE = "hotops_layer_norm_dtype"
+_DTYPE, _COPIES = "hotops_layer_norm_dtype", "hotops_layer_norm_copies"
 
 
 def find(graph: fx.Graph) -> None:
@@ -26,12 +26,23 @@ def find(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if nodes.calls(node, TARGETS) and (output := example(node)) is not None and is_ordinary(output):
             node.meta[_DTYPE] = _rounded_to(node) if output.dtype is torch.float32 else None
+            node.meta[_COPIES] = _needs_a_copy(node, output.dtype)
 
 
 def apply(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if _DTYPE in node.meta and (named := nodes.arguments_if_known(node, layer_norm)):
+            if node.meta[_COPIES]:
+                with graph.inserting_before(node):
+                    named["input"] = graph.call_method("clone", (named["input"],))
             nodes.retarget(node, MODELS_LAYER_NORM, named | {"dtype": node.meta[_DTYPE]})
+
+
+def _needs_a_copy(norm: fx.Node, dtype: torch.dtype) -> bool:
+    """Under autocast PyTorch's backward keeps a float32 copy, so the model is free to overwrite the input."""
+    x = nodes.argument(norm, 0, "input")
+    is_cast = (given := example(x)) is None or given.dtype != dtype
+    return is_cast and needs_grad(norm) and not effects.is_final(x, norm)
 
 
 def _rounded_to(norm: fx.Node) -> torch.dtype | None:
