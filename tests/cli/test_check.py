@@ -21,6 +21,7 @@ from hotops.runtime import compiling, machine
 from hotops.tuner import results, state
 from hotops.tuner.entry import Entry
 from hotops.tuner.limits import Deadline
+from hotops.tuner.trial import Trial
 from tests.support import DEVICE, needs_gpu, python
 
 TINY = {
@@ -91,6 +92,21 @@ def test_every_operator_has_a_turn_before_any_has_a_second_and_every_case_has_on
     count = sum(len(suite.workloads) + sum(len(case.dtypes) for case in suite.cases) for suite in suites())
     assert len(set(items)) == len(items) == count
     assert all(item.find()[1].name == item.name for item in items[:80])
+
+
+def test_what_matters_most_is_timed_first_and_rarities_last(monkeypatch):
+    monkeypatch.setattr(plan, "interpreting", lambda: False)
+    turns = [(item.operator, item.kind) for item in plan.plan(plan.operator_names()) if item.kind != plan.PROBE]
+    assert turns[:6] == [(name, kind) for kind in (plan.SMALL, plan.FULL_SIZE) for name in plan.FIRST]
+    assert list(dict.fromkeys(name for name, kind in turns if kind == plan.FULL_SIZE))[-1] == "conv3d"
+
+
+def test_a_default_kernel_that_wins_is_checked_once(examine, monkeypatch):
+    checked, fault = [], Trial.fault
+    monkeypatch.setattr(Trial, "fault", lambda self, name, end: checked.append(name) or fault(self, name, end))
+    monkeypatch.setattr(Trial, "winners", lambda self, race, _, end: race.screen(race.names, end) or ("triton",) * 2)
+    assert examine(lambda run, *args: run(*args), plan.FULL_SIZE).status == "ok"
+    assert checked == ["triton"]
 
 
 def test_the_report_has_the_system_and_nothing_personal(hotops, monkeypatch, results_path):

@@ -17,7 +17,7 @@ from hotops.tuner.limits import OUT_OF_MEMORY, OUT_OF_TIME, Deadline, Limits, Ou
 from hotops.tuner.results import Results, users_results
 from hotops.tuner.settings import check_settings, mode
 from hotops.tuner.task import Task
-from hotops.tuner.trial import GRACE_SECONDS, NotTuned, compile_jobs, trial
+from hotops.tuner.trial import GRACE_SECONDS, NotTuned, compile_jobs, trial, waves
 
 DETERMINISTIC = "nothing is tuned in deterministic mode, as a race can end either way"
 
@@ -66,17 +66,13 @@ class Session:
                 torch.cuda.empty_cache()
 
     def _compiled(self, tasks: Sequence[Task], deadline: Deadline) -> Iterator[Task]:
-        """Compiles in waves that fill the cores. Timing never shares the host with a compiler."""
-        wave: list[Task] = []
-        jobs: compiling.Jobs = {}
-        for i, task in enumerate(tasks, 1):
-            wave.append(task)
+        def add_jobs(task: Task, jobs: compiling.Jobs) -> None:
             if deadline.left > 0 and not self._results.find(task, FULL):
                 compile_jobs(task, task.order, jobs)
-            if not jobs or len(jobs) >= machine.cores() or i == len(tasks):
-                compiling.compile_all(jobs, None if deadline.left == math.inf else deadline.left)
-                yield from wave
-                wave, jobs = [], {}
+
+        for wave, jobs in waves(tasks, add_jobs, machine.cores()):
+            compiling.compile_all(jobs, None if deadline.left == math.inf else deadline.left)
+            yield from wave
 
     def _attempt(self, task: Task, deadline: Deadline) -> Outcome | None:
         """None if another rank has taken the problem."""

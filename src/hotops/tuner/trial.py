@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ QUICK_SECONDS = 0.02
 SHORT_SECONDS = 150e-6
 LAUNCH_GAPS = 3e-6
 """How much of a difference in device time a graph replay may undo."""
+
+T = TypeVar("T")
 
 
 class NotTuned(Exception):
@@ -66,6 +69,20 @@ def compile_jobs(task: Task, names: Sequence[str], jobs: compiling.Jobs) -> None
                 torch.autograd.grad(outputs, list(differentiable(args).values()), [y.detach() for y in outputs])
 
 
+def waves(
+    items: Sequence[T], add_jobs: Callable[[T, compiling.Jobs], None], size: int
+) -> Iterator[tuple[list[T], compiling.Jobs]]:
+    """Runs of items with `size` kernels to compile between them, so that no timing shares the host with a compiler."""
+    wave: list[T] = []
+    jobs: compiling.Jobs = {}
+    for count, item in enumerate(items, 1):
+        wave.append(item)
+        add_jobs(item, jobs)
+        if not 0 < len(jobs) < size or count == len(items):
+            yield wave, jobs
+            wave, jobs = [], {}
+
+
 class Trial:
     def __init__(self, task: Task, limits: Limits) -> None:
         self.task, self.limits = task, limits
@@ -75,6 +92,7 @@ class Trial:
         self.hindrance = OUT_OF_TIME
         """Why a full search has ended as a brief one, if it has."""
         self._overtime: Deadline | None = None
+        self._checked = set() if task.operator.ours else {task.operator.baseline}
 
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.candidates, self.args, self.grads, self.task.device, self.limits)
@@ -86,13 +104,15 @@ class Trial:
     def fault(self, name: str, deadline: Deadline) -> str | None:
         task = self.task
         reference = task.operator.reference(task.problem, self.candidates[task.operator.baseline], task.device)
-        return reference.fault(self.candidates[name], self.args, self.grads, deadline, self.limits.bound)
+        fault = reference.fault(self.candidates[name], self.args, self.grads, deadline, self.limits.bound)
+        if not fault:
+            self._checked.add(name)
+        return fault
 
     def tune(self, names: Sequence[str], search: str, deadline: Deadline) -> Entry:
         """`names` begins with the incumbent."""
         watch = self.stopwatch()
         race = self.race(names, watch)
-        checked = set() if self.task.operator.ours else {self.task.operator.baseline}
         while True:
             try:
                 try:
@@ -103,11 +123,10 @@ class Trial:
                     choice, replay = race.winner(replay=False), race.winner(replay=True)
                 if choice is None:
                     raise NotTuned("; ".join(f"{name} {reason}" for name, reason in race.skipped.items()))
-                for name in {choice, replay or choice} - checked:
+                for name in {choice, replay or choice} - self._checked:
                     if fault := self.fault(name, deadline):
                         raise Disqualified(name, fault)
-                    checked.add(name)
-                self.task.operator.proven |= set(map(self.task.proof, checked))
+                self.task.operator.proven |= set(map(self.task.proof, self._checked))
                 return self._entry(race, search, choice, replay or choice)
             except Disqualified as fault:
                 if memory.ran_out(fault):

@@ -13,6 +13,8 @@ from hotops.report.check.probes import PROBES
 from hotops.runtime.device import interpreting
 
 PROBE, SMALL, FULL_SIZE = "probe", "small", "full size"
+FIRST = "batch_norm", "max_pool2d", "conv_batch_norm"
+"""Most of what a model gains. Even a slow host must get as far as timing these."""
 
 T = TypeVar("T")
 
@@ -37,7 +39,7 @@ def operator_names() -> list[str]:
 
 
 def plan(operators: Sequence[str]) -> list[Item]:
-    """Each round has a small case of every operator, and then a workload of every operator."""
+    """A round has a small case and then a workload of each of `FIRST`, and then the same of all the others."""
     small: dict[str, list[list[Item]]] = defaultdict(list)
     full: dict[str, list[list[Item]]] = defaultdict(list)
     for number, suite in enumerate(suites()):
@@ -51,7 +53,9 @@ def plan(operators: Sequence[str]) -> list[Item]:
             )
     if interpreting():
         return _in_turn(map(_in_turn, small.values()))
-    return [Item(PROBE, name) for name in PROBES] + _in_turn(map(_in_turn, [*small.values(), *full.values()]))
+    leading = [queues.pop(name) for queues in (small, full) for name in FIRST if name in queues]
+    rare_last = sorted(full.values(), key=lambda queue: -sum(map(len, queue)))  # a rarity has few workloads
+    return [Item(PROBE, name) for name in PROBES] + _in_turn(map(_in_turn, [*leading, *small.values(), *rare_last]))
 
 
 def _small(suite: Suite, number: int) -> list[Item]:

@@ -20,6 +20,7 @@ from hotops.runtime import compiling, machine, memory
 from hotops.tuner import state
 from hotops.tuner.limits import Deadline, OutOfTime
 from hotops.tuner.log import one_line
+from hotops.tuner.trial import waves
 
 JOBS_A_CORE = 3
 """In a wave of compilations, which ends with cores idle until its slowest is done."""
@@ -59,21 +60,18 @@ class _Worker:
             self._send(self._probe(item) if item.kind == PROBE else self._examiner(item).examine())
 
     def _compiled(self, items: Sequence[Item], suspects: int) -> Iterator[Item]:
-        """Compiles in waves, so that timing never shares the host with a compiler."""
-        wave: list[Item] = []
-        jobs: compiling.Jobs = {}
-        for count, item in enumerate(items, 1):
-            self._deadline.require()
-            wave.append(item)
-            if item.kind != PROBE:
-                self._announce(item, "listing its kernels")
-                with suppress(Exception):  # it will happen again, where it can be reported
-                    self._examiner(item).add_jobs(jobs)
-            if not 0 < len(jobs) < JOBS_A_CORE * machine.cores() or count <= suspects or count == len(items):
+        for some, size in (items[:suspects], 1), (items[suspects:], JOBS_A_CORE * machine.cores()):
+            for wave, jobs in waves(some, self._add_jobs, size):
                 self._send(Step(tuple(wave), "compiling"))
                 compiling.compile_all(jobs, min(self._deadline.left, WAVE_SECONDS))
                 yield from wave
-                wave, jobs = [], {}
+
+    def _add_jobs(self, item: Item, jobs: compiling.Jobs) -> None:
+        self._deadline.require()
+        if item.kind != PROBE:
+            self._announce(item, "listing its kernels")
+            with suppress(Exception):  # it will happen again, where it can be reported
+                self._examiner(item).add_jobs(jobs)
 
     def _examiner(self, item: Item) -> Examiner:
         return Examiner(item, self._device, self._deadline, partial(self._announce, item))
