@@ -27,13 +27,11 @@ from hotops.tuner.results_file import ResultsFile
 
 @click.command()
 @click.argument("names", metavar="[OPERATOR]...", nargs=-1)
-@click.option("--budget", type=click.FloatRange(min=0), default=110, show_default=True, help="Seconds in all.")
+@options.budget(default=110)
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="A results file to add to.")
 @options.as_json
 def check(names: Sequence[str], budget: float, output: Path | None, as_json: bool) -> None:
     """Verify and time every operator on this GPU, and print a report to paste into a bug report."""
-    if not budget >= 0:
-        raise click.UsageError("--budget must be a number of seconds")
     start, deadline = time.perf_counter(), Deadline(budget)
     device, known = _device(), operator_names()
     for name in names:

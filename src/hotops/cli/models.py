@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hotops.ops.suites import Maker
 from hotops.report.timing import default_device
+from hotops.runtime import machine
 from hotops.tuner.log import one_line
 from hotops.tuner.settings import SettingError
 
@@ -59,7 +60,7 @@ def with_images(name: str, batch: int | None, size: int | None) -> Iterator[tupl
     model = load(name)
     where = device()
     if where.type == "cuda":
-        roomy = torch.cuda.get_device_properties(where).total_memory > 30 << 30
+        roomy = machine.memory_bytes(where) > 30 << 30
         batch, size = batch or (256 if roomy else 64), size or 224
     shape = batch or 4, 3, size or 64, size or 64
     try:

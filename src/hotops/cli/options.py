@@ -1,6 +1,7 @@
 """Options that several commands take."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import click
@@ -25,6 +26,12 @@ def _writable(_context: click.Context, _option: click.Parameter, path: Path | No
     return path.absolute()  # a user's model may change folder
 
 
+def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
+    if not seconds >= 0:  # NaN is in every range
+        raise click.UsageError("--budget must be a number of seconds")
+    return seconds
+
+
 def write_page(path: Path, page: str) -> None:
     with failing_clearly(path):
         path.write_text(page, encoding="utf-8")
@@ -34,6 +41,9 @@ batch = click.option(
     "--batch", type=click.IntRange(min=1), help="Images a step.  [default: 256; 64 below 32 GiB; 4 on a CPU]"
 )
 size = click.option("--size", type=click.IntRange(min=1), help="Height and width.  [default: 224; 64 on a CPU]")
+budget = partial(
+    click.option, "--budget", type=click.FloatRange(min=0), callback=_seconds, show_default=True, help="Seconds in all."
+)
 graphs = click.option("--graphs", is_flag=True, help="With CUDA or HIP graphs, as accelerate(model, graphs=True).")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 html = click.option(

@@ -32,7 +32,7 @@ Lines = dict[Key, list[tuple[str, int]]]
 
 @click.command(name="tune")
 @click.argument("names", metavar="MODEL | FILE...", nargs=-1, required=True)
-@click.option("--budget", type=click.FloatRange(min=0), default=60, show_default=True, help="Seconds in all.")
+@options.budget(default=60)
 @options.batch
 @options.size
 @options.imports
@@ -43,8 +43,6 @@ def tune_command(names: Sequence[str], budget: float, batch: int | None, size: i
     A file's results go to HOTOPS_RESULTS if that is set, and otherwise into the first FILE that is hotops' own,
     or the file in your cache. Under torchrun, the ranks divide the work.
     """
-    if not budget >= 0:
-        raise click.UsageError("--budget must be a number of seconds")
     is_model = len(names) == 1 and not _names_a_file(names[0])
     if not is_model and (batch or size):
         raise click.UsageError("--batch and --size are for models: a file's problems have their own sizes")

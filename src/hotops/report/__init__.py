@@ -1,1 +1,1 @@
-"""What hotops shows a person: `explain` and the benchmarks."""
+"""What hotops shows a person: `explain`, `tune`, `check` and the benchmarks."""

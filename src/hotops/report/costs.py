@@ -73,7 +73,7 @@ def problem_of(operator: Operator[Any], args: Arguments, runs: str, run: Candida
     args, device = tuple(each for each in args if not isinstance(each, Link)), device_of(args)
     if interpreting():
         return "times under Triton's interpreter would mean nothing"
-    if getattr(operator, "communicates", False):
+    if operator.communicates:
         return "it communicates with other ranks"
     if device.type not in ("cpu", "cuda"):
         return f"there is no timer for the {device.type} device"

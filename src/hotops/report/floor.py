@@ -7,10 +7,8 @@ from torch import Tensor
 
 from hotops.ops.gemm.operators import Product
 from hotops.ops.suites import Suite, suites
-from hotops.report import timing
+from hotops.report.timing import Call, event_timer, medians, wall_timer
 from hotops.tuner.arguments import Arguments
-
-copy_rate, flop_rate = functools.cache(timing.copy_rate), functools.cache(timing.flop_rate)
 
 
 @functools.cache
@@ -29,3 +27,32 @@ def floor(suite: Suite, args: Arguments, output: Tensor, has_backward: bool) -> 
         for size, flops in zip(suite.traffic(args, output), suite.flops(args, output), strict=True)
     )
     return forward, backward * has_backward
+
+
+@functools.cache
+def flop_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Of a large product. Few CPUs are quick in 16 bits, so theirs is in float32."""
+    side, dtype = (16384 // dtype.itemsize, dtype) if device.type == "cuda" else (512, torch.float32)
+    a, b = _noise(device, dtype, 2, side, side)
+    return 2 * side**3 / _seconds(lambda: a @ b.T, device, repeats=2)
+
+
+@functools.cache
+def copy_rate(device: torch.device) -> float:
+    """Bytes read and written a second by an elementwise kernel. `copy_` may take a slower engine."""
+    source = _noise(device, torch.float32, 1 << (28 if device.type == "cuda" else 24))
+    out = torch.empty_like(source)
+    return 2 * source.nbytes / _seconds(lambda: torch.neg(source, out=out), device, repeats=4)
+
+
+def _noise(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
+
+
+def _seconds(call: Call, device: torch.device, repeats: int) -> float:
+    """For a call so long that the host stays ahead. It captures no graph, which could upset a user's threads."""
+    on_gpu = device.type == "cuda"
+    with torch.autocast(device.type, enabled=False), torch.cuda.device(device if on_gpu else -1):
+        if not on_gpu:  # where other programs take turns
+            return min(wall_timer([call], device)() for _ in range(5))
+        return medians({"call": event_timer(lambda: [call() for _ in range(repeats)], repeats)}, rounds=5)["call"]

@@ -21,6 +21,7 @@ from hotops.runtime.modes import capturing
 from hotops.tuner.arguments import tensors
 from hotops.tuner.fusion import APART, Fusion
 from hotops.tuner.operator import Operator
+from hotops.tuner.results import RACED, SHIPPED_FOR_GPU, TUNED
 from hotops.tuner.signature import dtype_name
 
 _POOLS = "Max", "Avg", "LP", "AdaptiveMax", "AdaptiveAvg"
@@ -36,10 +37,10 @@ _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _ACTIVATIONS = nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Hardswish
 
 _FULL_SEARCHES = {
-    "tuned": "it was the fastest when the problem was tuned",
-    "shipped for this GPU": "it won in the results shipped for this GPU",
+    TUNED: "it was the fastest when the problem was tuned",
+    SHIPPED_FOR_GPU: "it won in the results shipped for this GPU",
 }
-_SOURCES = _FULL_SEARCHES | {"raced briefly": "it won a brief race when the problem was first met"}
+_SOURCES = _FULL_SEARCHES | {RACED: "it won a brief race when the problem was first met"}
 _SOURCE = re.compile(f"(?:^|(?<=: ))({'|'.join(_SOURCES)})(?=;|$)")
 """A reason that only names where a result comes from, for the whole call or for one of its passes."""
 

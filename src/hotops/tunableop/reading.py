@@ -10,7 +10,7 @@ from typing import NamedTuple, TextIO
 
 from hotops.tunableop.gemm import Gemm, shortened
 from hotops.tuner.index import looks_like_ours
-from hotops.tuner.results_file import BLOCK_BYTES, MAX_BYTES, Refused
+from hotops.tuner.results_file import BLOCK_BYTES, require_within_limit
 
 VALIDATOR = "Validator"
 
@@ -81,8 +81,7 @@ def is_tunableop(path: Path) -> bool:
 
 def read(path: Path) -> TunableOpFile:
     """Raises `Refused`, or OSError."""
-    if path.stat().st_size > MAX_BYTES:
-        raise Refused(f"{path} is refused: it is larger than the limit of {MAX_BYTES >> 20} MiB")
+    require_within_limit(path, path.stat().st_size)
     found = TunableOpFile(path)
     with _open(path) as file:
         for number, line in enumerate(file, 1):

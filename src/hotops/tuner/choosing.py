@@ -11,7 +11,7 @@ from hotops.runtime.modes import has_saved_tensor_hooks
 from hotops.tuner import log, ranks, state
 from hotops.tuner.entry import BRIEF, FULL, UNTUNED, Entry
 from hotops.tuner.limits import Deadline, Limits, OutOfTime
-from hotops.tuner.results import best_known, users_results
+from hotops.tuner.results import RACED, best_known, users_results
 from hotops.tuner.session import current_watch
 from hotops.tuner.settings import mode
 from hotops.tuner.task import HostBound, Task, is_kernel
@@ -108,7 +108,7 @@ def _first_use(task: Task) -> Verdict:
         users_results().save(entry)
     if fault := entry.skipped.get(task.default):
         log.warn_once(f"{task}: PyTorch runs this, as {task.default} {fault}")
-    return _follow(task, entry, "raced briefly")
+    return _follow(task, entry, RACED)
 
 
 def _doubt(task: Task, name: str) -> Verdict | None:

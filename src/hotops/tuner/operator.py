@@ -65,6 +65,8 @@ class Operator(ABC, Generic[P]):
     """The candidate that runs when no other may."""
     is_optional = False
     """Whether PyTorch may answer under the backend "triton", as for calls that only the rewriter sends here."""
+    communicates = False
+    """Whether a call takes part in a collective with other ranks."""
     builds_on: "tuple[Operator[Any], ...]" = ()
     """Operators in other folders whose code its candidates run."""
     surroundings = ""

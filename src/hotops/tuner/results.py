@@ -18,6 +18,8 @@ from hotops.tuner.task import Task
 from hotops.tuner.writing import LOCK_SECONDS
 
 SHIPPED = Path(__file__).parent / "shipped"
+TUNED, SHIPPED_FOR_GPU, RACED = "tuned", "shipped for this GPU", "raced briefly"
+"""Where a result comes from, as a choice's reason."""
 
 
 class Results:
@@ -113,12 +115,12 @@ def best_known(task: Task) -> tuple[Entry, str] | None:
     """An entry, and where it comes from."""
     _announce(users_results(), *task.key[2:4])
     if entry := users_results().find(task, FULL):
-        return entry, "tuned"
+        return entry, TUNED
     shipped = shipped_results(task.device) if task.operator.ours else None
     if shipped and (entry := shipped.get(task.key, FULL)) and entry.choice in task.candidates:
-        return entry, "shipped for this GPU"
+        return entry, SHIPPED_FOR_GPU
     if entry := users_results().find(task, BRIEF):
-        return entry, "raced briefly"
+        return entry, RACED
     return None
 
 

@@ -35,6 +35,11 @@ def describe(error: OSError, path: Path) -> str:
     return f"{error.strerror or error}" + f" ({error.filename})" * bool(other)
 
 
+def require_within_limit(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise Refused(f"{path} is refused: it is larger than the limit of {MAX_BYTES >> 20} MiB")
+
+
 class ResultsFile:
     """Methods raise `Refused`, or OSError. A file that does not exist is empty."""
 
@@ -63,8 +68,7 @@ class ResultsFile:
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.EINVAL, "it is not an ordinary file")
             try:
-                if status.st_size > MAX_BYTES:
-                    raise Refused(f"{self.path} is refused: it is larger than the limit of {MAX_BYTES >> 20} MiB")
+                require_within_limit(self.path, status.st_size)
                 with self.path.open("rb") as file:
                     self._read(file)
             except BaseException as error:

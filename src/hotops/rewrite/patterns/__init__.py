@@ -1,1 +1,1 @@
-"""One module for each pattern. Each has an `apply(graph)`, which rewrites in place."""
+"""One module for each pattern. Its steps take a graph, and rewrite it in place."""
