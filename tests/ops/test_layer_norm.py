@@ -15,6 +15,7 @@ from hotops.ops.layer_norm.problem import MAX_WIDTH
 from hotops.ops.suites import Maker
 from hotops.ops.support import FLOATS
 from tests.ops.normalizing import assert_normalizes, widening_autocast
+from tests.ops.test_gpu import needs_gib
 from tests.support import DEVICE, assert_close, needs_gpu, outcome
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
@@ -158,8 +159,7 @@ def test_traffic(learns, backward):
 
 @needs_gpu
 def test_offsets_past_32_bits():
-    if torch.cuda.mem_get_info()[0] < 24 << 30:
-        pytest.skip("needs 24 GiB")
+    needs_gib(24)
     x = torch.randn(2**31 // 768 + 99, 768, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
     grad, tail = torch.randn_like(x), x[-200:].detach().requires_grad_()
     y, expected = H.layer_norm(x, (768,)), H.layer_norm(tail, (768,))

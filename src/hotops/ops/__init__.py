@@ -1,1 +1,1 @@
-"""The operators, a folder each: `kernels`, `plans`, `function` and `cases`."""
+"""The operators, a folder for each family. docs/architecture.md says what a folder holds."""

@@ -15,6 +15,9 @@ from hotops.runtime.layouts import Shape, dense_strides
 from hotops.tuner.arguments import Arguments
 from hotops.tuner.operator import Operator
 
+FP32, FP16, BF16 = ((dtype,) for dtype in FLOATS)
+"""For `Case.dtypes`."""
+
 
 class Maker:
     """Makes a case's tensors, the same ones for the same seed."""

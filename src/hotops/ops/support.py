@@ -1,13 +1,16 @@
 """The checks that every operator makes before it offers a kernel. Each raises `NoKernel`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from hotops.runtime import device
+from hotops.runtime import device, memory
 from hotops.runtime.modes import autocast_dtype, is_plain
 from hotops.tuner.operator import NoKernel, NoWork
+
+T = TypeVar("T")
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -18,6 +21,16 @@ MAX_PIXELS = 2**31 - 2**24
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise NoKernel(reason)
+
+
+def tried(call: Callable[[], T], reason: str = "PyTorch refuses these arguments") -> T:
+    """The result of a small call to PyTorch, for what varies by device and release. A lack of memory is no refusal."""
+    try:
+        return call()
+    except (RuntimeError, ValueError) as error:
+        if memory.ran_out(error):
+            raise
+        raise NoKernel(reason) from error
 
 
 def each_axis(value: Any, rank: int, least: int) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from hotops.runtime.collectives import SyncBatchNormFunction, peers_in
+from hotops.runtime.compilers import at_trace_time
 from hotops.runtime.layouts import in_a_memory_format
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -238,13 +239,10 @@ def seconds_to_load() -> float:
     return 0.0 if "torch._dynamo" in sys.modules else 2.0
 
 
+@at_trace_time
 def traces_for_hotops() -> bool:
     """For code that Dynamo is tracing: whether `accelerate` asked for that, and not the user's own compiler."""
     return _tracing.get()
-
-
-# As `assume_constant_result` would mark it, but that imports Dynamo.
-traces_for_hotops._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @torch._disable_dynamo

@@ -61,9 +61,29 @@ def quotient(a: tl.tensor, b: int) -> tl.tensor:
 
 
 @triton.jit
+def digits(number: tl.tensor, bases: tl.tuple) -> tl.tuple:
+    """The most significant first, which is one more than there are bases."""
+    found = ()
+    for i in tl.static_range(len(bases) - 1, -1, -1):
+        rest = quotient(number, bases[i])
+        found = (number - rest * bases[i],) + found  # type: ignore[assignment]  # noqa: RUF005
+        number = rest
+    return (number,) + found  # noqa: RUF005
+
+
+@triton.jit
 def within(i: tl.tensor, size: int) -> tl.tensor:
     """`0 <= i < size`, in one comparison."""
     return tl.cast(i, tl.uint32) < tl.cast(size, tl.uint32)
+
+
+@triton.jit
+def factor(value: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """An operand as `S.precision` and `S.widens` want it. The matrix units would truncate TF32, and bias every sum."""
+    if S.precision == "tf32":
+        rounded = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+        value = tl.where(value == value, rounded, value)
+    return value.to(tl.float32) if S.widens else value
 
 
 @triton.jit

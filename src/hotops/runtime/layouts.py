@@ -34,6 +34,11 @@ def is_channels_last(tensor: Tensor) -> bool:
     return lies_as(tensor, channels_last_strides(tensor.shape))
 
 
+def is_plainly_contiguous(tensor: Tensor) -> bool:
+    """Whether it is so beyond doubt, its axes of size 1 included."""
+    return tensor.stride() == contiguous_strides(tensor.shape)
+
+
 def is_plainly_channels_last(tensor: Tensor) -> bool:
     """Whether it is channels-last and nothing else, so that every PyTorch operator keeps the layout."""
     ambiguous = tensor.shape[1] == 1 or (tensor.dim() > 2 and math.prod(tensor.shape[2:]) == 1)
@@ -67,6 +72,11 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill their memory, in whatever order of axes."""
     reach = sum(stride * (size - 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return is_free_of_overlap(tensor) and reach + 1 == tensor.numel()
+
+
+def gradient_strides(weight: Tensor) -> Shape:
+    """Those that autograd keeps a parameter's gradient in."""
+    return weight.stride() if is_dense(weight) else contiguous_strides(weight.shape)
 
 
 def convolves_channels_last(

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from hotops.ops.cat.operators import CAT, STACK
-from hotops.ops.suites import Case, Maker, Suite
+from hotops.ops.suites import BF16, FP32, Case, Maker, Suite
 from hotops.tuner.arguments import Arguments
-
-FP32, BF16 = (torch.float32,), (torch.bfloat16,)
 
 
 def _case(

@@ -6,11 +6,9 @@ from functools import partial
 import torch
 
 from hotops.ops.conv.operators import CONV1D, CONV2D, CONV3D
-from hotops.ops.suites import Case, Maker, Suite, convolution_flops, product_traffic
+from hotops.ops.suites import BF16, FP16, FP32, Case, Maker, Suite, convolution_flops, product_traffic
 from hotops.ops.support import FLOATS
 from hotops.tuner.arguments import Arguments
-
-FP32, FP16, BF16 = ((dtype,) for dtype in FLOATS)
 
 Sizes = int | tuple[int, ...]
 

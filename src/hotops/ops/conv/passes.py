@@ -16,6 +16,7 @@ from hotops.ops.conv.plans import Convolution, Design, WeightGradient
 from hotops.ops.conv.problem import Problem, Settings, problem_of
 from hotops.ops.conv.reference import reference_for
 from hotops.ops.conv.tiles import tiles
+from hotops.ops.operators import window_text
 from hotops.ops.support import require, require_plain
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import convolution_switches
@@ -53,8 +54,7 @@ class PassOperator(Operator[Problem]):
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         geometry = problem.geometry
         sizes, *columns = zip(*geometry.axes, strict=True)
-        window = " ".join(letter + "x".join(map(str, each)) for letter, each in zip("kspd", columns, strict=True))
-        kind = [window, f"{geometry.group_in} to {geometry.group_out} a group"]
+        kind = [window_text("kspd", columns), f"{geometry.group_in} to {geometry.group_out} a group"]
         kind += ["tf32" if geometry.tf32 else dtype_name(geometry.dtype), "contiguous" * geometry.planar]
         size = f"{geometry.groups} groups, ~{near(geometry.batch * math.prod(sizes))} pixels, width ~{near(sizes[-1])}"
         return ", ".join(filter(None, [*kind, "bias" * problem.has_bias])), size

@@ -47,16 +47,11 @@ def problem_of(x: Tensor, weight: Tensor, has_bias: bool, settings: Settings) ->
     require((weight.dtype, weight.device) == (x.dtype, x.device), "the dtypes or the devices differ")
     require_grouped(groups, x.device)
     require(x.dim() == weight.dim() and x.dim() in (3, 4, 5), "the input and the weight differ in rank")
-    (batch, channels, *sizes), (outputs, group_in, *taps) = x.shape, weight.shape
+    (batch, channels), (outputs, group_in) = x.shape[:2], weight.shape[:2]
     require(channels == groups * group_in and outputs % groups == 0, "the channels do not fit the groups")
 
-    stride, padding, dilation = (each_axis(settings[i], len(sizes), least) for i, least in enumerate((1, 0, 1)))
-    settings, axes = (
-        Settings(stride, padding, dilation, groups),
-        tuple(map(Axis, sizes, taps, stride, padding, dilation)),
-    )
-    require(all(axis.out > 0 for axis in axes), "the filter does not fit")
-    require(max(stride) <= MAX_STRIDE, f"there is no kernel for a stride above {MAX_STRIDE}")
+    axes, settings = window_of(x, weight, settings)
+    require(max(settings.stride) <= MAX_STRIDE, f"there is no kernel for a stride above {MAX_STRIDE}")
     _require_countable(batch, max(channels, outputs), axes, weight)
     tf32 = x.dtype is torch.float32 and group_in > 1 and device.facts(x.device).nvidia and convolutions_may_use_tf32()
     planar = not layouts.convolves_channels_last(x, weight, *settings)
@@ -65,9 +60,15 @@ def problem_of(x: Tensor, weight: Tensor, has_bias: bool, settings: Settings) ->
     shape = tuple(weight.shape)
     dense = channels_last_strides(shape), contiguous_strides(shape)
     strides = next((each for each in dense if layouts.lies_as(weight, each)), dense[0])
-    return Problem(
-        geometry, settings, has_bias, shape, strides, weight.stride() if layouts.is_dense(weight) else dense[1]
-    )
+    return Problem(geometry, settings, has_bias, shape, strides, layouts.gradient_strides(weight))
+
+
+def window_of(x: Tensor, weight: Tensor, settings: Settings) -> tuple[tuple[Axis, ...], Settings]:
+    """The axes of a batched call, and its settings with a number for each."""
+    stride, padding, dilation = (each_axis(settings[i], x.dim() - 2, least) for i, least in enumerate((1, 0, 1)))
+    axes = tuple(map(Axis, x.shape[2:], weight.shape[2:], stride, padding, dilation))
+    require(all(axis.out > 0 for axis in axes), "the filter does not fit")
+    return axes, Settings(stride, padding, dilation, settings.groups)
 
 
 def require_grouped(groups: Any, place: torch.device) -> None:

@@ -12,6 +12,7 @@ from hotops.ops.conv_norm.call import FIELDS, convolved, read
 from hotops.ops.conv_norm.problem import Problem, problem_of
 from hotops.ops.norm.operators import BATCH_NORM
 from hotops.ops.norm.reference import unsure
+from hotops.ops.operators import window_text
 from hotops.runtime import device
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype, convolution_switches
@@ -53,7 +54,7 @@ class _ConvBatchNorm(Fusion[Problem]):
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         (pixels, outputs, inputs), (convolution, call) = problem.extent, read(signature.args)
         _, *columns = zip(*problem.axes, strict=True)
-        window = " ".join(f"{letter}{a}x{b}" for letter, (a, b) in zip("kspd", columns, strict=True))
+        window = window_text("kspd", columns)
         leaves: dict[str, Any] = {"x": convolution.x, "conv": convolution.weight, "weight": call.weight}
         gradients = "+".join(role for role, spec in leaves.items() if spec is not None and spec.grad) or "none"
         mode = ("training" if call.training else "eval") + call.suffix

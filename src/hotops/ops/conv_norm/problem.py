@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from hotops.ops.conv.autograd import Preparation
 from hotops.ops.conv.geometry import Axis
+from hotops.ops.conv.problem import Settings, window_of
 from hotops.ops.conv_norm.call import read
 from hotops.ops.norm import problem as norms
 from hotops.ops.norm.call import RELUS
 from hotops.ops.norm.operators import BATCH_NORM
-from hotops.ops.support import MAX_PIXELS, each_axis, require, require_half_convolution
+from hotops.ops.support import MAX_PIXELS, require, require_half_convolution
 from hotops.runtime import layouts
 from hotops.runtime.layouts import Shape, channels_last_strides
 from hotops.runtime.modes import autocast_dtype
@@ -57,13 +58,11 @@ def may_pay(weight_shape: Shape, training: bool) -> bool:
 
 
 def problem_of(args: Arguments) -> Problem:
-    (x, weight, bias, *settings), call = read(args)
+    (x, weight, bias, stride, padding, dilation), call = read(args)
     dtype = require_half_convolution(x, weight, bias)
     require(weight.shape[0] % 8 == weight.shape[1] % 8 == 0, "the channels are not multiples of 8")
 
-    stride, padding, dilation = (each_axis(each, 2, least) for each, least in zip(settings, (1, 0, 1), strict=True))
-    axes = tuple(map(Axis, x.shape[2:], weight.shape[2:], stride, padding, dilation))
-    require(all(axis.out > 0 for axis in axes), "the filter does not fit")
+    axes, settings = window_of(x, weight, Settings(stride, padding, dilation, groups=1))
     pixels = math.prod(axis.size + 2 * axis.padding for axis in axes)
     require(max(x.shape[:2]) * pixels <= MAX_PIXELS and weight.numel() <= MAX_WEIGHTS, "the operands are too large")
 
@@ -73,14 +72,11 @@ def problem_of(args: Arguments) -> Problem:
     prepare = Preparation(autocast_dtype(x), is_batched=True, ends=())
     is_interleaved = all(each is None or layouts.is_plainly_channels_last(each) for each in (x, z, call.residual))
     require(
-        is_interleaved
-        and layouts.convolves_channels_last(
-            *prepare(x.detach(), weight.detach(), None)[:2], stride, padding, dilation, 1
-        ),
+        is_interleaved and layouts.convolves_channels_last(x.detach().to(dtype), weight.detach().to(dtype), *settings),
         "they are fused for channels-last images only",
     )
     require(not call.frozen, "a frozen norm is not fused with its convolution")
-    strides = weight.stride() if layouts.is_dense(weight) else layouts.contiguous_strides(weight.shape)
+    strides = layouts.gradient_strides(weight)
     norm = norms.problem_of(call._replace(x=z), BATCH_NORM.stock)
     problem = Problem(norm, tuple(x.shape), axes, strides, bias is not None, prepare)
     if norm.training:

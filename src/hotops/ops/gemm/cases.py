@@ -8,13 +8,11 @@ from torch import Tensor
 
 from hotops.ops.gemm.operators import ADDMM, BMM, LINEAR, MATMUL, MM
 from hotops.ops.gemm.products import GEMM, SCALED_GEMM
-from hotops.ops.suites import Case, Maker, Suite, product_flops, product_traffic
+from hotops.ops.suites import BF16, FP16, FP32, Case, Maker, Suite, product_flops, product_traffic
 from hotops.ops.support import FLOATS
 from hotops.runtime import device
 from hotops.runtime.layouts import Shape
 from hotops.tuner.arguments import Arguments
-
-FP32, FP16, BF16 = ((dtype,) for dtype in FLOATS)
 
 
 def laid_out(make: Maker, shape: Shape, layout: str) -> Tensor:

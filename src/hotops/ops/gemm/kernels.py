@@ -6,9 +6,8 @@ A *job* is one tile of the output, over all of k or one stretch of it. `S` is a 
 import triton
 import triton.language as tl
 
-from hotops.ops.conv.kernels.strips import digits, factor
 from hotops.ops.norm.kernels.activations import activated
-from hotops.runtime.jit import Pointer, kernel
+from hotops.runtime.jit import Pointer, digits, factor, kernel
 
 BAND = tl.constexpr(8)
 """Jobs run down bands of this many tiles, so that those under way at once share their operands in L2."""

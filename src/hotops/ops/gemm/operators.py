@@ -12,6 +12,7 @@ from hotops.ops.gemm.autograd import Call, Gradient, Passes, Preparation
 from hotops.ops.gemm.glancing import Glancing
 from hotops.ops.gemm.problem import Problem
 from hotops.ops.gemm.products import GEMM, SCALED_GEMM, switches
+from hotops.ops.operators import optional
 from hotops.ops.support import require, require_kernels, require_plain
 from hotops.runtime import blas
 from hotops.runtime.layouts import fingerprints
@@ -31,7 +32,7 @@ class Product(Glancing[Call]):
         self._form = form
 
     def for_models(self) -> "Product":
-        return _ModelsProduct(self.name, self._stock, self._form)
+        return optional(Product(self.name, self._stock, self._form))
 
     def manner(self, args: Arguments) -> Hashable:
         a, b = args[0], args[1]
@@ -70,12 +71,6 @@ class Product(Glancing[Call]):
 
     def reference(self, call: Call, baseline: Candidate, device: torch.device) -> Reference:
         return Reference(self.stock, baseline, axis=None)
-
-
-class _ModelsProduct(Product):
-    """Models multiply all sorts of tensors, and one that has no kernel must not shut a model out of a backend."""
-
-    is_optional = True
 
 
 def _products(prepare: Preparation, args: Arguments) -> tuple[dict[str, Arguments], tuple[bool, bool]]:

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from hotops.ops.conv.operators import CONV2D
 from hotops.ops.gemm import rule, tiles, vendor
 from hotops.ops.gemm.padding import PADDED, Padded
 from hotops.ops.gemm.plans import kernel_candidates
 from hotops.ops.gemm.problem import Problem, problem_of, scaled_problem_of
 from hotops.ops.norm.operators import BATCH_NORM
-from hotops.runtime import blas, memory
+from hotops.ops.support import tried
+from hotops.runtime import blas
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype
 from hotops.tuner.arguments import Arguments, Candidate
-from hotops.tuner.operator import PYTORCH, NoKernel, Operator
+from hotops.tuner.operator import PYTORCH, Operator
 from hotops.tuner.reference import Reference
 from hotops.tuner.signature import Signature, dtype_name, near
 
@@ -30,7 +30,7 @@ def switches(a: torch.Tensor) -> tuple[Any, ...]:
 
 
 class _Product(Operator[Problem]):
-    builds_on = BATCH_NORM, CONV2D
+    builds_on = (BATCH_NORM,)  # for its activations
 
     def exact(self, *args: Any) -> Any:
         """The call on float64 arguments."""
@@ -94,12 +94,7 @@ class _ScaledGemm(_Product):
         problem = scaled_problem_of(*args)
         a, b, scale_a, scale_b, bias, *settings = args
         scales = (scale_a[:16], scale_b[:, :16]) if problem.scaling == "row-wise" else (scale_a, scale_b)
-        try:
-            self.stock(a[:16], b[:, :16], *scales, bias if bias is None else bias[:16], *settings)
-        except (RuntimeError, ValueError) as error:
-            if memory.ran_out(error):
-                raise
-            raise NoKernel("PyTorch refuses these arguments") from error
+        tried(lambda: self.stock(a[:16], b[:, :16], *scales, bias if bias is None else bias[:16], *settings))
         return problem
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:

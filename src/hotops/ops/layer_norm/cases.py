@@ -8,11 +8,9 @@ from torch import Tensor
 
 from hotops.ops.layer_norm.operators import LAYER_NORM
 from hotops.ops.layer_norm.problem import MAX_WIDTH
-from hotops.ops.suites import Case, Maker, Suite
+from hotops.ops.suites import BF16, FP16, FP32, Case, Maker, Suite
 from hotops.ops.support import FLOATS
 from hotops.tuner.arguments import Arguments
-
-FP32, FP16, BF16 = (torch.float32,), (torch.float16,), (torch.bfloat16,)
 
 
 def arguments(

@@ -8,6 +8,7 @@ import torch
 from hotops.ops.layer_norm import autograd
 from hotops.ops.layer_norm.plans import TILES, Plan
 from hotops.ops.layer_norm.problem import Problem, problem_of, stock
+from hotops.ops.operators import optional
 from hotops.runtime import device
 from hotops.runtime.layouts import fingerprints, is_free_of_overlap
 from hotops.runtime.modes import any_autocast, autocast_dtype
@@ -66,11 +67,5 @@ class _LayerNorm(Operator[Problem]):
         return Reference(self.exact, baseline, axis=None)
 
 
-class _ModelsLayerNorm(_LayerNorm):
-    """One that has no kernel must not shut a model out of a backend."""
-
-    is_optional = True
-
-
 LAYER_NORM = _LayerNorm()
-MODELS_LAYER_NORM = _ModelsLayerNorm()
+MODELS_LAYER_NORM = optional(_LayerNorm())

@@ -8,11 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotops.ops.support import FLOATS, MAX_PIXELS, is_list, require, require_floats, require_kernels
-from hotops.runtime import memory
+from hotops.ops.support import FLOATS, MAX_PIXELS, is_list, require, require_floats, require_kernels, tried
 from hotops.runtime.layouts import Shape
 from hotops.tuner.arguments import Arguments
-from hotops.tuner.operator import NoKernel
 
 MAX_WIDTH = 8192
 """A program keeps whole rows in its registers, and in backward two sums for each column."""
@@ -73,12 +71,7 @@ def problem_of(args: Arguments) -> Problem:
     return problem
 
 
-def _pytorchs_dtype(*operands: Tensor | None) -> torch.dtype:
+def _pytorchs_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
     """What autocast does, and which dtypes may be mixed, depends on the device. So one element is tried."""
-    x, weight, bias = (each if each is None else each.new_empty(1) for each in operands)
-    try:
-        return stock(x, (1,), weight, bias, 1.0, None).dtype  # type: ignore[arg-type]
-    except RuntimeError as error:
-        if memory.ran_out(error):
-            raise
-        raise NoKernel("PyTorch does not mix these dtypes") from None
+    x, (weight, bias) = x.new_empty(1), (each if each is None else each.new_empty(1) for each in parameters)
+    return tried(lambda: stock(x, (1,), weight, bias, 1.0, None), "PyTorch does not mix these dtypes").dtype

@@ -9,11 +9,9 @@ from torch import Tensor
 
 from hotops.ops.norm.call import ACTIVATIONS, RELUS, Call, Pooling
 from hotops.ops.norm.operators import BATCH_NORM, CHAIN
-from hotops.ops.suites import Case, Maker, Suite
+from hotops.ops.suites import BF16, FP32, Case, Maker, Suite
 from hotops.ops.support import FLOATS
 from hotops.tuner.arguments import Arguments, differentiable, tensors
-
-FP32, BF16 = (torch.float32,), (torch.bfloat16,)
 
 
 def arguments(

@@ -119,7 +119,7 @@ def _in_slots(values: list[int]) -> list[int]:
 class Tiling:
     def __init__(self, problem: Problem, matrix: Matrix, tile: Tile) -> None:
         self.problem, self.matrix, self.tile = problem, matrix, tile
-        self._facts = facts = device.facts(problem.device)
+        facts = device.facts(problem.device)
         # NVIDIA's 16-byte loads can wait in shared memory. All others hold registers while in flight.
         self._deep = facts.nvidia and matrix.vector * problem.dtype.itemsize >= 16
         self._precise = problem.dtype is torch.float32

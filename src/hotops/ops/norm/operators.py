@@ -12,6 +12,7 @@ from hotops.ops.norm import autograd, reference, registered, rule
 from hotops.ops.norm.autograd import Link
 from hotops.ops.norm.call import Call, Pooling
 from hotops.ops.norm.problem import Problem, chain_problem_of, problem_of
+from hotops.ops.operators import window_text
 from hotops.ops.pool.operators import AVG_POOL2D, MAX_POOL2D
 from hotops.runtime.layouts import aligned, fingerprints
 from hotops.tuner import lowering
@@ -139,9 +140,7 @@ class _Chain(_NormOperator, Fusion[Problem]):
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         pieces, pooling, call = _read(signature.args)
         kind, size = self._family(problem, call)
-        window = pooling and f"{pooling.fold} " + " ".join(
-            f"{n}{a}x{b}" for n, (a, b) in zip("ksp", pooling[1:4], strict=True)
-        )
+        window = pooling and f"{pooling.fold} {window_text('ksp', pooling[1:4])}"
         return ", ".join(filter(None, [f"~{near(len(pieces))} inputs", kind, window])), size
 
     def made_realistic(self, args: Arguments) -> Arguments:

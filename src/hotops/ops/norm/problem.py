@@ -11,7 +11,7 @@ from hotops.ops.norm.call import RELUS, Call, Pooling
 from hotops.ops.pool.windows import Axis
 from hotops.ops.support import MAX_PIXELS, require, require_floats, require_kernels
 from hotops.runtime import layouts
-from hotops.runtime.layouts import Shape, contiguous_strides
+from hotops.runtime.layouts import Shape
 from hotops.runtime.modes import is_plain
 
 MAX_CHANNELS = 2**20
@@ -89,9 +89,7 @@ def problem_of(call: Call, stock: Callable[..., Tensor]) -> Problem:
         "the residual differs from the output in shape, dtype or device",
     )
     # Where axes of size 1 or gaps leave room for doubt, PyTorch's layout varies by device and vendor library.
-    is_plain_to_see = x.stride() == contiguous_strides(x.shape) or (
-        x.dim() != 3 and layouts.is_plainly_channels_last(x)
-    )
+    is_plain_to_see = layouts.is_plainly_contiguous(x) or (x.dim() != 3 and layouts.is_plainly_channels_last(x))
     output = x
     if not is_plain_to_see or (residual is not None and residual.stride() != x.stride()):
         mean, variance = (each if each is None else each.clone() for each in call[1:3])
@@ -118,7 +116,7 @@ def chain_problem_of(pieces: Sequence[Tensor], pooling: Pooling | None, call: Ca
         "the inputs differ in shape, dtype or device",
     )
     interleaved = first.dim() == 2 or (first.dim() > 3 and all(map(layouts.is_plainly_channels_last, pieces)))
-    planar = all(piece.stride() == contiguous_strides(piece.shape) for piece in pieces) and math.prod(shape[2:]) > 1
+    planar = all(map(layouts.is_plainly_contiguous, pieces)) and math.prod(shape[2:]) > 1
     require(interleaved or planar, "the inputs are not all channels-last, or all contiguous")
     if pooling:
         require(interleaved and first.dim() == 4 and pooling.has_kernel, "the pooling does not fit into the norm")

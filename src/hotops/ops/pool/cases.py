@@ -11,11 +11,10 @@ from torch import Tensor
 
 from hotops.ops.pool import operators as ops
 from hotops.ops.pool.operators import Pool
-from hotops.ops.suites import Case, Maker, Suite
+from hotops.ops.suites import BF16, FP32, Case, Maker, Suite
 from hotops.ops.support import FLOATS
 from hotops.tuner.arguments import Arguments
 
-FP32, BF16 = (torch.float32,), (torch.bfloat16,)
 CHANNELS_LAST, PLANAR, BOTH = (False,), (True,), (False, True)
 
 _cases: dict[Pool, list[Case]] = defaultdict(list)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hotops.ops.operators import window_text
 from hotops.ops.pool import arguments, autograd, registered
 from hotops.ops.pool.compositions import compositions, stock_is_wrong
 from hotops.ops.pool.plans import leaves_the_gpu_idle, plans
@@ -95,7 +96,7 @@ class Pool(Operator[Problem]):
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         whole, windows = problem.whole, problem.windows
-        kind = [_window_text(windows), dtype_name(whole.dtype), "contiguous" * whole.planar]
+        kind = [_described(windows), dtype_name(whole.dtype), "contiguous" * whole.planar]
         kind += ["to " + dtype_name(whole.out_dtype)] * (whole.out_dtype != whole.dtype)
         kind += ["unbatched" * (not problem.is_batched), "divisor" * (windows.divisor is not None)]
         kind += ["counted" * whole.counted, "indices" * windows.return_indices, "grad" * problem.differentiable]
@@ -113,7 +114,7 @@ class Pool(Operator[Problem]):
         return Reference(exact, baseline, axis=int(problem.is_batched))
 
 
-def _window_text(windows: Windows) -> str:
+def _described(windows: Windows) -> str:
     def joined(values: Any) -> str:
         return "x".join(map(str, values))
 
@@ -123,7 +124,7 @@ def _window_text(windows: Windows) -> str:
     elif any(adaptive):
         text = f"k~{joined(map(near, geometry[0]))} to {joined(counts)}"
     else:
-        text = " ".join(letter + joined(values) for letter, values in zip("kspd", geometry, strict=True))
+        text = window_text("kspd", geometry)
     return text + f" power {windows.power:g}" * (windows.fold == "lp")
 
 

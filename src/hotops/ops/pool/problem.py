@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from hotops.ops.pool.windows import Axis, merged
-from hotops.ops.support import MAX_PIXELS, require
+from hotops.ops.support import MAX_PIXELS, require, tried
 from hotops.runtime import layouts
 from hotops.runtime.layouts import Shape, channels_last_strides, contiguous_strides, lies_as
 from hotops.runtime.modes import any_autocast, no_saved_tensor_hooks
 from hotops.tuner.arguments import Arguments
-from hotops.tuner.operator import NoKernel
 
 Fold = Literal["max", "amax", "mean", "lp"]
 
@@ -90,7 +89,7 @@ class Problem:
     """Dense. An input that lies otherwise is copied."""
     output: Layout
     is_contiguous: bool
-    """Whether the input as given is so beyond doubt, its axes of size 1 included."""
+    """Whether the input as given is plainly so."""
     differentiable: bool
     stock: Callable[[Tensor], Any] = field(compare=False)
     """The call in PyTorch's operators, on another input."""
@@ -147,17 +146,13 @@ def problem_of(windows: Windows, stock: Callable[..., Any], args: Arguments) -> 
     )
     given = Layout(tuple(x.shape), x.stride() if lies_as(x, dense) else dense)
     differentiable = torch.is_grad_enabled() and x.requires_grad
-    return Problem(windows, whole, given, Layout(shape, strides), _is_plainly_contiguous(x), differentiable, on)
+    return Problem(windows, whole, given, Layout(shape, strides), layouts.is_plainly_contiguous(x), differentiable, on)
 
 
 def _overhang(axis: Axis) -> int:
     """How far the last window passes the padded input."""
     end = (axis.windows - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
     return 0 if axis.adaptive else max(0, end - axis.size - 2 * axis.padding)
-
-
-def _is_plainly_contiguous(x: Tensor) -> bool:
-    return x.stride() == contiguous_strides(x.shape)
 
 
 def _interleaved_strides(shape: Shape, leading: int) -> Shape:
@@ -176,7 +171,7 @@ def _output_form(x: Tensor, shape: Shape, leading: int, stock: Callable[[Tensor]
     Beyond contiguous input, its rule varies by operator, device, release and autocast, so it is run to see: on two
     images of two channels, where that tells.
     """
-    is_contiguous = _is_plainly_contiguous(x)
+    is_contiguous = layouts.is_plainly_contiguous(x)
     if is_contiguous and not any_autocast():
         return contiguous_strides(shape), x.dtype
     if is_contiguous or (leading == 2 and layouts.is_plainly_channels_last(x)):
@@ -191,11 +186,6 @@ def _output_form(x: Tensor, shape: Shape, leading: int, stock: Callable[[Tensor]
 
 
 def _sample(stock: Callable[[Tensor], Any], input: Tensor, like: Tensor) -> Tensor:
-    try:
-        with no_saved_tensor_hooks():
-            outputs = stock(input.requires_grad_(like.requires_grad and torch.is_grad_enabled()))
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise NoKernel("PyTorch refuses these arguments") from error
+    with no_saved_tensor_hooks():
+        outputs = tried(lambda: stock(input.requires_grad_(like.requires_grad and torch.is_grad_enabled())))
     return outputs if isinstance(outputs, Tensor) else outputs[0]

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 
 from hotops.ops.stem.operators import STEM_CONV
-from hotops.ops.suites import Case, Maker, Suite, convolution_flops, product_traffic
+from hotops.ops.suites import BF16, FP16, Case, Maker, Suite, convolution_flops, product_traffic
 from hotops.tuner.arguments import Arguments
-
-FP16, BF16 = (torch.float16,), (torch.bfloat16,)
 
 Pair = tuple[int, int]
 

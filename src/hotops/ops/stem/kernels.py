@@ -10,8 +10,7 @@ in turn, and keep the filter, or its gradient, throughout.
 import triton
 import triton.language as tl
 
-from hotops.ops.conv.kernels.strips import factor
-from hotops.runtime.jit import Pointer, kernel, quotient, revealed, within
+from hotops.runtime.jit import Pointer, factor, kernel, quotient, revealed, within
 
 
 @kernel

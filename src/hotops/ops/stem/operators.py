@@ -1,11 +1,14 @@
 """The operator `stem_conv`. It takes `torch.conv2d`'s arguments, without the groups."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 
 from hotops.ops.conv.operators import CONV2D
+from hotops.ops.operators import window_text
+from hotops.ops.stem import autograd
 from hotops.ops.stem.plans import Plan
 from hotops.ops.stem.problem import Problem, problem_of
 from hotops.runtime import device
@@ -40,7 +43,7 @@ class _StemConv(Operator[Problem]):
         return problem_of(args)
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
-        return {"triton": Plan(problem), PYTORCH: self.stock}
+        return {"triton": partial(autograd.run, Plan(problem)), PYTORCH: self.stock}
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
         if math.prod(problem.output_shape) < REPAYS_THE_HOST and not device.interpreting():
@@ -49,7 +52,7 @@ class _StemConv(Operator[Problem]):
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         (batch, outputs, *sizes), (_, *columns, _) = problem.output_shape, zip(*problem.axes, strict=True)
-        window = " ".join(f"{letter}{a}x{b}" for letter, (a, b) in zip("ksp", columns, strict=True))
+        window = window_text("ksp", columns)
         kind = [window, "bias" * problem.has_bias, dtype_name(problem.dtype), "grad" * problem.is_differentiable]
         size = f"{problem.input_shape[1]} to {outputs} channels, ~{near(batch * math.prod(sizes))} pixels"
         return ", ".join(filter(None, kind)), size

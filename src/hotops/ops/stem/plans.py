@@ -14,7 +14,6 @@ from hotops.runtime import device
 from hotops.runtime.buffers import Buffer
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import Shape, ceil_div, channels_last_strides, next_power_of_two, with_strides
-from hotops.runtime.modes import backward_needs_pytorch, direct_apply, gradients_in_use
 
 PACK_BLOCK = 512
 MAX_TERMS = 1 << 14
@@ -45,17 +44,9 @@ class Plan:
     def __init__(self, problem: Problem) -> None:
         self.problem, self._columns = problem, min(64, max(16, next_power_of_two(problem.outputs)))
         shape, dtype, place = problem.output_shape, problem.dtype, problem.device
-        self._new_packed = Buffer.flat(math.prod(problem.packed_shape), dtype, place)
+        self.new_packed = Buffer.flat(math.prod(problem.packed_shape), dtype, place)
         self._new_output = Buffer(shape, channels_last_strides(shape), dtype, place)
         self._sizes = hidden((*problem.packed_shape[:3], *shape[1:]))
-
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_settled: object) -> Tensor:
-        packed, dtype = self._new_packed(), self.problem.dtype
-        self._pack((x, packed))
-        weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)
-        if self.problem.is_differentiable:
-            return _apply(weight, bias, (self, packed))
-        return self.forward(packed, weight, bias)
 
     def forward(self, packed: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y, weight = self._new_output(), with_strides(weight, self.problem.weight_strides)
@@ -76,7 +67,7 @@ class Plan:
         return vendor.weight_gradient(grad, padded, weight, False, (rows.stride, columns.stride), (0, 0), (1, 1), 1)[0]
 
     @cached_property
-    def _pack(self) -> Launch:
+    def pack(self) -> Launch:
         from hotops.ops.stem.kernels import pack_image
 
         problem, (rows, columns) = self.problem, self.problem.axes
@@ -124,28 +115,3 @@ class Plan:
         wave = max(1, Launch(kernel, problem.device, (1,), **fixed).slots(dtypes) // blocks)
         patches = batch * ceil_div(height, rows // Scheme.across) * ceil_div(width, Scheme.across)
         return Launch(kernel, problem.device, (blocks, min(patches, wave * ceil_div(least, wave), 65535)), **fixed)
-
-
-class _Convolve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, rest: tuple[Plan, Tensor]) -> Tensor:
-        ctx.plan, packed = rest
-        ctx.save_for_backward(*(packed, weight) if ctx.needs_input_grad[0] else ())
-        ctx.set_materialize_grads(False)
-        return ctx.plan.forward(packed, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return None, None, None
-        weight_grad, (wants_weight, wants_bias, _) = None, gradients_in_use(ctx, False)
-        if wants_weight:
-            packed, weight = ctx.saved_tensors
-            if backward_needs_pytorch(grad):
-                weight_grad = ctx.plan.weight_gradient_in_pytorch(packed.contiguous(), weight, grad)
-            else:
-                weight_grad = ctx.plan.weight_gradient(packed.contiguous(), grad)
-        return weight_grad, grad.sum((0, 2, 3)) if wants_bias else None, None
-
-
-_apply = direct_apply(_Convolve)

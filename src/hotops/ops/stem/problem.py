@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from hotops.ops.conv.geometry import Axis
-from hotops.ops.support import MAX_PIXELS, each_axis, require, require_half_convolution
+from hotops.ops.conv.problem import Settings, window_of
+from hotops.ops.support import MAX_PIXELS, require, require_half_convolution
 from hotops.runtime import layouts
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two
 from hotops.tuner.arguments import Arguments
@@ -58,22 +59,20 @@ def suits(weight_shape: Shape) -> bool:
 
 
 def problem_of(args: Arguments) -> Problem:
-    x, weight, bias, *settings = args
+    x, weight, bias, stride, padding, dilation = args
     dtype = require_half_convolution(x, weight, bias)
     require(suits(weight.shape), "there is no kernel for this filter")
     wants_x, *wanted = (torch.is_grad_enabled() and each is not None and each.requires_grad for each in args[:3])
     require(not wants_x, "the input needs a gradient")
 
-    stride, padding, dilation = (each_axis(each, 2, least) for each, least in zip(settings, (1, 0, 1), strict=True))
-    axes = tuple(map(Axis, x.shape[2:], weight.shape[2:], stride, padding, dilation))
-    require(all(axis.out > 0 for axis in axes), "the filter does not fit")
-    require(dilation == (1, 1) and max(stride) <= 8, "the filter is dilated, or its stride is above 8")
-    is_interleaved = layouts.convolves_channels_last(
-        x.detach().to(dtype), weight.detach().to(dtype), stride, padding, dilation, 1
+    axes, settings = window_of(x, weight, Settings(stride, padding, dilation, groups=1))
+    require(
+        settings.dilation == (1, 1) and max(settings.stride) <= 8, "the filter is dilated, or its stride is above 8"
     )
+    is_interleaved = layouts.convolves_channels_last(x.detach().to(dtype), weight.detach().to(dtype), *settings)
     require(is_interleaved, "the kernels write channels-last images only")
 
-    strides = weight.stride() if layouts.is_dense(weight) else layouts.contiguous_strides(weight.shape)
+    strides = layouts.gradient_strides(weight)
     problem = Problem(
         tuple(x.shape), x.stride(), len(weight), axes, strides, bias is not None, any(wanted), dtype, x.device
     )

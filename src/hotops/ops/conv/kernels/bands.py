@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from hotops.ops.conv.kernels.isolation import saw_nan
-from hotops.ops.conv.kernels.strips import digits, factor, revealed_shape
-from hotops.runtime.jit import Pointer, kernel, within
+from hotops.ops.conv.kernels.strips import revealed_shape
+from hotops.runtime.jit import Pointer, digits, factor, kernel, within
 
 
 @kernel

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from hotops.ops.conv.kernels.products import entry
-from hotops.ops.conv.kernels.strips import factor, plane, target_channels
-from hotops.runtime.jit import Pointer, within
+from hotops.ops.conv.kernels.strips import plane, target_channels
+from hotops.runtime.jit import Pointer, factor, within
 
 
 @triton.jit

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from hotops.ops.conv.kernels.strips import factor, joined, operands, source_channels, target_channels
-from hotops.runtime.jit import Pointer
+from hotops.ops.conv.kernels.strips import joined, operands, source_channels, target_channels
+from hotops.runtime.jit import Pointer, factor
 
 
 @triton.jit

@@ -7,7 +7,7 @@ each pair. A *unit* is a program's share of the target's channels.
 import triton
 import triton.language as tl
 
-from hotops.runtime.jit import Pointer, quotient, revealed, within
+from hotops.runtime.jit import Pointer, factor, revealed, within
 
 
 @triton.jit
@@ -22,17 +22,6 @@ def revealed_shape(hidden: tl.tuple, VECTOR: tl.constexpr, RUN: tl.constexpr) ->
     for axis in tl.static_range(2, len(hidden) - 1):
         shape += (revealed(hidden[axis]).to(tl.int32),)
     return shape + (revealed(hidden[len(hidden) - 1]).to(tl.int32) // RUN * RUN,)
-
-
-@triton.jit
-def digits(number: tl.tensor, bases: tl.tuple) -> tl.tuple:
-    """The most significant first, which is one more than there are bases."""
-    found = ()
-    for i in tl.static_range(len(bases) - 1, -1, -1):
-        rest = quotient(number, bases[i])
-        found = (number - rest * bases[i],) + found
-        number = rest
-    return (number,) + found
 
 
 @triton.jit
@@ -146,15 +135,6 @@ def operands(loaded: tl.tuple, SIDE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
         else:
             values += (loaded[i].to(tl.float32),)
     return values
-
-
-@triton.jit
-def factor(value: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Rounds to TF32, where the matrix units would truncate and so bias every sum."""
-    if S.precision == "tf32":
-        rounded = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        value = tl.where(value == value, rounded, value)
-    return value.to(tl.float32) if S.widens else value
 
 
 @triton.jit

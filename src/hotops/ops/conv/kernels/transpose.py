@@ -2,8 +2,7 @@
 
 import triton.language as tl
 
-from hotops.ops.conv.kernels.strips import digits
-from hotops.runtime.jit import Pointer, kernel
+from hotops.runtime.jit import Pointer, digits, kernel
 
 
 @kernel

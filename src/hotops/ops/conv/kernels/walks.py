@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from hotops.ops.conv.kernels import isolation, products, strips
-from hotops.ops.conv.kernels.strips import digits, operands
-from hotops.runtime.jit import Pointer, admit_next_kernel, kernel, within
+from hotops.ops.conv.kernels.strips import operands
+from hotops.runtime.jit import Pointer, admit_next_kernel, digits, kernel, within
 
 
 @kernel

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from hotops.ops.conv.kernels.strips import digits
-from hotops.runtime.jit import Pointer, await_previous_kernel, kernel, quotient, revealed
+from hotops.runtime.jit import Pointer, await_previous_kernel, digits, kernel, quotient, revealed
 
 
 @kernel
