@@ -23,7 +23,7 @@ class Copy:
         across = min(next_power_of_two(columns), MAX_COLUMNS)
         programs = source.shape[0] * ceil_div(rows, TILE // across) * ceil_div(columns, across)
         self._launch = Launch(
-            kernels.copy_resized, place, (programs,), warps=4,
+            kernels.copy_resized, place, (programs,), warps=4, registers=255,
             batch_step=source.strides[0], row_step=source.strides[1], column_step=source.strides[2],
             source_rows=source.shape[1], source_columns=source.shape[2], rows=rows, columns=columns,
             SOURCE=constants(Layout("rows", source.vector) if source.order == "rows" else Layout("scattered", 1)),

@@ -193,6 +193,8 @@ class Tiling:
             "sizes": hidden(self.matrix[1:5]),
             "S": constants(scheme),
         } | fixed
-        registers = 255 if scheme.joined and scheme.stages > 1 else 0  # left alone, the assembler spills to fit 128
+        # Left alone, the assembler spills these to reach the next occupancy.
+        spills = (scheme.joined and scheme.stages > 1) or (scheme.view, kernel.__name__) == ("folded", "normalize")
+        registers = 255 * spills
         taken = {name: value for name, value in offered.items() if name in kernel.arg_names}
         return Launch(kernel, problem.device, grid, warps=warps, overlap=scheme.overlap, registers=registers, **taken)
