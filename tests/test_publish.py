@@ -64,7 +64,7 @@ def test_a_new_run_brings_its_own_card_sides_tables_and_losses(tree):
 
     assert "Card X" in readme
     assert "| ResNet-50 | 50.0 | 125.0 | 0.40x |" in readme
-    assert "slower than PyTorch, even with graphs: ResNet-50 (0.80x)" in readme
+    assert "slower than PyTorch, even with graphs: ResNet-50 at batch 256 (0.80x)" in readme
     assert "the check of `wrong`" in readme
     assert "0.40x" in chart
     assert "torch.compile" not in chart
