@@ -1,5 +1,6 @@
 """Kernels run on the GPU if there is one, and otherwise under Triton's interpreter."""
 
+import dataclasses
 import os
 
 import pytest
@@ -96,3 +97,11 @@ def h200(monkeypatch):
     monkeypatch.setattr(device, "interpreting", lambda: False)
     monkeypatch.setattr(device, "obstacle", lambda _: None)
     monkeypatch.setattr("hotops.tuner.choosing.best_known", lambda _: None)
+
+
+@pytest.fixture
+def hopper(h200, monkeypatch):
+    """The same, with its matrix units, and as a family that has been measured."""
+    facts = dataclasses.replace(device.facts(None), multiplies_from_shared=True)
+    monkeypatch.setattr(device, "facts", lambda _: facts)
+    monkeypatch.setattr("hotops.tuner.choosing._is_unmeasured", lambda _: False)

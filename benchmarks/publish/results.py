@@ -108,13 +108,12 @@ def in_order(names: Iterable[str], known: Iterable[str]) -> list[str]:
     return [name for name in known if name in names] + sorted(names.difference(known))
 
 
-def operator_tables(runs: dict[str, Row]) -> dict[str, Table]:
-    """A file may hold rows of several tables. One that is named for a table has the last word on it."""
-    tables = {}
-    for stem, run in runs.items():
-        for name in {row["table"] for row in run["rows"]}:
-            if name == stem or name not in tables:
-                tables[name] = Table(name, [row for row in run["rows"] if row["table"] == name], run)
+def operator_tables(runs: Iterable[Row]) -> dict[str, Table]:
+    tables = {
+        name: Table(name, [row for row in run["rows"] if row["table"] == name], run)
+        for run in runs
+        for name in {row["table"] for row in run["rows"]}
+    }
     return {name: tables[name] for name in in_order(tables, TABLES)}
 
 
@@ -179,7 +178,7 @@ def load(folder: Path) -> dict[str, Any]:
     names = "layouts", "sweep", "first-step", "tuner-choices", "tuner-budgets", "tuner-results-file"
     runs = {name.replace("-", "_"): read(folder / f"{name}.json", notes) for name in names}
     runs |= {name: with_titles(read(folder / f"{name}.json", notes)) for name in ("training", "backend", "inference")}
-    tables = operator_tables({path.stem: read(path, notes) for path in sorted(folder.glob("operators/*.json"))})
+    tables = operator_tables(read(path, notes) for path in sorted(folder.glob("operators/*.json")))
     training = runs["training"]["rows"]
     return runs | {
         "headline": [row for row in training if row["batch"] == training[0]["batch"]],

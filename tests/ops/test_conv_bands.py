@@ -1,6 +1,5 @@
 """Large depthwise filters on the matrix units."""
 
-import dataclasses
 from typing import get_args
 
 import pytest
@@ -77,9 +76,7 @@ def test_a_value_that_is_not_finite_reaches_only_what_its_filter_does(poison):
     ],
     ids=str,
 )
-def test_bands_are_the_default_for_large_filters_with_few_zeros(shape, taps, is_default, h200, monkeypatch):
-    facts = dataclasses.replace(device.facts(DEVICE), multiplies_from_shared=True)
-    monkeypatch.setattr(device, "facts", lambda _: facts)
+def test_bands_are_the_default_for_large_filters_with_few_zeros(shape, taps, is_default, hopper):
     axes = tuple(Axis(size, count, padding=count // 2) for size, count in zip(shape[2:], taps, strict=True))
     geometry = Geometry(*shape[:2], 1, 1, axes, True, torch.bfloat16, False, DEVICE)
     assert [rule.prefers_bands(geometry, which) for which in get_args(Pass)] == [is_default] * 3

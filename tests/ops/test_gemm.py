@@ -212,13 +212,6 @@ def test_threads_keep_their_own_back_end():
     assert (seen, preferred()) == ([True] * 16, before)
 
 
-@pytest.fixture
-def hopper(h200, monkeypatch):
-    facts = dataclasses.replace(device.facts(DEVICE), multiplies_from_shared=True)
-    monkeypatch.setattr(device, "facts", lambda _: facts)
-    monkeypatch.setattr("hotops.tuner.choosing._is_unmeasured", lambda _: False)
-
-
 def layer(m, k, n, dtype=torch.bfloat16):
     return *(torch.empty(rows, k, device=DEVICE, dtype=dtype, requires_grad=True) for rows in (m, n)), None
 
