@@ -19,6 +19,7 @@ from hotops.rewrite.replay.segment import TOO_SHORT, Segment
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
 from hotops.runtime.memory import Buffer
+from hotops.runtime.tracing import fast_guard
 from hotops.tuner import log, results, state
 from tests import interpreter
 
@@ -41,6 +42,13 @@ def _quicker_interpreter():
 def _quicker_garbage_collection():
     """Each full collection would walk all of PyTorch, and every test."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _fast_guards_at_once(monkeypatch):
+    """They only stand in front of Dynamo's, so every test of tracing then checks both."""
+    monkeypatch.setattr(fast_guard, "WARM_UPS", 1)
+    monkeypatch.setattr(fast_guard, "LEAST_TENSORS", 1)
 
 
 @pytest.fixture(autouse=True)

@@ -489,6 +489,7 @@ STATE = {
     "larger number": ("", "y = y * isinstance(max(self.scale, 9), int)", "model.scale = step + 0.5"),
     "formatted number": ("", "y = y * len(f'{self.scale:.2f}')", "model.scale = step + 9.5"),
     "rounding": ("", "y = y * 2 if self.scale + 1e17 - 1e17 else y", "model.scale = step + 0.5"),
+    "rounding in a factor": ("", "y = y * (self.scale + 1e17 - 1e17 + 1)", "model.scale = step + 0.5"),
 }  # fmt: skip
 
 

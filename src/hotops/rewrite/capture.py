@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
-from types import CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import fx, nn
@@ -186,8 +186,10 @@ def _is_fruitful(node: fx.Node) -> bool:
 
 
 def _find(site: _Site, variables: dict[str, Any]) -> Trace | None:
-    serving = (each for each in site.traces if each.serves(variables) and not each.bindings.replaced())
-    return next(serving, None)
+    for trace in site.traces:
+        if trace.serves(variables) and not trace.bindings.replaced():
+            return trace
+    return None
 
 
 def _drop_outdated(site: _Site) -> None:
@@ -224,6 +226,8 @@ def _run_traces(call: _Call, layer: nn.Module, function: FunctionType, args: Any
 def _route(callee: Any, traces: bool = True) -> Any:
     """What routed code calls in place of `callee`."""
     kind = type(callee)
+    if kind is BuiltinFunctionType or kind is type:  # most are
+        return callee
     if kind is MethodType and type(callee.__func__) is FunctionType:
         function, owner = callee.__func__, callee.__self__
     elif kind is FunctionType:

@@ -331,7 +331,7 @@ class _Source:
     """Python's side of arena_pool.c."""
 
     def __init__(self) -> None:
-        path = toolchain.build_module(Path(__file__).with_name("arena_pool.c"))
+        path = toolchain.build_module(Path(__file__).with_name("arena_pool.c")).__file__
         self.allocator = torch.cuda.CUDAPluggableAllocator(path, "take", "give_back").allocator()
         self._library = ctypes.CDLL(path)
         self._word("device_malloc").value = ctypes.cast(driver.function("Malloc"), ctypes.c_void_p).value

@@ -1,7 +1,7 @@
 """Memory layouts. Channels-last, a tensor is a matrix: a row for each pixel, a column for each channel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -179,12 +179,15 @@ def fingerprints(*tensors: Any) -> tuple[Any, ...]:
     )
 
 
-def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+def matcher(tensors: Sequence[Tensor], of_any_size: Collection[int] = ()) -> Callable[..., bool]:
     """A test that its arguments have these tensors' fingerprints and dispatch keys, in one call to C++.
 
     It is Dynamo's guard. It may say no when in doubt, as it does for a tensor that is given twice.
     """
-    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    sizes: list[Any] = [list(each.shape) for each in tensors]
+    strides: list[Any] = [list(each.stride()) for each in tensors]
+    for i in of_any_size:
+        sizes[i] = strides[i] = [None] * tensors[i].dim()
     try:
         guards: Any = torch._C._dynamo.guards.TensorGuards
         return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

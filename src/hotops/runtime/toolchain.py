@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -51,12 +52,12 @@ def in_use() -> Iterator[None]:
         raise torch.OutOfMemoryError(message) from memory.unpinned(error)
 
 
-def build_module(source: Path) -> str:
-    """The path of a C extension, built with Triton's compiler and kept in its cache."""
+def build_module(source: Path) -> Any:
+    """A C extension, built with Triton's compiler and kept in its cache."""
     from triton.runtime.build import compile_module_from_src
 
     with kernel_cache.checked():
-        return str(compile_module_from_src(source.read_text(), source.stem).__file__)
+        return compile_module_from_src(source.read_text(), source.stem)
 
 
 def _import_fault() -> str | None:

@@ -8,6 +8,7 @@
 | `opaque` | Values that a trace may only pass on |
 | `tensors` | Corrections to the nodes that Dynamo makes, and to their fake values |
 | `changes` | What Dynamo's guards miss, and what changes too often to be guarded |
+| `fast_guard` | Passes the guards of a model that is as it was, in a fraction of the time |
 | `routing` | Lets hotops see the calls that untraced Python makes |
 
 Dynamo's frame-evaluation hook is not used. It keeps graphs and verdicts on the program's own code objects, where they

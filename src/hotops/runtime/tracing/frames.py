@@ -22,6 +22,7 @@ from torch._guards import CompileContext, CompileId, compile_context
 
 from hotops.runtime import dynamo, switches
 from hotops.runtime.tracing.changes import Bindings, Volatility
+from hotops.runtime.tracing.fast_guard import FastGuard
 from hotops.runtime.tracing.rules import Rules
 
 CONFIG = {
@@ -79,7 +80,8 @@ class Trace:
             return id(target)
 
         with patch.object(CheckFunctionManager, "id_ref", watch):
-            self._check = output.build_guards(source).guard_manager.check
+            self._guards = output.build_guards(source).guard_manager
+        self._check = FastGuard(self._guards.root)
         self._deaths, self._references = deaths, references
 
     def serves(self, variables: dict[str, Any]) -> bool:

@@ -29,9 +29,9 @@ _COMPREHENSIONS = "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"
 
 class Router:
     def __init__(self, route: Callable[[Any], Any]) -> None:
-        self._any = _Subscriptable(route)
+        self._any = _subscriptable(route)
         # Before 3.13, applying a decorator looks like calling the function that it decorates, with no arguments.
-        self._methods = _Subscriptable(lambda callee: route(callee) if type(callee) is MethodType else callee)
+        self._methods = _subscriptable(lambda callee: route(callee) if type(callee) is MethodType else callee)
         self._routed: dict[int, CodeType] = {}
 
     def routed(self, code: CodeType) -> CodeType:
@@ -68,14 +68,9 @@ class Router:
         return rewritten
 
 
-class _Subscriptable:
+def _subscriptable(function: Callable[[Any], Any]) -> object:
     """A subscript is the same two operands in every release of Python, where a call is not."""
-
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self.function = function
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.function(key)
+    return type("Router", (), {"__getitem__": staticmethod(function)})()
 
 
 def with_code(function: FunctionType, code: CodeType) -> FunctionType:

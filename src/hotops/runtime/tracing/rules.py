@@ -39,6 +39,7 @@ _BLIND_TO_ORDER = "CONTAINS_OP", "STORE_FAST", "STORE_DEREF", "JUMP_FORWARD", "P
 _IN_PLACE = range(13, 26)
 """BINARY_OP's arguments, from `+=` to `^=`."""
 _HAS_SPEC = 4
+_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 _MUTABLE = list, dict, set, deque
 _HOLDERS = variables.BaseListVariable, variables.ConstDictVariable, variables.UserDefinedObjectVariable
 _CONTROL_FLOW = exc.TorchDynamoException, symbolic_convert.ReturnValueOp, symbolic_convert.YieldValueOp
@@ -159,7 +160,7 @@ class Rules:
         if any(map(is_opaque, (function, *([] if is_inlined else [*args, *keywords.values()])))):
             leave_to_python("a call that is not known to be exact")
         if isinstance(callee, nn.Module):
-            self._check_layer(callee)
+            self._check_layer(callee, function.source)
         elif isinstance(callee, type) and not known.is_constructor(callee):
             leave_to_python(f"making a {callee.__name__}")
         if tensors.reads_batch_counter(tx, function):
@@ -182,12 +183,14 @@ class Rules:
                 _check_attribute(tx, args[0], "" if callee is setattr else args[1].as_python_constant())
         return _errors_left_to_python(call, tx, function, args, keywords)
 
-    def _check_layer(self, layer: nn.Module) -> None:
+    def _check_layer(self, layer: nn.Module, source: Any) -> None:
         if "_initialize_hook" in vars(layer):  # Dynamo would draw its weights while it traces
             self.is_provisional = True
             leave_to_python("a lazy layer's first call")
         if layer._forward_hooks_always_called or layer._compiled_call_impl or known.is_compiled(layer.forward):
             leave_to_python("a layer with a hook for errors, or that the program has compiled")
+        for name in (each for each in _HOOKS if source and len(getattr(layer, each)) > 1):
+            guard_on_keys(AttrSource(source, name))
 
 
 def _around(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:

@@ -43,7 +43,25 @@ def run_fake(run: Callable[..., Any], tracer: Any, node: torch.fx.Node, args: An
     result = run(tracer, node, args, keywords, module)
     if isinstance(result, bool | int | torch.SymBool | torch.SymInt) and _roundings(node) > 2:
         leave_to_python("a decision on arithmetic that Dynamo would simplify as if floats were exact")
+    if isinstance(result, float | torch.SymFloat) and _roundings(node) > 1 and _is_simplified(node, result):
+        leave_to_python("arithmetic that Dynamo would simplify as if floats were exact")
     return result
+
+
+def _is_simplified(node: torch.fx.Node, result: Any) -> bool:
+    """Dynamo takes `(f + 1) - 1` for `f`, and has the graph compute only the first number with a formula."""
+
+    def formula(each: Any) -> Any:
+        value = each.meta.get("example_value") if isinstance(each, torch.fx.Node) else each
+        return value.node.expr if isinstance(value, torch.SymFloat | torch.SymInt) else value
+
+    def step(each: torch.fx.Node) -> tuple[Any, ...]:
+        return each.target, *map(formula, each.args)
+
+    if isinstance(result, float) or formula(result).is_number:
+        return True
+    floats = (each for each in node.graph.nodes if isinstance(each.meta.get("example_value"), torch.SymFloat))
+    return any(formula(each) == formula(result) and step(each) != step(node) for each in floats)
 
 
 def _drops_nothing(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:

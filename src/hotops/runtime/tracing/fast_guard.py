@@ -1,0 +1,158 @@
+"""A quicker way to pass a trace's guards, for a model that is as it was.
+
+Dynamo makes about 35 tests for each layer, which take longer than a GPU needs for a small image. Most ask only for a
+type, a dictionary's keys or a literal. Here those become one pattern, which fast_guard.c compares by pointers, and the
+others stay Dynamo's. A call that misses the pattern gets Dynamo's own verdict.
+
+A pattern holds only types and literals, and so keeps no layer or tensor alive.
+"""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotops.runtime import modes, toolchain
+from hotops.runtime.layouts import matcher
+
+WARM_UPS = 8
+"""Calls that pass before a pattern is made. Each further one waits twice as long."""
+LEAST_TENSORS = 8
+"""With fewer, Dynamo's guards are as quick."""
+
+_DICT, _SEQUENCE, _INSTANCE, _OBJECT, _TENSOR = range(5)
+_LITERALS = {bool, int, float, str, type(None), torch.dtype, torch.device}
+_ON_TYPES = {"TYPE_MATCH", "NOT_NONE"}
+_ON_LITERALS = {*_ON_TYPES, "EQUALS_MATCH", "LENGTH_CHECK", "NONE_MATCH", "TRUE_MATCH", "FALSE_MATCH"}
+_ON_CONTAINERS = {*_ON_TYPES, "LENGTH_CHECK", "DICT_LENGTH", "DICT_CONTAINS"}
+_ON_TENSORS = {*_ON_TYPES, "TENSOR_MATCH", "NO_TENSOR_ALIASING"}
+
+Variables = dict[str, Any]
+Manager = Any
+
+
+class FastGuard:
+    def __init__(self, root: Manager) -> None:
+        self._root = root
+        self._shortcut: Callable[[Variables], bool | None] | None = None
+        self._passes, self._due = 0, WARM_UPS
+
+    def __call__(self, variables: Variables) -> bool:
+        if self._shortcut and (verdict := self._shortcut(variables)) is not None:
+            return verdict
+        if not self._root.check(variables):
+            return False
+        self._passes += 1
+        if self._passes >= self._due and not modes.capturing():
+            self._shortcut, self._due = _shortcut(self._root, variables), 2 * self._passes
+        return True
+
+
+def _shortcut(root: Manager, variables: Variables) -> Callable[[Variables], bool | None] | None:
+    """For a call that has just passed. It answers None where it cannot tell."""
+    walk = _Walk()
+    pattern = walk.pattern(root, variables, is_state=False)
+    is_complete = len(walk.tensors) == sum("TENSOR_MATCH" in _tests(each) for each in _tree(root))
+    if not (is_complete and len(walk.tensors) >= LEAST_TENSORS and all(map(modes.is_plain, walk.tensors))):
+        return None
+    if (match := _load_match()) is None:
+        return None
+    check_rest = root.clone_manager(lambda manager: manager not in walk.covered).check
+    check_tensors = matcher(walk.tensors, walk.of_any_size)  # of them all, as it also sees that no two are one
+
+    def check(variables: Variables) -> bool | None:
+        if not check_rest(variables):
+            return False
+        tensors = match(variables, pattern)
+        return True if tensors and check_tensors(*tensors) else None
+
+    return check
+
+
+class _Walk:
+    """Follows Dynamo's guard managers and the values that they guard, side by side. *State* is what lies in a layer."""
+
+    def __init__(self) -> None:
+        self.covered: set[Manager] = set()
+        """Those that the pattern stands for, with all below them."""
+        self.tensors: list[Tensor] = []
+        self.of_any_size: set[int] = set()
+        """The places of those tensors whose guards stay Dynamo's."""
+
+    def pattern(self, manager: Manager, value: Any, is_state: bool) -> Any:
+        kind, tests, below = type(value), _tests(manager), dict(_named_children(manager))
+        is_state = is_state or issubclass(kind, nn.Module)
+        if is_state and _is_literal(value) and not tests <= _ON_TYPES:
+            if all(_tests(each) <= _ON_LITERALS for each in _tree(manager)):
+                self.covered.add(manager)
+            return value
+        if "TENSOR_MATCH" in tests and issubclass(kind, Tensor):
+            pattern, known = [_TENSOR, kind], _ON_TENSORS
+            if below or not (is_state and tests <= known):
+                self.of_any_size.add(len(self.tensors))
+            self.tensors.append(value)
+        elif not (is_state or below):
+            return ...
+        elif kind in (dict, OrderedDict) and all(type(key) in (str, int) for key in dict.keys(value)):
+            pattern, known = [_DICT, kind], _ON_CONTAINERS
+            for i, (key, item) in enumerate(dict.items(value)):
+                ways = f"DictGetItemGuardAccessor({key!r})", f"FrameLocalsGuardAccessor(key={key!r}", f"value {i}"
+                pattern += [self._key(below.get(f"key {i}"), key), self._part(below, ways, item, is_state)]
+        elif kind in (list, tuple):
+            way, known = f"{kind.__name__.title()}GetItemGuardAccessor", _ON_CONTAINERS
+            parts = (self._part(below, [f"{way}({i})"], item, is_state) for i, item in enumerate(value))
+            pattern = [_SEQUENCE, kind, *parts]
+        elif (attributes := below.get("GetGenericDictGuardAccessor")) and not issubclass(kind, type):
+            own = object.__getattribute__(value, "__dict__")
+            pattern, known = [_INSTANCE, kind, self.pattern(attributes, own, is_state)], _ON_TYPES
+        else:
+            pattern, known = [_OBJECT, kind], _ON_TYPES
+        if is_state and tests <= known and self.covered.issuperset(_children(manager)):
+            self.covered.add(manager)
+        return pattern
+
+    def _part(self, below: dict[str, Manager], ways: Sequence[str], value: Any, is_state: bool) -> Any:
+        manager = next(filter(None, map(below.get, ways)), None)
+        return self.pattern(manager, value, is_state) if manager else ...
+
+    def _key(self, manager: Manager | None, key: str | int) -> str | int:
+        if manager and _tests(manager) <= _ON_LITERALS and not _children(manager):
+            self.covered.add(manager)
+        return key
+
+
+def _tests(manager: Manager) -> set[str]:
+    return {type(each).__name__ for each in manager.get_leaf_guards()}
+
+
+def _named_children(manager: Manager) -> Iterator[tuple[str, Manager]]:
+    for accessor, child in zip(manager.get_accessors(), manager.get_child_managers(), strict=True):
+        yield accessor.repr().partition(", framelocals_idx")[0], child
+    for i, pair in getattr(manager, "get_key_value_managers", dict)().items():
+        yield from ((f"{role} {i}", child) for role, child in zip(("key", "value"), pair, strict=True) if child)
+
+
+def _children(manager: Manager) -> list[Manager]:
+    return [child for _, child in _named_children(manager)]
+
+
+def _tree(manager: Manager) -> Iterator[Manager]:
+    yield manager
+    for child in _children(manager):
+        yield from _tree(child)
+
+
+def _is_literal(value: object) -> bool:
+    return all(map(_is_literal, value)) if type(value) is tuple else type(value) in _LITERALS
+
+
+@functools.cache
+def _load_match() -> Callable[[Variables, Any], list[Tensor] | None] | None:
+    try:
+        return toolchain.build_module(Path(__file__).with_suffix(".c")).match
+    except Exception:  # with no C compiler, there are no kernels to wait for either
+        return None

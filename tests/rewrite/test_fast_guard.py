@@ -1,0 +1,105 @@
+"""The pattern in front of Dynamo's guards: it passes a model that is as it was, and nothing else."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import hotops
+from hotops.runtime.tracing import fast_guard
+from tests.support import DEVICE
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.LeakyReLU())
+        self.gains, self.options, self.steps = [1.0, 2.0], {"shift": 1.0}, 0
+        self.register_buffer("offset", torch.ones(1, 2, 4, 4))
+        for amount in (1, 2):
+            self.body[1].register_forward_hook(lambda layer, args, y, amount=amount: y * amount + 1)
+
+    def forward(self, x):
+        y = self.body(x) * sum(self.gains) + self.options["shift"] + self.offset
+        return y * 2 if x is self.offset or hasattr(self, "doubles") else y
+
+
+@pytest.fixture
+def verdicts(monkeypatch):
+    """Of each shortcut. None where it left a call to Dynamo."""
+    seen, make = [], fast_guard._shortcut
+
+    def watched(*args):
+        check = make(*args)
+        return check and (lambda variables: seen.append(check(variables)) or seen[-1])
+
+    monkeypatch.setattr(fast_guard, "_shortcut", watched)
+    return seen
+
+
+def warmed(x):
+    stock = Model().to(DEVICE)
+    model = hotops.accelerate(copy.deepcopy(stock), graphs=False)
+    for _ in range(3):
+        model(x)
+    return stock, model
+
+
+def first_hook_last(model):
+    hooks = model.body[1]._forward_hooks
+    hooks.move_to_end(next(iter(hooks)))
+
+
+CHANGES = {
+    "a literal": lambda model: setattr(model.body[1], "negative_slope", 0.5),
+    "a tuple": lambda model: setattr(model.body[0], "padding", (2, 2)) or setattr(model.body[0], "dilation", (2, 2)),
+    "a list's item": lambda model: model.gains.__setitem__(0, 5.0),
+    "a list's length": lambda model: model.gains.append(4.0),
+    "a dictionary's value": lambda model: model.options.update(shift=3.0),
+    "a new attribute": lambda model: setattr(model, "doubles", True),
+    "a layer's class": lambda model: setattr(model.body[1], "__class__", nn.Tanh),
+    "a layer's own forward": lambda model: setattr(model.body[1], "forward", torch.sin),
+    "another layer": lambda model: model.body.append(nn.Tanh()),
+    "a hook": lambda model: model.body[0].register_forward_hook(lambda layer, args, y: -y),
+    "the hooks' order": first_hook_last,
+    "a parameter that goes": lambda model: setattr(model.body[0], "bias", None),
+    "a buffer's data": lambda model: setattr(model.offset, "data", model.offset.data.double()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_to_the_model_is_seen(change, verdicts):
+    stock, model = warmed(x := torch.randn(1, 2, 4, 4, device=DEVICE))
+    assert verdicts == [True]
+    change(stock)
+    change(model)
+    torch.testing.assert_close(model(x), stock(x))
+    assert not verdicts[1]
+
+
+def test_an_input_that_is_a_buffer_is_seen(verdicts):
+    stock, model = warmed(torch.randn(1, 2, 4, 4, device=DEVICE))
+    torch.testing.assert_close(model(model.offset), stock(stock.offset))
+    assert verdicts[0]
+    assert not verdicts[1]
+
+
+def test_what_no_trace_has_read_may_change_and_a_layer_may_die(verdicts):
+    _, model = warmed(x := torch.randn(1, 2, 4, 4, device=DEVICE))
+    model.steps += 1
+    weight = weakref.ref(model.body[0].weight)
+    model.body[0].weight = nn.Parameter(torch.zeros_like(weight()))
+    gc.collect()
+    assert weight() is None
+    model(x)
+    assert verdicts == [True, True]
+
+
+def test_an_input_may_have_any_size_that_its_trace_serves(verdicts):
+    model = hotops.accelerate(nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU()).to(DEVICE), graphs=False)
+    for size in range(3, 8):
+        model(torch.randn(2, 2, size, size, device=DEVICE))
+    assert verdicts[-2:] == [True, True]
