@@ -16,6 +16,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import statistics
 import sys
 import time
@@ -33,6 +34,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 ROUNDS, ROUND_SECONDS, WARM_UPS = 3, 0.12, 4
+NAME_LENGTH = 200
+POINTWISE = re.compile("elementwise_kernel|CatArrayBatchedCopy|Memcpy")
+"""PyTorch's pointwise and copy kernels."""
 LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 OPTIONS: dict[str, dict[str, bool]] = {"hotops": {}, "graphs": {"graphs": True}, "no-graphs": {"graphs": False}}
 SIDES = "eager", "compile", *OPTIONS
@@ -83,16 +87,16 @@ class Side:
         self.milliseconds(len(self.batches))
         return (torch.cuda.max_memory_allocated() - before) / 2**30
 
-    def profile(self) -> tuple[float, Counter[str]]:
-        """Milliseconds in which the GPU is busy, and those of each kernel."""
+    def profile(self) -> tuple[float, Counter[str], Counter[str]]:
+        """Milliseconds in which the GPU is busy, those of each kernel, and its launches."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.milliseconds(1)
         events = [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
         busy, reached, kernels = 0.0, 0.0, Counter[str]()
         for start, end, name in sorted((each.time_range.start, each.time_range.end, each.name) for each in events):
             busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
-            kernels[name[:150]] += (end - start) / 1e3
-        return busy / 1e3, kernels
+            kernels[name[:NAME_LENGTH]] += (end - start) / 1e3
+        return busy / 1e3, kernels, Counter(each.name[:NAME_LENGTH] for each in events)
 
     def forget_recordings(self) -> None:
         """While it compiled, it has seen other processes take the memory."""
@@ -156,8 +160,9 @@ def measure(sides: dict[str, Side], rows: dict[str, dict[str, Any]], kernels: in
         rows[name] |= {"ms": statistics.median(each[name] for each in rounds), "gib": side.peak_gib(), **side.replays()}
     for name, side in sides.items():
         if name.startswith("compile") or (kernels and name == "hotops"):
-            rows[name]["busy_ms"], times = side.profile()
-            rows[name]["kernels"] = dict(times.most_common(kernels))
+            rows[name]["busy_ms"], times, counts = side.profile()
+            rows[name]["kernels"] = {kernel: (ms, counts[kernel]) for kernel, ms in times.most_common(kernels)}
+            rows[name]["pointwise"] = sum(times[each] for each in times if POINTWISE.search(each)) / times.total()
 
 
 def work(job: str, options: argparse.Namespace, parent: Connection) -> None:
