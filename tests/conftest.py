@@ -98,6 +98,7 @@ def _sharing_the_gpu(request, tmp_path_factory):
 def plain_by_default(monkeypatch):
     """For tests that count calls from Python, which a replay does not make. `graphs=True` still replays."""
     monkeypatch.setattr(Segment, "why_not_worthwhile", lambda *_: TOO_SHORT)
+    monkeypatch.setattr("hotops.rewrite.precompile._precompile", lambda *_: None)  # a rehearsal makes more
 
 
 @pytest.fixture

@@ -268,7 +268,7 @@ def test_capture_neither_tunes_nor_runs_an_unchecked_kernel(new_family, results_
 
 def test_kernels_compile_in_parallel_and_once_each(tmp_path):
     script = """
-import threading, torch, triton
+import torch, triton
 from tests.ops.cross_compile import pretend
 pretend("sm_90")
 from hotops.ops.norm.cases import SUITES
@@ -285,10 +285,10 @@ def jobs():
         compile_jobs(task, ["triton-2"], found)
     return found
 
-threads, machine.cores = [], lambda: 4
-triton.knobs.compilation.listener = lambda **_: threads.append(threading.get_ident())
+hits, machine.cores = [], lambda: 4
+triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
 compiling.compile_all(first := jobs(), timeout=None)
-print(len(first), len(threads), len(set(threads)) > 1, len(jobs()))
+print(len(first), len(jobs()), hits == [True] * 4)
 """
     run = python("-c", script, CUDA_VISIBLE_DEVICES="", TRITON_CACHE_DIR=str(tmp_path))
-    assert run.stdout.split() == ["4", "4", "True", "0"], run.stderr
+    assert run.stdout.split() == ["4", "0", "True"], run.stderr

@@ -8,6 +8,7 @@ from torch import fx
 
 from hotops.rewrite import effects, layout
 from hotops.rewrite.patterns import batch_norm, bias, chains, conv, group_norm, layer_norm, one_for_one, upsample
+from hotops.rewrite.precompile import precompiling
 from hotops.rewrite.replay.cache import replayable
 from hotops.rewrite.replay.segment import Segment
 from hotops.rewrite.subclasses import dispatching_once
@@ -47,7 +48,7 @@ def may_rewrite(function: object, args: tuple[Any, ...], keywords: dict[str, Any
 
 
 def backend(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-    return dispatching_once(replayable(Segment(rewrite(module))), example_inputs)
+    return dispatching_once(precompiling(replayable(Segment(rewrite(module))), module), example_inputs)
 
 
 def rewrite(module: fx.GraphModule) -> fx.GraphModule:

@@ -1,80 +1,116 @@
-"""Compiles many kernels at once, on threads: Triton's passes, its assembler and the C compiler leave the GIL."""
+"""Compiles many kernels at once. Triton's front end holds the GIL, so that takes processes.
 
+They only fill Triton's cache on disk. Whatever they have not put there is compiled at its first launch, where an error
+can be reported. So nothing but time depends on them.
+"""
+
+import os
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hotops.runtime import machine, toolchain
+from hotops.runtime import kernel_cache, machine, toolchain, workers
 
-Jobs = dict[Hashable, Callable[[], object]]
+MAX_WORKERS = 16
+"""Each takes about 200 MB."""
+QUIET_SECONDS = 1.0
+"""Before a progress bar shows."""
 
-_jobs: ContextVar[Jobs | None] = ContextVar("hotops.compile_jobs", default=None)
-_compiled: set[Hashable] = set()
+Jobs = dict[Hashable, workers.Job]
+
+_dry_run: ContextVar[tuple[Jobs, set[Hashable]] | None] = ContextVar("hotops.dry_run", default=None)
+
+
+class _Missing(Exception):
+    """From the cache, under this key."""
 
 
 @contextmanager
 def dry_run(jobs: Jobs) -> Iterator[None]:
-    """Launches that have never run add their compilation to `jobs`, and do not run."""
-    token = _jobs.set(jobs)
+    """No launch runs. Those whose kernels are not in the cache add their compilation to `jobs`."""
+    token = _dry_run.set((jobs, set()))
     try:
         yield
     finally:
-        _jobs.reset(token)
+        _dry_run.reset(token)
 
 
-def is_dry_run() -> bool:
-    return _jobs.get() is not None
+is_dry_run = _dry_run.get
 
 
-def defer(launch: Any, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> bool:
-    """Whether a dry run has taken this launch."""
-    jobs = _jobs.get()
-    if jobs is None:
-        return False
-    from hotops.runtime.jit import constant
+def defer(launch: Any, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> None:
+    """For a launch in a dry run."""
+    jobs, seen = _dry_run.get() or ({}, set())
+    dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+    if (launch, dtypes) in seen:
+        return
+    seen.add((launch, dtypes))
 
-    kernel, dtypes = launch.kernel, tuple(None if tensor is None else tensor.dtype for tensor in tensors)
-    constants = {parameter.name for parameter in getattr(kernel, "params", ()) if parameter.is_constexpr}
-    built_in = {
-        name: repr(value if name in constants else _form(value))
-        for name, value in launch.fixed.items()
-        if name not in kernel.do_not_specialize or isinstance(value, constant)
-    }
-    key = kernel.fn, launch.device, dtypes, *built_in.items(), *launch.options.items()
+    def give_up(key: str) -> None:
+        raise _Missing(key)
 
-    def build() -> object:
-        with torch.cuda.device(launch.device if launch.device.type == "cuda" else -1), toolchain.in_use():
-            compiled = kernel.warmup(*dtypes, *scalars, grid=launch.grid, **launch.fixed, **launch.options)
-            _compiled.add(key)
-            return compiled.run  # asking for the launcher builds it
-
-    if key not in _compiled:
-        jobs[key] = build
-    return True
-
-
-def _form(value: object) -> object:
-    """What the compiler sees of a run-time argument: not a float's value, nor a hidden integer's."""
-    if isinstance(value, tuple):
-        return tuple(map(_form, value))
-    return type(value) if type(value) is float or (type(value) is int and value > 2**61) else value
+    build = partial(launch.kernel.warmup, *dtypes, *scalars, grid=launch.grid, **launch.fixed, **launch.options)
+    with torch.cuda.device(launch.device if launch.device.type == "cuda" else -1), toolchain.in_use():
+        try:
+            with kernel_cache.on_miss(give_up):
+                build()
+        except _Missing as missing:
+            jobs[missing.args] = partial(_compile, build, _frozen_driver())
 
 
 def compile_all(jobs: Jobs, timeout: float | None) -> None:
-    """A kernel that fails to compile here fails again at its first launch, where someone can report it."""
-    if not jobs:
+    count = min(len(jobs), machine.cores(), MAX_WORKERS)
+    if not (count and hasattr(os, "fork")) or (len(jobs) == 1 and timeout is None):
         return
+    # Ranks need the same kernels. Each starts at another place, and finds the others' in the cache.
+    start = len(jobs) * machine.local_rank() // machine.local_ranks()
+    in_order = list(jobs.values())
+    with suppress(OSError), _progress(len(jobs)) as advance:
+        kernel_cache.make_room()
+        workers.run_all(in_order[start:] + in_order[:start], count, timeout, advance)
+
+
+def _frozen_driver() -> Any:
+    """Answers as Triton's does now, in a forked process, which may not ask the GPU."""
+    from triton.runtime import driver
+
+    active = driver.active
+    index, target = active.get_current_device(), active.get_current_target()
+    return SimpleNamespace(
+        get_current_device=lambda: index,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+        launcher_cls=getattr(active, "launcher_cls", lambda *_: None),
+    )
+
+
+def _compile(build: Callable[[], Any], driver: Any) -> None:
     import triton
 
-    with toolchain.in_use():
-        triton.runtime.driver.active.get_current_target()  # builds the driver once, not on every thread
-    pool = ThreadPoolExecutor(machine.cores(), thread_name_prefix="hotops-compile")
-    try:
-        wait(map(pool.submit, jobs.values()), timeout)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    triton.runtime.driver.set_active(driver)
+    hooks = triton.knobs.runtime  # the program's are called in its own process
+    hooks.jit_cache_hook = hooks.jit_post_compile_hook = triton.knobs.compilation.listener = None
+    with kernel_cache.checked(), kernel_cache.on_miss(None):
+        compiled = build()
+        driver.launcher_cls(compiled.src, compiled.metadata)  # Triton 3.6 builds each with the C compiler
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[], object]]:
+    """Only where someone is watching."""
+    is_watched = getattr(sys.stderr, "isatty", bool)() or type(sys.stderr).__module__.startswith("ipykernel.")
+    if machine.local_rank() or not is_watched:
+        yield lambda: None
+        return
+    from tqdm import tqdm
+
+    bar = type("Bar", (tqdm,), {"monitor_interval": 0})  # or it leaves a thread behind
+    with bar(total=total, desc="hotops: compiling", unit=" kernels", leave=False, delay=QUIET_SECONDS) as shown:
+        yield shown.update

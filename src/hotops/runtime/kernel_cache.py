@@ -13,8 +13,9 @@ import tempfile
 import threading
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ _threads: list[int] = []
 """Those inside `checked`."""
 _spares: list[Path] = []
 """Where files go that the cache cannot take."""
+_on_miss: ContextVar[Callable[[str], None] | None] = ContextVar("hotops.on_miss", default=None)
+_on_first_miss: ContextVar[list[Callable[[], None]] | None] = ContextVar("hotops.on_first_miss", default=None)
 
 
 @contextmanager
@@ -43,13 +46,48 @@ def checked() -> Iterator[None]:
                 del knobs.cache.manager_class
 
 
-def _manager(key: str, **debugging: bool) -> Any:
+@contextmanager
+def on_miss(hook: Callable[[str], None] | None) -> Iterator[None]:
+    """`hook` gets the key of each kernel that Triton is about to compile, and may raise to prevent that."""
+    token = _on_miss.set(hook)
+    try:
+        yield
+    finally:
+        _on_miss.reset(token)
+
+
+@contextmanager
+def on_first_miss(fill: Callable[[], None]) -> Iterator[None]:
+    """When a kernel first turns out to be missing, `fill` is called, and the cache is asked again."""
+    token = _on_first_miss.set([fill])
+    try:
+        yield
+    finally:
+        _on_first_miss.reset(token)
+
+
+def make_room() -> None:
+    """Before a fork. A spare folder that the child made would be unknown here."""
+    try:
+        _folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=_folder()).close()
+    except OSError as error:
+        with _lock:
+            _spare(_folder(), error.strerror)
+
+
+def _folder() -> Path:
     from triton import knobs
+
+    return Path(knobs.cache.dir or knobs.cache.get_triton_dir("cache"))
+
+
+def _manager(key: str, **debugging: bool) -> Any:
     from triton.runtime.cache import FileCacheManager
 
     if debugging or threading.get_ident() not in _threads:
         return FileCacheManager(key, **debugging)
-    return _Entry(Path(knobs.cache.dir or knobs.cache.get_triton_dir("cache")), key)
+    return _Entry(_folder(), key)
 
 
 class _Entry:
@@ -75,6 +113,15 @@ class _Entry:
             return _write(spare / self._key / filename, content)
 
     def get_group(self, filename: str) -> dict[str, str | None] | None:
+        group = self._group(filename)
+        if group is None and (fills := _on_first_miss.get()):
+            fills.pop()()
+            group = self._group(filename)
+        if group is None and (hook := _on_miss.get()):
+            hook(self._key)
+        return group
+
+    def _group(self, filename: str) -> dict[str, str | None] | None:
         """By their names, as the paths in the list do not survive a move of the cache."""
         listing = self.get_file(f"__grp__{filename}")
         if listing is None:
@@ -115,3 +162,12 @@ def _spare(cache: Path, trouble: str | None) -> Path:
 def _remove_spare(owner: int) -> None:
     if os.getpid() == owner:  # and not a forked child
         shutil.rmtree(_spares[0], ignore_errors=True)
+
+
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)

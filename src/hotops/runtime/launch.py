@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hotops.runtime import compiling, memory, toolchain
 from hotops.runtime import device as devices
+from hotops.runtime.compiling import is_dry_run
 from hotops.runtime.modes import capturing
 
 log = logging.getLogger("hotops")
@@ -71,6 +72,8 @@ class Launch:
         self._direct: tuple[Any, ...] | None = None
 
     def __call__(self, tensors: Sequence[Tensor | None], *scalars: object) -> None:
+        if is_dry_run():
+            return compiling.defer(self, tensors, scalars)
         pointers, bits = [], 0
         for tensor in tensors:
             pointers.append(pointer := 0 if tensor is None else tensor.data_ptr())
@@ -94,7 +97,7 @@ class Launch:
     def slots(self, dtypes: Sequence[torch.dtype | None]) -> int:
         """How many programs the device runs at once, given the pointers' dtypes. It compiles the kernel to see."""
         facts, warps = devices.facts(self.device), self.options["num_warps"]
-        if self.device.type != "cuda" or devices.interpreting() or compiling.is_dry_run():
+        if self.device.type != "cuda" or devices.interpreting() or is_dry_run():
             return 2 * facts.processors
         with torch.cuda.device(self.device), toolchain.in_use():
             compiled = self.kernel.warmup(*dtypes, grid=self.grid, **self.fixed, **self.options)
@@ -102,9 +105,7 @@ class Launch:
         return facts.processors * max(1, facts.resident(warps, compiled.n_regs, compiled.metadata.shared))
 
     def _ordinary(self, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> Any:
-        """Returns the compiled kernel, or None under the interpreter and in a dry run."""
-        if compiling.defer(self, tensors, scalars):
-            return None
+        """Returns the compiled kernel, or None under the interpreter."""
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1), toolchain.in_use():
             return self.kernel[self.grid](*tensors, *scalars, **self.fixed, **self.options)
 
@@ -152,10 +153,20 @@ def direct_launch_works(device: torch.device) -> bool:
     return _direct_verdict
 
 
-def _check_direct_launch(device: torch.device) -> None:
+def rehearse_self_check(device: torch.device) -> None:
+    """In a dry run, so that its kernel compiles beside the others."""
+    source = torch.empty(0, dtype=torch.float32, device=device)
+    _probe(device)((source, None, source), 2.0, hidden((0, 1)))
+
+
+def _probe(device: torch.device) -> Launch:
     from hotops.runtime.jit import probe
 
-    launch = Launch(probe, device, (2,), warps=1, size=7, BLOCK=64)
+    return Launch(probe, device, (2,), warps=1, size=7, BLOCK=64)
+
+
+def _check_direct_launch(device: torch.device) -> None:
+    launch = _probe(device)
     source = torch.tensor(range(128), dtype=torch.float32, device=device)
     out = torch.empty_like(source)
     launch._adopt(launch._ordinary((source, None, out), (2.0, hidden((0, 1)))))

@@ -82,4 +82,20 @@ def memory_bytes(device: torch.device) -> float:
 def cores() -> int:
     """This process's share of them, among the ranks that torchrun started here."""
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, available // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    with suppress(OSError, ValueError):  # a container's quota, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        available = min(available, -(-quota // period))
+    return max(1, available // local_ranks())
+
+
+def local_ranks() -> int:
+    return max(1, _number("LOCAL_WORLD_SIZE"))
+
+
+def local_rank() -> int:
+    return _number("LOCAL_RANK") % local_ranks()
+
+
+def _number(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from hotops.runtime.hollow import is_rehearsing
+
 _empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 copy_each = torch._foreach_copy_
@@ -28,7 +30,7 @@ class Buffer:
         return cls((size,), (1,), dtype, device)
 
     def __call__(self) -> Tensor:
-        if self._gpu and self.device.index == torch._C._cuda_getDevice():
+        if self._gpu and self.device.index == torch._C._cuda_getDevice() and not is_rehearsing():
             return _empty_on_current_gpu(self.shape, self.strides, self.dtype)  # type: ignore[misc]
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 

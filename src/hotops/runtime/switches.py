@@ -43,6 +43,14 @@ def positions() -> list[Any]:
     return [get() for get, _ in _SWITCHES]
 
 
+def adopt(others: list[Any]) -> None:
+    """Another thread's positions. Threads share the cache of cast weights, so this one never fills or clears it."""
+    for (_, put), value in zip(_SWITCHES, others, strict=True):
+        put(value)
+    torch.set_autocast_cache_enabled(False)
+    torch.autocast_increment_nesting()
+
+
 def _put_back(before: list[Any]) -> None:
     for (_, put), value in zip(_SWITCHES, before, strict=True):
         put(value)

@@ -8,6 +8,7 @@ import torch
 
 from hotops.runtime import compiling, machine
 from hotops.runtime.device import facts
+from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.modes import has_saved_tensor_hooks
 from hotops.tuner import log, ranks, state
 from hotops.tuner.entry import BRIEF, FULL, UNTUNED, Entry
@@ -36,6 +37,8 @@ class Verdict(NamedTuple):
 
 def verdict(task: Task, kernels_only: str | None) -> Verdict:
     """`kernels_only` is the reason, if any, that nothing else may be chosen."""
+    if is_rehearsing():
+        return _forecast(task, kernels_only)
     session = online_session()
     settled = session is None or session.meet(task)
     if ranks.is_awaited(task.key):
@@ -47,15 +50,38 @@ def verdict(task: Task, kernels_only: str | None) -> Verdict:
     known = best_known(task)
     stale = None if known else users_results().staleness(task)
     if kernels_only:
-        found = Verdict(known[0].choice if known and is_kernel(known[0].choice) else task.first, kernels_only)
+        found = Verdict(_kernel(task, known), kernels_only)
     elif known:
         found = _follow(task, *known)
     elif task.operator.ours and is_kernel(task.default) and _is_unmeasured(task.device):
         found = _first_use(task)
     else:
-        replay = task.first if task.is_host_bound and not _is_unmeasured(task.device) else None
-        found = Verdict(task.default, task.reason + f" (its result is stale: {stale})" * bool(stale), replay)
+        found = _by_rule(task)._replace(reason=task.reason + f" (its result is stale: {stale})" * bool(stale))
     return found._replace(final=found.final and settled)
+
+
+def _forecast(task: Task, kernels_only: str | None) -> Verdict:
+    """The likely verdict. Nothing is run or stored for it."""
+    known = best_known(task)
+    if kernels_only:
+        return Verdict(_kernel(task, known), kernels_only)
+    return _stored(task, *known) if known else _by_rule(task)
+
+
+def _kernel(task: Task, known: tuple[Entry, str] | None) -> str:
+    return known[0].choice if known and is_kernel(known[0].choice) else task.first
+
+
+def _by_rule(task: Task) -> Verdict:
+    replay = task.first if task.is_host_bound and not _is_unmeasured(task.device) else None
+    return Verdict(task.default, task.reason, replay)
+
+
+def _stored(task: Task, entry: Entry, source: str) -> Verdict:
+    name, baseline, times = entry.choice, task.operator.baseline, entry.microseconds
+    saving = times[baseline][0] - times[name][0] if baseline in times and name in times else None
+    replay = entry.replay if entry.replay in task.candidates and entry.replay != name else None
+    return Verdict(name, source, replay, saving=saving)
 
 
 def _record(task: Task) -> None:
@@ -72,13 +98,12 @@ def _follow(task: Task, entry: Entry, source: str) -> Verdict:
         if is_new and (fallback := _fallback_if_wrong(task, name)):
             return fallback
 
-    times = entry.microseconds
-    saving = times[operator.baseline][0] - times[name][0] if operator.baseline in times and name in times else None
-    replay = entry.replay if entry.replay in task.candidates and entry.replay != name else None
+    found = _stored(task, entry, source)
+    replay = found.replay
     # Only hotops' kernels are known to survive a first call inside graph capture. A check makes that call now.
     if replay and not (operator.ours and is_kernel(replay)) and (fallback := _fallback_if_wrong(task, replay)):
-        return Verdict(name, source, final=fallback.final, saving=saving)
-    return Verdict(name, source, replay, saving=saving)
+        return found._replace(replay=None, final=fallback.final)
+    return found
 
 
 def _is_unmeasured(device: torch.device) -> bool:

@@ -7,7 +7,9 @@ A choice carries the epoch in which it was made. Tuning starts a new one, so a k
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.layouts import matcher
 from hotops.runtime.modes import has_saved_tensor_hooks, in_backward, interception, is_plain
 from hotops.tuner import host_cost, log, state
@@ -55,6 +58,9 @@ class Choice(NamedTuple):
     epoch: int = state.PROVISIONAL
     replay: str | None = None
     """What a graph captures, where that differs."""
+
+
+_forecasts: ContextVar[dict[Hashable, Choice]] = ContextVar("hotops.forecasts")
 
 
 @dataclass(slots=True)
@@ -138,7 +144,7 @@ class Dispatcher(Operator[P]):
 
     def choose(self, args: Arguments) -> Choice:
         if reason := interception():
-            return self._fall_back(reason)
+            return self._forecast(args) if is_rehearsing() else self._fall_back(reason)
         try:
             key = self.key(*args)
             choice = self._choices.get(key)
@@ -153,6 +159,16 @@ class Dispatcher(Operator[P]):
             if current_profiling_run() is None:
                 self._choices[key] = choice
         return choice
+
+    def _forecast(self, args: Arguments) -> Choice:
+        """The likely choice, made apart from the real one: a candidate may keep what it has built on hollow tensors."""
+        forecasts, key = _forecasts.get(), (self, self.key(*args))
+        if key not in forecasts:
+            forecasts[key] = self._fall_back("a rehearsal", excused=True)
+            if current_backend() != "torch" and not current_profiling_run():
+                with suppress(NoKernel):
+                    forecasts[key] = self._settle(args, current_backend(), state.PROVISIONAL)
+        return forecasts[key]
 
     def _choose_first(self, key: Hashable, without_floats: Hashable, args: Arguments) -> Choice:
         backend = current_backend()
@@ -246,7 +262,7 @@ class Dispatcher(Operator[P]):
         name, run, replay = _joined(eager), whole_call(eager), None
         if replayed != eager:
             run, replay = partial(_eager_or_replayed, run, whole_call(replayed)), _joined(replayed)
-        if verbosity() >= 3:
+        if verbosity() >= 3 and not is_rehearsing():
             run = partial(_logged, f"{tasks.get(WHOLE, self.name)}: runs {name}: {reason}", run)
         is_final = all(each.final for each in verdicts.values())
         return Choice(name, reason, run, backend, epoch if is_final else state.PROVISIONAL, replay)
@@ -270,6 +286,16 @@ class Dispatcher(Operator[P]):
         backend = current_backend()
         refuses = backend == "triton" and self.ours and not (excused or self.is_optional)
         return Choice(self.baseline, reason, refuse if refuses else self.reference, backend)
+
+
+@contextmanager
+def forecasting() -> Iterator[None]:
+    """Around a rehearsal. Its choices end with it."""
+    token = _forecasts.set({})
+    try:
+        yield
+    finally:
+        _forecasts.reset(token)
 
 
 def is_due(choice: Choice) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.modes import direct_apply, interception, is_plain
 
 Tensors = Sequence[Any]
@@ -79,7 +80,7 @@ class _Function(torch.autograd.Function):
                 backward = implementation.backward
         if backward is None and not implementation.communicates:
             return (None,) * len(ctx.needs_input_grad)
-        if backward is None or torch.is_grad_enabled() or interception():
+        if backward is None or torch.is_grad_enabled() or (interception() and not is_rehearsing()):
             backward = implementation.reference_backward
         return *backward(ctx.saved_tensors + ctx.kept, implementation.needs(ctx)[:-1], *grads), None
 

@@ -1,12 +1,10 @@
 """Traces one call of one function, and leaves nothing changed in the process."""
 
-import logging
 import operator
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
@@ -20,7 +18,7 @@ from torch._dynamo.variables import builtin
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, CompileId, compile_context
 
-from hotops.runtime import dynamo, switches
+from hotops.runtime import dynamo, quiet, switches
 from hotops.runtime.tracing.changes import Bindings, Volatility
 from hotops.runtime.tracing.fast_guard import FastGuard
 from hotops.runtime.tracing.rules import Rules
@@ -53,9 +51,6 @@ CONFIG = {
     "verify_correctness": False,
     "suppress_errors": False,
 }
-
-# They print tracebacks about fake tensors, and advice for users of torch.compile.
-NOISY_LOGGERS = "torch._subclasses.fake_tensor", "torch._dynamo.variables.tensor", "torch._dynamo.exc"
 
 _trace_frame = convert_frame.trace_frame.__wrapped__  # type: ignore[attr-defined]
 
@@ -154,34 +149,9 @@ def _trace_in_this_thread(*args: Any, **keywords: Any) -> Any:
         return _trace_frame(*args[:6], modes, *args[7:], **keywords)
 
 
-class _Rehearsed:
-    """A warning filter's pattern, for what fake tensors provoke and the real ones will provoke again."""
-
-    def match(self, text: str) -> bool:
-        return dynamo.is_tracing.get() and not text.startswith("hotops") and "Triggered internally" not in text
-
-
-@contextmanager
-def _no_rehearsed_warnings() -> Iterator[None]:
-    """C++ gives most of its own only once. `catch_warnings` would silence other threads, and repeat old warnings."""
-    filters: Any = warnings.filters
-    filters.insert(0, entry := ("ignore", _Rehearsed(), Warning, None, 0))
-    try:
-        yield
-    finally:
-        latest: Any = warnings.filters  # another thread may have made a copy
-        for each in (filters, latest):
-            with suppress(ValueError):
-                each.remove(entry)
-
-
 @contextmanager
 def _private_dynamo(sizes: dict[Any, Any]) -> Iterator[None]:
     """These are process-wide. Dynamo's lock keeps them from the program's own compilations."""
-
-    def quiet(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.WARNING
-
     replacements = [
         (convert_frame, "trace_frame", _trace_in_this_thread),
         (convert_frame, "initial_global_state", torch._C._dynamo.guards.GlobalStateGuard()),
@@ -198,10 +168,7 @@ def _private_dynamo(sizes: dict[Any, Any]) -> Iterator[None]:
     ]
     with convert_frame.compile_lock, torch._dynamo.config.patch(CONFIG), ExitStack() as undo:
         undo.callback(dynamo.is_tracing.reset, dynamo.is_tracing.set(True))
-        undo.enter_context(_no_rehearsed_warnings())
-        for logger in map(logging.getLogger, NOISY_LOGGERS):
-            logger.addFilter(quiet)
-            undo.callback(logger.removeFilter, quiet)
+        undo.enter_context(quiet.about_fakes(dynamo.is_tracing.get))
         for replacement in replacements:
             undo.enter_context(patch.object(*replacement, create=True))
         undo.enter_context(torch._dynamo.error_on_graph_break(False))
