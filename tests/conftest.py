@@ -15,6 +15,7 @@ if not torch.cuda.is_available():
 os.environ.pop("HOTOPS_BACKEND", None)
 
 import hotops
+from hotops.rewrite.model import calls
 from hotops.rewrite.replay.segment import TOO_SHORT, Segment
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
@@ -76,6 +77,13 @@ def _poisoned_buffers(monkeypatch):
     monkeypatch.setattr(
         Buffer, "__call__", lambda self: allocate(self).fill_(torch.nan if self.dtype.is_floating_point else 127)
     )
+
+
+@pytest.fixture(autouse=True)
+def _no_word_of_missing_kernels(request, monkeypatch):
+    """Many tests' models are meant to get none, and make any other warning an error."""
+    if not request.node.get_closest_marker("outspoken"):
+        monkeypatch.setattr(calls.State, "_say_why_no_kernel", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

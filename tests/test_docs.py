@@ -57,7 +57,7 @@ def one_rank():
     dist.destroy_process_group()
 
 
-@on_each([page for page in PAGES if blocks(page, "python")])
+@on_each([page for page in PAGES if blocks(page, "python") and page.name != "recipes.md"])  # see test_recipes
 @pytest.mark.filterwarnings("error:hotops")
 def test_the_examples_run_and_leave_the_model_right(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)

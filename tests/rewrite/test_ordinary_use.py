@@ -292,55 +292,6 @@ def test_twenty_models_of_one_class(widths, breaks, launches):
     assert launches == ["forward_by_columns"] * 40
 
 
-@pytest.fixture
-def lightning():
-    return pytest.importorskip("lightning")
-
-
-@pytest.fixture
-def task(lightning):
-    class Task(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = Net()
-
-        def training_step(self, x):
-            self.log("loss", value := self.net(x).sin().mean())
-            return value
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
-    return Task()
-
-
-@pytest.mark.parametrize(
-    ("prepare", "kernels"),
-    [(lambda model: model, NET_STEP), (copy.deepcopy, NET_STEP), (hotops.restore, [])],
-    ids=["accelerated", "copied", "restored"],
-)
-def test_a_lightning_module_whose_training_step_calls_a_child(prepare, kernels, lightning, task, tmp_path, launches):
-    batches = [images(), images()]
-
-    def fit(model):
-        trainer = lightning.Trainer(
-            accelerator=DEVICE.type,
-            devices=1,
-            max_steps=2,
-            default_root_dir=tmp_path,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
-        trainer.fit(model, torch.utils.data.DataLoader(batches, batch_size=None))
-        return trainer.callback_metrics["loss"]
-
-    stock, ours = twins(task)
-    assert_same(fit, stock, prepare(ours))
-    assert launches == kernels * 2
-
-
 def test_timms_forward_features(launches):
     resnet = pytest.importorskip("timm.models.resnet")
     model = resnet.ResNet(

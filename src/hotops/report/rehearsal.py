@@ -4,15 +4,16 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from hotops.rewrite.model import Captured, restore, unwrapped
+from hotops.rewrite.model import capture_with, restore, unwrapped
+from hotops.rewrite.model.calls import Captured, State
 from hotops.runtime import collectives, dynamo
 from hotops.runtime.modes import PassiveMode, scratch_buffers
 from hotops.runtime.randomness import private_randomness
+from hotops.tuner.log import one_line
 
 
 @dataclass
@@ -28,13 +29,26 @@ class Rehearsal:
         """As `accelerate` would. Returns why the graph could not be captured, if so."""
         if any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers()))):
             self.run()  # a lazy layer's first call breaks the graph, and its later ones do not
-        captured = Captured(backend)
-        self.model.forward = partial(captured, type(self.model).forward, self.model)
+        state = _Unconditional(backend=backend)
+        try:
+            capture_with(self.model, state)
+        except Exception as error:  # from the class's own `__init_subclass__` or metaclass
+            return one_line(error)
         try:
             self.run()
         finally:
-            captured.clear()
-        return captured.failure
+            restore(self.model)
+        return state.failure
+
+
+class _Unconditional(State):
+    """Captures on any device, and leaves it to the report to say what failed."""
+
+    def steps_aside(self, model: nn.Module, args: Any, kwargs: Any) -> bool:
+        return False
+
+    def run(self, captured: Captured, method: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return captured(method, model, *args, **kwargs)
 
 
 @contextmanager

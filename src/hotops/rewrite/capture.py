@@ -6,7 +6,7 @@ That code, and any function that cannot be traced at all, is *routed*: a layer t
 
 import inspect
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -17,6 +17,7 @@ from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from hotops.ops.core.contract import Op
+from hotops.rewrite.frameworks.torchvision import is_box_arithmetic
 from hotops.runtime import dynamo, memory, modes
 from hotops.runtime.tracing import known
 from hotops.runtime.tracing.frames import Trace, Tracer
@@ -28,7 +29,7 @@ MAX_TRACES = 32
 """For one function of one layer, in training or in eval. Further cases are routed."""
 
 MAX_BARREN_TRACES = 3
-"""For one with no layers or images, such as a detector's box arithmetic. Its sizes stay fixed, which traces faster."""
+"""For one with no layers or images, such as arithmetic on boxes. Its sizes stay fixed, which traces faster."""
 MAX_FRESH_STARTS = 2
 
 _TAKES_ANY = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -84,10 +85,11 @@ _current: ContextVar[_Call | None] = ContextVar("hotops.call", default=None)
 class Capture:
     """One model's traces."""
 
-    def __init__(self, backend: dynamo.Backend) -> None:
+    def __init__(self, backend: dynamo.Backend, untraced: Collection[FunctionType] = ()) -> None:
+        """The functions that are `untraced` are routed."""
         self.failure: str | None = None
         """Why a part of a valid call could not be traced, where that was not by design."""
-        self._backend = backend
+        self._backend, self._untraced = backend, untraced
         self._lock = threading.RLock()
         self.clear()
 
@@ -119,6 +121,14 @@ class Capture:
                 self._broken, self._fresh_starts = [], self._fresh_starts + 1
         return output
 
+    @property
+    def is_running(self) -> bool:
+        return (call := _current.get()) is not None and call.capture is self
+
+    def run(self, function: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """As a part of the call that is running."""
+        return _run(function, layer, *args, **kwargs)
+
     def _forget(self, broken: list[tuple[_Site, Trace | None]]) -> None:
         with self._lock:
             for site, trace in broken:
@@ -127,7 +137,7 @@ class Capture:
 
     def trace_for(self, call: _Call, layer: nn.Module, function: FunctionType, args: Any, kwargs: Any) -> Trace | None:
         variables = _variables(function, args, kwargs)
-        if variables is None or _needs_pytorch():
+        if variables is None or function in self._untraced or _needs_pytorch():
             return None
         site = self._site(call.model, layer, function)
         trace = _find(site, variables)
@@ -146,7 +156,8 @@ class Capture:
             # The closure may hold tensors.
             code, cells = function.__code__, tuple(type(cell)() for cell in function.__closure__ or ())
             self._sites[key] = _Site(FunctionType(code, function.__globals__, closure=cells))
-            self._sites[key].attempts = 0 if _READS_ITS_FRAME.isdisjoint(code.co_names) else MAX_TRACES
+            if not _READS_ITS_FRAME.isdisjoint(code.co_names) or is_box_arithmetic(function):
+                self._sites[key].attempts = MAX_TRACES
         return self._sites[key]
 
     def _trace(

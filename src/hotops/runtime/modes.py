@@ -58,6 +58,11 @@ def has_global_module_hooks() -> bool:
     return bool(forward or registry._global_backward_pre_hooks or registry._global_backward_hooks)
 
 
+def hooks_made() -> int:
+    """So far in this process, on modules and tensors."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
 class PassiveMode(torch.overrides.TorchFunctionMode):
     """One of hotops' own. It changes no result, so kernels may run unseen beneath it."""
 

@@ -61,6 +61,23 @@ class Choice(NamedTuple):
 
 
 _forecasts: ContextVar[dict[Hashable, Choice]] = ContextVar("hotops.forecasts")
+_witness: ContextVar[Callable[["Dispatcher[Any]", Arguments], None] | None] = ContextVar("hotops.witness", default=None)
+
+
+@contextmanager
+def witnessing(until: Callable[[Choice], bool]) -> Iterator[list[Choice]]:
+    """Collects what hotops' operators choose for this thread's calls, up to the first choice that meets `until`."""
+    choices: list[Choice] = []
+
+    def note(operator: "Dispatcher[Any]", args: Arguments) -> None:
+        if operator.ours and not (interception() or state.is_measuring() or (choices and until(choices[-1]))):
+            choices.append(operator.choose(args))
+
+    token = _witness.set(note)
+    try:
+        yield choices
+    finally:
+        _witness.reset(token)
 
 
 @dataclass(slots=True)
@@ -122,6 +139,8 @@ class Dispatcher(Operator[P]):
     def __call__(self, *args: Any) -> Any:
         if is_dynamo_compiling():
             return self.traced(*args)
+        if witness := _witness.get():
+            witness(self, args)
         if self.fast_key is None:
             return self.choose(args).run(*args)
         try:

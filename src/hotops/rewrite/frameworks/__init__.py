@@ -1,0 +1,31 @@
+"""What hotops must know about other libraries. It goes by their classes' names, and imports none of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from hotops.rewrite.frameworks import ultralytics
+from hotops.rewrite.frameworks.ultralytics import Accelerate
+
+EXPORTERS = frozenset({"torch.jit._trace", "ultralytics.engine.exporter"})
+"""The modules that call a model only to export it."""
+
+
+def is_pipeline(model: object) -> bool:
+    """Whether it is one of diffusers', which hold their networks as attributes."""
+    return not {"DiffusionPipeline", "ModularPipeline"}.isdisjoint(_ancestors(type(model), "diffusers"))
+
+
+def pickles_models(model: object) -> bool:
+    """Whether it is from a library whose checkpoints are pickled models, which must open without hotops."""
+    return bool(_ancestors(type(model), "ultralytics"))
+
+
+def members(cls: type, follower: Callable[[nn.Module], Accelerate]) -> dict[str, Any]:
+    """For its accelerated subclass. `follower(model)` accelerates others with that model's settings."""
+    return {"train": ultralytics.training(cls, follower)} if "Model" in _ancestors(cls, "ultralytics") else {}
+
+
+def _ancestors(cls: type, package: str) -> set[str]:
+    return {each.__name__ for each in cls.__mro__ if each.__module__.partition(".")[0] == package}
