@@ -19,6 +19,8 @@ ROOT = Path(__file__).resolve().parents[1]
 OLDEST = ["torch==2.11.0", "torchvision==0.26.0"]
 USUAL = ["torch==2.14.*"]
 NEWEST = ["torch==2.15.*"]
+EXTRAS = {"test": "test,frameworks"}
+"""In .venv. The other environments leave the frameworks out."""
 
 
 def installed(package: str) -> str | None:
@@ -83,7 +85,7 @@ def set_up(name: str, extra: str, torch: str | None, otherwise: list[str]) -> No
 
     if extra != "lint" and environment.ask("import torchvision") is None:
         sys.exit("hotops: torchvision does not load with this torch; install it from where that torch came")
-    if extra == "test" and environment.ask("import triton") is None:
+    if extra.startswith("test") and environment.ask("import triton") is None:
         environment.install("triton")  # a CPU build of torch has none, and the tests need its interpreter
 
 
@@ -91,4 +93,4 @@ if __name__ == "__main__":
     if pins := {"oldest": OLDEST, "newest": NEWEST}.get(sys.argv[1]):
         set_up(f".venv-{sys.argv[1]}", "test", None, pins)
     else:
-        set_up(".venv", sys.argv[1], installed("torch"), USUAL)
+        set_up(".venv", EXTRAS.get(sys.argv[1], sys.argv[1]), installed("torch"), USUAL)

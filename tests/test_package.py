@@ -46,7 +46,7 @@ hotops.accelerate(torch.nn.BatchNorm1d(2))(torch.randn(3, 2))
 assert settings() == before
 torch.distributions.Normal(0.0, -1.0)
 """
-    assert "ValueError: Expected parameter scale" in python("-c", script).stderr
+    assert "ValueError: Expected parameter scale" in python("-c", script, TRITON_INTERPRET="1").stderr
 
 
 def test_the_torch_range_that_is_stated_is_the_one_that_is_tested():
