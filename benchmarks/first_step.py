@@ -1,53 +1,80 @@
-"""ResNet-50's first training step, each in a fresh process: stock, and with a cold and a warm kernel cache."""
+"""Seconds for the first three training steps, each side in a fresh process. They include `import hotops`.
 
+"cold" and "compile" begin with empty caches, and "warm" has what "cold" left. A machine's first process also reads the
+vendor's libraries from disk, so by default PyTorch runs twice, and its second time counts.
+"""
+
+import argparse
 import json
+import multiprocessing
 import os
-import subprocess
-import sys
+import shutil
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+MODELS = "resnet50", "yolo11s", "efficientnet"
+SIDES = "pytorch", "cold", "warm", "compile"
+STEPS = 3
 
 
-def first_step(accelerated: bool) -> float:
+def first_steps(name: str, side: str, cache: Path) -> tuple[float, str]:
+    """With the machine's name."""
+    os.environ["TRITON_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     import torch
-    import torchvision
+    from field import models
+    from torch.utils._pytree import tree_leaves
 
-    torch.backends.cudnn.benchmark = True
-    model = torchvision.models.resnet50().cuda().to(memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    images = torch.randn(256, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
-    labels = torch.randint(1000, (256,), device="cuda")
+    workload = models.named(name)
+    model = workload.build().to("cuda", memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6, 0.9)
+    images = torch.randn(workload.shape, device="cuda").contiguous(memory_format=torch.channels_last)
     torch.cuda.synchronize()
 
     start = time.perf_counter()
-    if accelerated:
+    if side == "compile":
+        model.compile()
+    elif side != "pytorch":
         import hotops
 
         hotops.accelerate(model)
-    with torch.autocast("cuda", torch.bfloat16):
-        loss = torch.nn.functional.cross_entropy(model(images), labels)
-    loss.backward()
-    optimizer.step()
+    for _ in range(STEPS):
+        with torch.autocast("cuda", torch.bfloat16):
+            outputs = tree_leaves(model(images))
+        sum(each.float().square().mean() for each in outputs).backward()
+        optimizer.step()
+        optimizer.zero_grad()
     torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return time.perf_counter() - start, f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+
+
+def measure(name: str, side: str, caches: Path) -> tuple[float, str]:
+    cache = caches / name / ("compile" if side == "compile" else "hotops")
+    if side in ("cold", "compile"):
+        shutil.rmtree(cache, ignore_errors=True)
+    elif side == "warm" and not cache.exists():
+        measure(name, "cold", caches)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(first_steps, name, side, cache).result()
 
 
 def main() -> None:
-    seconds = {}
-    with tempfile.TemporaryDirectory() as cache:
-        # The first process also reads the vendor's libraries from disk, so stock runs twice.
-        for side in ("stock", "stock", "cold", "warm"):
-            output = subprocess.check_output(
-                [sys.executable, __file__, side], env=os.environ | {"TRITON_CACHE_DIR": cache}
-            )
-            seconds[side] = float(output)
-    from hotops.runtime.machine import default_device, describe
-
-    print(json.dumps({"machine": describe(default_device()), "first_step_seconds": seconds}, indent=2))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=MODELS, help="names from field/models.py")
+    parser.add_argument("--sides", nargs="+", default=("pytorch", *SIDES), choices=SIDES)
+    parser.add_argument("--json", type=Path, help="gains each figure as it comes, so that parts can run apart")
+    options = parser.parse_args()
+    results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {"seconds": {}}
+    with tempfile.TemporaryDirectory() as caches:
+        for name in options.models:
+            for side in options.sides:
+                seconds, results["machine"] = measure(name, side, Path(caches))
+                results["seconds"].setdefault(name, {})[side] = seconds
+                print(f"{name}, {side}: {seconds:.1f} s", flush=True)
+                if options.json:
+                    options.json.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        print(first_step(accelerated=sys.argv[1] != "stock"))
-    else:
-        main()
+    main()

@@ -18,7 +18,7 @@ $python benchmarks/backend.py > "$folder/backend.json"
 $python benchmarks/inference.py > "$folder/inference.json"
 $python benchmarks/layouts.py > "$folder/layouts.json"
 $python benchmarks/sweep/run.py --json "$folder/sweep.json" || true  # its faults are among its results
-$python benchmarks/first_step.py > "$folder/first-step.json"
+$python benchmarks/first_step.py --json "$folder/first-steps.json"
 for name in choices budgets results_file; do
   $python "benchmarks/tuner/$name.py" > "$folder/tuner-${name/_/-}.json"
 done
