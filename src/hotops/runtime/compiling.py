@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from hotops.runtime import kernel_cache, machine, toolchain, workers
+from hotops.runtime.stack import with_room
 
 MAX_WORKERS = 16
 """Each takes about 200 MB."""
@@ -98,7 +99,7 @@ def _compile(build: Callable[[], Any], driver: Any) -> None:
     hooks = triton.knobs.runtime  # the program's are called in its own process
     hooks.jit_cache_hook = hooks.jit_post_compile_hook = triton.knobs.compilation.listener = None
     with kernel_cache.checked(), kernel_cache.on_miss(None):
-        compiled = build()
+        compiled = with_room(build)
         driver.launcher_cls(compiled.src, compiled.metadata)  # Triton 3.6 builds each with the C compiler
 
 

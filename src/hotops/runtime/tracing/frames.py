@@ -19,6 +19,8 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, CompileId, compile_context
 
 from hotops.runtime import dynamo, quiet, switches
+from hotops.runtime.stack import with_room
+from hotops.runtime.tracing import shortcuts
 from hotops.runtime.tracing.changes import Bindings, Volatility
 from hotops.runtime.tracing.fast_guard import FastGuard
 from hotops.runtime.tracing.rules import Rules
@@ -107,7 +109,7 @@ class Tracer:
             while True:
                 rules = Rules(self.volatility, volatile_lines)
                 with rules.in_force():
-                    output = _compile(function, variables, partial(_compile_graph, backend))
+                    output = with_room(_compile, function, variables, partial(_compile_graph, backend))
                 if output is None:
                     return None
                 trace = Trace(output, function.__code__, rules.bindings(), rules.is_provisional)
@@ -166,7 +168,7 @@ def _private_dynamo(sizes: dict[Any, Any]) -> Iterator[None]:
         # torch 2.11 divides pooled sizes with a test of the remainder, which makes a graph for each parity.
         (torch._meta_registrations, "div_rtn", operator.floordiv),
     ]
-    with convert_frame.compile_lock, torch._dynamo.config.patch(CONFIG), ExitStack() as undo:
+    with convert_frame.compile_lock, torch._dynamo.config.patch(CONFIG), shortcuts.taken(), ExitStack() as undo:
         undo.callback(dynamo.is_tracing.reset, dynamo.is_tracing.set(True))
         undo.enter_context(quiet.about_fakes(dynamo.is_tracing.get))
         for replacement in replacements:

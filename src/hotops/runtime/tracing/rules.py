@@ -25,7 +25,7 @@ from torch._dynamo.variables import ConstantVariable, VariableTracker, base, bui
 from torch._dynamo.variables.builder import VariableBuilder
 
 from hotops.runtime import dynamo, memory
-from hotops.runtime.tracing import known, tensors
+from hotops.runtime.tracing import fakes, known, tensors
 from hotops.runtime.tracing.changes import Bindings, Read, Volatility, guard_beyond_equality, guard_on_keys
 from hotops.runtime.tracing.opaque import Opaque, is_opaque, leave_to_python, load_method_of_opaque, looks_into_opaque
 
@@ -79,7 +79,7 @@ class Rules:
             (variables.ListIteratorVariable, "reconstruct", lambda *_: leave_to_python("a live iterator")),
             (OutputGraph, "remove_node", tensors.remove_unless_it_may_raise),
             (builder, "_automatic_dynamic", tensors.without_demands),
-            (utils, "run_node", tensors.run_fake),
+            (utils, "run_node", partial(tensors.run_fake, fakes.Results())),
         ]
         with ExitStack() as undo:
             for owner, name, wrapper in wrappers:

@@ -14,6 +14,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from hotops.runtime import dynamo
 from hotops.runtime.collectives import SyncBatchNormFunction, peers_in
 from hotops.runtime.tracing import known
+from hotops.runtime.tracing.fakes import Results
 from hotops.runtime.tracing.opaque import leave_to_python
 
 
@@ -30,7 +31,9 @@ def remove_unless_it_may_raise(remove: Callable[..., None], output: Any, node: t
         remove(output, node)
 
 
-def run_fake(run: Callable[..., Any], tracer: Any, node: torch.fx.Node, args: Any, keywords: Any, module: Any) -> Any:
+def run_fake(
+    results: Results, run: Callable[..., Any], tracer: Any, node: torch.fx.Node, args: Any, keywords: Any, module: Any
+) -> Any:
     """Given a symbolic float, most operators would guard on its value."""
     if str(getattr(node.target, "__name__", node.target)).rstrip("_") in known.FLOATS_ONLY_SCALE and any(
         isinstance(each, torch.Tensor | tuple | list) for each in args
@@ -40,7 +43,7 @@ def run_fake(run: Callable[..., Any], tracer: Any, node: torch.fx.Node, args: An
         )
     if node.target is F.dropout and _drops_nothing(*args, **keywords) and args:
         return args[0]  # torch 2.11's fake is a copy
-    result = run(tracer, node, args, keywords, module)
+    result = results.of(node.target, args, keywords, lambda: run(tracer, node, args, keywords, module))
     if isinstance(result, bool | int | torch.SymBool | torch.SymInt) and _roundings(node) > 2:
         leave_to_python("a decision on arithmetic that Dynamo would simplify as if floats were exact")
     if isinstance(result, float | torch.SymFloat) and _roundings(node) > 1 and _is_simplified(node, result):
