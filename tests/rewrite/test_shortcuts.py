@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from hotops.rewrite.model import Captured
+from hotops.rewrite.model.calls import Captured
 from hotops.runtime import dynamo
 from hotops.runtime.tracing import fakes, shortcuts
 from tests.support import DEVICE
