@@ -35,7 +35,7 @@ def precompiling(run: Callable[..., Any], module: fx.GraphModule) -> Callable[..
 
 def _precompile(module: fx.GraphModule, inputs: Sequence[Any], positions: list[Any]) -> None:
     tensors = [each for each in inputs if isinstance(each, Tensor)]
-    if modes.capturing() or not all(map(modes.is_plain, tensors)):
+    if modes.capturing() or not (compiling.most_workers() and all(map(modes.is_plain, tensors))):
         return
     jobs, device = compiling.Jobs(), next((each.device for each in tensors if each.is_cuda), torch.device("cpu"))
 

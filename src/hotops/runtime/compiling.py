@@ -19,6 +19,7 @@ from torch import Tensor
 from hotops.runtime import kernel_cache, machine, toolchain, workers
 from hotops.runtime.stack import with_room
 
+WORKERS_SETTING = "HOTOPS_COMPILE_WORKERS"
 MAX_WORKERS = 16
 """Each takes about 200 MB."""
 QUIET_SECONDS = 1.0
@@ -66,9 +67,14 @@ def defer(launch: Any, tensors: Sequence[Tensor | None], scalars: Sequence[objec
             jobs[missing.args] = partial(_compile, build, _frozen_driver())
 
 
+def most_workers() -> int:
+    setting = os.environ.get(WORKERS_SETTING, "")
+    return hasattr(os, "fork") * (int(setting) if setting.isdecimal() else min(machine.cores(), MAX_WORKERS))
+
+
 def compile_all(jobs: Jobs, timeout: float | None) -> None:
-    count = min(len(jobs), machine.cores(), MAX_WORKERS)
-    if not (count and hasattr(os, "fork")) or (len(jobs) == 1 and timeout is None):
+    count = min(len(jobs), most_workers())
+    if not count or (len(jobs) == 1 and timeout is None):
         return
     # Ranks need the same kernels. Each starts at another place, and finds the others' in the cache.
     start = len(jobs) * machine.local_rank() // machine.local_ranks()

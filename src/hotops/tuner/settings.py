@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hotops.runtime.compiling import WORKERS_SETTING
 from hotops.runtime.modes import in_backward
 
 BACKENDS = ("auto", "torch", "triton")
@@ -99,6 +100,8 @@ def check_settings() -> None:
     current_backend()
     mode()
     verbosity()
+    if (count := os.environ.get(WORKERS_SETTING)) and not count.isdecimal():
+        raise SettingError(f"{WORKERS_SETTING} must be a whole number, not {count!r}")
 
 
 @functools.cache
