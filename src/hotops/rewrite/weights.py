@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from hotops.rewrite import effects, nodes
 from hotops.runtime import device
 from hotops.runtime.dynamo import example, is_module_state, is_size, needs_grad
+from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.layouts import channels_last_strides, exactly_strided, is_dense, lies_as
 from hotops.runtime.memory import Buffer, copy_each
 from hotops.runtime.modes import ORDINARY, backward_needs_pytorch, direct_apply
@@ -147,7 +148,7 @@ class _Cast(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         casts, given = ctx.casts, next((grad for grad in grads if grad is not None), None)
-        if given is None or not backward_needs_pytorch(given):
+        if given is None or not backward_needs_pytorch(given) or is_rehearsing():
             return None, *_converted(grads, casts.targets, casts.sources)
         pairs = zip(grads, casts.sources, strict=True)
         return None, *(grad if grad is None else _laid_as(grad.to(source.dtype), source) for grad, source in pairs)

@@ -18,6 +18,8 @@ from torch.fx.node import map_aggregate
 from hotops.runtime import quiet
 from hotops.runtime.modes import Interceptor
 
+_META = torch.device("meta")
+
 _rehearsing = ContextVar("hotops.rehearsing", default=False)
 is_rehearsing = _rehearsing.get
 
@@ -40,7 +42,7 @@ def like(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """With its sizes, strides and alignment. It takes no gradient."""
     with torch._C._DisableTorchDispatch():
         device, size = device or tensor.device, tensor.untyped_storage().nbytes()
-        if device.type == "meta":
+        if device == _META:
             storage = torch.UntypedStorage(size, device=device)
         else:
             storage = torch._C._construct_storage_from_data_pointer(0, device, size)
@@ -51,6 +53,9 @@ def like(tensor: Tensor, device: torch.device | None = None) -> Tensor:
 def _predict(mode: FakeTensorMode, operator: Any, args: Any, keywords: Any) -> Any:
     if operator is torch.ops.aten.detach.default:
         return like(args[0])
+    if operator is torch.ops.aten.empty_strided.default:
+        device = torch.empty(0, device=keywords.get("device")).device  # with its index
+        return like(operator(*args, **keywords | {"device": _META}), device)
     if operator is torch.ops.aten._local_scalar_dense.default and args[0].is_cpu and _is_solid(args[0]):
         return operator(*args)  # a number that Dynamo passes as a tensor
     given: dict[int, Tensor] = {}
@@ -58,7 +63,7 @@ def _predict(mode: FakeTensorMode, operator: Any, args: Any, keywords: Any) -> A
     def faked(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        fake = FakeTensor(mode, like(value, torch.device("meta")), value.device)
+        fake = FakeTensor(mode, like(value, _META), value.device)
         given[id(fake)] = value
         return fake
 
