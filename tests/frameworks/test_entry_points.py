@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import hotops
 from hotops.rewrite import backend
 from hotops.rewrite.model import aside, graph_caches, is_accelerated
-from hotops.runtime import device
+from hotops.runtime import device, dynamo
 from tests.support import DEVICE, NET_BACKWARD, NET_FORWARD, Block, Net, assert_close, assert_same_step, images, twins
 
 pytestmark = pytest.mark.filterwarnings("error:hotops")
@@ -201,6 +201,17 @@ def test_ultralytics_counts_and_exports_with_no_trace(ultralytics, tiny_yolo, gr
     options = {"format": "onnx", "imgsz": 32, "simplify": False, "device": DEVICE.type}
     assert onnx.load(ours.export(**options)).graph == onnx.load(stock.export(**options)).graph
     assert not graphs
+
+
+def test_ultralytics_body_stays_one_graph_as_sizes_change(ultralytics, tiny_yolo, graphs):
+    stock, ours = twins(ultralytics.YOLO(tiny_yolo).model.eval())
+    first_layer = str(id(ours.model[0]))
+    with torch.no_grad(), hotops.backend("torch"):
+        for x in (images(1, 3, 32, 32), images(1, 3, 32, 48)):
+            assert_close(ours(x), stock(x))
+        assert_close(ours(x, embed=[1]), stock(x, embed=[1]))
+    layers = [{each for node in graph.nodes for each in dynamo.module_ids(node)} for graph in graphs]
+    assert [str(id(ours.model[1])) in each for each in layers if first_layer in each] == [True] * 3
 
 
 @pytest.mark.parametrize("part", [lambda yolo: yolo, lambda yolo: yolo.model], ids=["yolo", "network"])

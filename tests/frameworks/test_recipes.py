@@ -65,6 +65,7 @@ def test_ultralytics(from_checkpoint, ultralytics, tiny_yolo, launches, monkeypa
 
     kernels, outputs, postprocess = [], [], predictor.postprocess
     monkeypatch.setattr(predictor, "postprocess", keep_scores)
+    monkeypatch.setattr(ultralytics.engine.trainer.BaseTrainer, "read_results_csv", lambda _: {})  # imports polars
     for event in ("on_train_epoch_end", "on_val_end", "on_predict_end"):
         monkeypatch.setitem(ultralytics.utils.callbacks.default_callbacks, event, [watch])
     for name, value in {"plots": False, "workers": 0, "project": str(Path.cwd())}.items():

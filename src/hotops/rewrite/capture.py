@@ -17,7 +17,7 @@ from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from hotops.ops.core.contract import Op
-from hotops.rewrite.frameworks.torchvision import is_box_arithmetic
+from hotops.rewrite import frameworks
 from hotops.runtime import dynamo, memory, modes
 from hotops.runtime.tracing import known
 from hotops.runtime.tracing.frames import Trace, Tracer
@@ -37,7 +37,7 @@ _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _READS_ITS_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
 _CALLS_LAYERS = (
     "torch.nn.modules.", "torch.nn.parallel.", "torch.fx.graph_module", "torch.utils._contextlib", "torch.amp.",
-    "torch.utils.checkpoint", "torch.distributed.algorithms._checkpoint.",
+    "torch.utils.checkpoint", "torch.distributed.algorithms._checkpoint.", "hotops.rewrite.frameworks.",
 )  # fmt: skip
 
 
@@ -156,7 +156,7 @@ class Capture:
             # The closure may hold tensors.
             code, cells = function.__code__, tuple(type(cell)() for cell in function.__closure__ or ())
             self._sites[key] = _Site(FunctionType(code, function.__globals__, closure=cells))
-            if not _READS_ITS_FRAME.isdisjoint(code.co_names) or is_box_arithmetic(function):
+            if not _READS_ITS_FRAME.isdisjoint(code.co_names) or frameworks.is_left_to_python(function):
                 self._sites[key].attempts = MAX_TRACES
         return self._sites[key]
 
@@ -221,7 +221,7 @@ def _run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _route(function, traces=False)(*args, **kwargs)
     if function is nn.Sequential.forward and getattr(type(layer), "__iter__", None) is nn.Sequential.__iter__:
         function = _unrolled(tuple(layer._modules))
-    return _run_traces(call, layer, function, args, kwargs)
+    return _run_traces(call, layer, frameworks.stand_in(function, args, kwargs), args, kwargs)
 
 
 def _run_traces(call: _Call, layer: nn.Module, function: FunctionType, args: Any, kwargs: Any) -> Any:
@@ -269,12 +269,9 @@ _router = Router(_route)
 
 @cache
 def _may_call_layers(module: str) -> bool:
-    package = module.partition(".")[0]
-    return (
-        module.startswith(_CALLS_LAYERS)
-        if package == "torch"
-        else not (package == "hotops" or known.is_library(module))
-    )
+    if module.partition(".")[0] in ("torch", "hotops"):
+        return module.startswith(_CALLS_LAYERS)
+    return not known.is_library(module)
 
 
 def _is_worth_tracing(code: CodeType, module: str, selves: int = 1) -> bool:

@@ -1,11 +1,12 @@
 """What hotops must know about other libraries. It goes by their classes' names, and imports none of them."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 
-from hotops.rewrite.frameworks import ultralytics
+from hotops.rewrite.frameworks import torchvision, ultralytics
 from hotops.rewrite.frameworks.ultralytics import Accelerate
 
 EXPORTERS = frozenset({"torch.jit._trace", "ultralytics.engine.exporter"})
@@ -25,6 +26,15 @@ def pickles_models(model: object) -> bool:
 def members(cls: type, follower: Callable[[nn.Module], Accelerate]) -> dict[str, Any]:
     """For its accelerated subclass. `follower(model)` accelerates others with that model's settings."""
     return {"train": ultralytics.training(cls, follower)} if "Model" in _ancestors(cls, "ultralytics") else {}
+
+
+def is_left_to_python(function: FunctionType) -> bool:
+    """Whether a method is not worth tracing. The layers that it calls still are."""
+    return torchvision.is_box_arithmetic(function) or ultralytics.only_dispatches(function)
+
+
+stand_in = ultralytics.stand_in
+"""For a call of a method, one that does the same in fewer graphs, or else the method."""
 
 
 def _ancestors(cls: type, package: str) -> set[str]:
