@@ -37,7 +37,7 @@ FAMILIES = {
     name: path.relative_to(OPS).parts[0]
     for path in OPS.rglob("*.py")
     for name in re.findall(r"^@kernel\ndef (\w+)", path.read_text(), re.MULTILINE)
-}
+} | dict.fromkeys(("region_forward", "region_backward"), "pointwise")
 """By kernel."""
 KERNEL_NAMES = set(FAMILIES)
 WORKLOAD_TARGET = "sm_90"

@@ -7,7 +7,17 @@ from typing import Any
 from torch import fx
 
 from hotops.rewrite import effects, layout
-from hotops.rewrite.patterns import batch_norm, bias, chains, conv, group_norm, layer_norm, one_for_one, upsample
+from hotops.rewrite.patterns import (
+    batch_norm,
+    bias,
+    chains,
+    conv,
+    group_norm,
+    layer_norm,
+    one_for_one,
+    pointwise,
+    upsample,
+)
 from hotops.rewrite.precompile import precompiling
 from hotops.rewrite.replay.cache import replayable
 from hotops.rewrite.replay.segment import Segment
@@ -27,6 +37,7 @@ PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
     bias.find_forks,
     upsample.find,
     layout.apply,
+    pointwise.apply,
     batch_norm.fork,
     bias.fork,
     # From here on, steps put operators in PyTorch's place that those above would not know.

@@ -15,8 +15,10 @@ from torch import fx
 from hotops.ops.core.contract import Op
 from hotops.ops.norm.candidates import Link
 from hotops.rewrite.nodes import CAT, POOL_NAMES, argument, calls, spellings
+from hotops.rewrite.turning import as_image, turned, turned_back
 from hotops.runtime import compilers
 from hotops.runtime.dynamo import ANNOUNCEMENTS, example, is_module_state, is_size, needs_grad
+from hotops.runtime.layouts import contiguous_view
 
 _ARITHMETIC = "add", "sub", "mul", "div", "truediv", "neg", "pow", "abs", "exp", "sqrt", "rsqrt", "clamp", "tanh"
 _INPLACE_AT = {
@@ -27,14 +29,17 @@ _SWITCHED = {spelling: position for name, position in _INPLACE_AT.items() for sp
 _ELEMENTWISE_NAMES = *_ARITHMETIC, *(name for name in _INPLACE_AT if "dropout" not in name), "sigmoid", "gelu"
 
 # These four groups return new tensors and do nothing else, unless they are told `inplace`.
-ELEMENTWISE = spellings(*_ELEMENTWISE_NAMES, "softplus", "prelu", "maximum", "minimum", "square", "clone")
+ELEMENTWISE = spellings(*_ELEMENTWISE_NAMES, "softplus", "prelu", "maximum", "minimum", "square", "addcmul", "clone")
 CONVOLUTIONS = spellings(*(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)))
 SPATIAL = {*CAT, *spellings(*POOL_NAMES, "interpolate", "pad", "mean", "sum", "amax")}
 CONTIGUOUS = spellings("linear", "layer_norm", "new_empty", "new_zeros", "new_ones", "new_full")
 """Their results are contiguous, whatever they are given."""
-_FRESH = {*ELEMENTWISE, *CONVOLUTIONS, *SPATIAL, *CONTIGUOUS, torch.stack}
+_FRESH = {*ELEMENTWISE, *CONVOLUTIONS, *SPATIAL, *CONTIGUOUS, torch.stack, torch.linalg.vector_norm}
+_FRESH |= spellings("norm", "empty", "rand", "floor", "matmul", "bmm", "softmax", "scaled_dot_product_attention")
 
-_IN_PLACE = spellings(*(f"{name}_" for name in _ELEMENTWISE_NAMES), "iadd", "isub", "imul", "itruediv")
+DRAWS_IN_PLACE = spellings("bernoulli_")
+_IN_PLACE = spellings(*(f"{name}_" for name in _ELEMENTWISE_NAMES), "floor_", "iadd", "isub", "imul", "itruediv")
+_IN_PLACE |= DRAWS_IN_PLACE
 _PLAIN = {
     getattr(operator, f"i{name.strip('_')}"): getattr(operator, name)
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and_", "or_", "xor")
@@ -45,7 +50,8 @@ VIEWS = {*DROPOUT, *spellings("permute", "transpose", "chunk", "split", "getitem
 VIEWS |= {"to", "float", "type_as", "expand_as"}
 RESHAPES = spellings("view", "reshape", "flatten", "contiguous")
 """They may too, depending on its strides."""
-_ALIASING = VIEWS | RESHAPES
+_ALIASING = VIEWS | RESHAPES | spellings("squeeze", "unsqueeze", "half", "bfloat16")
+_ALIASING |= {turned, turned_back, as_image, contiguous_view}
 _INERT = {Link, *ANNOUNCEMENTS}
 _LAYOUT_KEEPERS = ELEMENTWISE | SPATIAL
 
@@ -112,6 +118,13 @@ def aliases(root: fx.Node) -> Iterator[fx.Node]:
     for user in root.users:
         if viewed(user) is root:
             yield from aliases(user)
+
+
+def is_private(value: fx.Node) -> bool:
+    """Whether its memory is reached through its only user alone."""
+    while len(value.users) == 1 and (source := viewed(value)) is not None:
+        value = source
+    return len(value.users) == 1 and is_fresh(value)
 
 
 class Writes:

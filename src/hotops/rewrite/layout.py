@@ -20,17 +20,16 @@ from torch import Tensor, fx
 from hotops.ops.bias import BIAS
 from hotops.ops.group_norm import MODELS_GROUP_NORM
 from hotops.rewrite import effects, miopen, nodes, weights
+from hotops.rewrite.turning import as_image, turned, turned_back
 from hotops.runtime import device, layouts
 from hotops.runtime.dynamo import example, example_geometry, inherit, is_size, needs_grad
 from hotops.runtime.modes import convolutions_may_use_tf32
-from hotops.tuner.settings import current_backend
 
 SAVING = 3
 """Transpositions that a convolution's input and output are spared: one in each pass."""
 COST = 4
 """What one at a region's edge costs: PyTorch's copy takes twice as long as cuDNN's, and backward makes another."""
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _AS_IMAGES: dict[object, tuple[Any, tuple[str, ...]]] = {
     torch.conv1d: (torch.conv2d, ("stride", "padding", "dilation", "groups")),
     torch.conv_transpose1d: (torch.conv_transpose2d, ("stride", "padding", "output_padding", "groups", "dilation")),
@@ -97,26 +96,6 @@ def apply(graph: fx.Graph, for_compiler: bool = False) -> None:
         else:
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
-
-
-def turned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Channels-last and cast as autocast would, in at most one launch. Its gradient returns contiguous."""
-    if current_backend() == "torch":
-        return tensor
-    if tensor.is_contiguous():
-        outer, channels, *sizes = tensor.shape
-        if channels == 1 or math.prod(sizes) == 1:  # it lies right already
-            return tensor.view(outer, *sizes, channels).movedim(-1, 1).to(dtype)
-        if tensor.requires_grad:
-            tensor = layouts.contiguous_view(tensor)
-    if tensor.dim() == 3:
-        return tensor.unsqueeze(2).to(dtype, memory_format=torch.channels_last).squeeze(2)
-    return tensor.to(dtype, memory_format=_CHANNELS_LAST[tensor.dim()])
-
-
-def turned_back(tensor: Tensor) -> Tensor:
-    is_exact = tensor.stride() == layouts.contiguous_strides(tensor.shape)
-    return tensor if is_exact else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _regions(graph: fx.Graph, writes: effects.Writes) -> list[_Region]:
@@ -188,11 +167,6 @@ def _convolve_as_image(node: fx.Node) -> None:
     nodes.followed_by(node, torch.squeeze, axis).meta = {}
 
 
-def as_image(sequence: Tensor, axis: int) -> Tensor:
-    """A view with that axis of size 1. A turned sequence gets the very strides of a channels-last image."""
-    return sequence.mT.unsqueeze(axis - 1).movedim(-1, 1)
-
-
 def _sequence_arguments(node: fx.Node) -> dict[str, Any]:
     return dict(zip(("input", "weight", "bias", *_AS_IMAGES[node.target][1]), node.args, strict=False)) | node.kwargs
 
@@ -255,7 +229,7 @@ def _is_left_to_turn(convolution: fx.Node, prepared: set[fx.Node]) -> bool:
 
 def _cannot_tell(user: fx.Node, is_doubted: bool, writes: effects.Writes) -> bool:
     """Whether a call does the same whatever its inputs' strides, and we can give its result PyTorch's."""
-    if nodes.calls(user, effects.DROPOUT):  # it draws its numbers in the order of memory
+    if nodes.calls(user, effects.DROPOUT | effects.DRAWS_IN_PLACE):  # it draws its numbers in the order of memory
         return effects.drops_nothing(user)
     if nodes.calls(user, effects.RESHAPES):
         return _leaves_channels_alone(user, writes)

@@ -39,8 +39,8 @@ class Maker:
         return self._dense(shape, dense_strides(shape, contiguous), self.dtype)
 
     def like(self, output: Tensor) -> Tensor:
-        """A gradient for a dense output."""
-        return self._dense(output.shape, output.stride(), output.dtype)
+        """A dense gradient for an output."""
+        return self._dense(output.shape, torch.empty_like(output).stride(), output.dtype)
 
     def _dense(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
         return self.normal(torch.Size(shape).numel(), dtype=dtype).as_strided(shape, strides).detach()

@@ -1,0 +1,241 @@
+"""A region's kernel candidates, which differ in their tiles. Each direction is one `Pass` over its elements."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotops.ops.core.autograd import Implementation, Needs, Tensors
+from hotops.ops.core.tiling import INTERPRETED_SIDE, Tile
+from hotops.ops.pointwise.derivation import Lines, backward_lines, forward_lines, pruned, to_save
+from hotops.ops.pointwise.geometry import Form, Tiling
+from hotops.ops.pointwise.operators import FUNCTIONS
+from hotops.ops.pointwise.plan import Problem
+from hotops.ops.pointwise.source import Access, kernel_source
+from hotops.runtime import device
+from hotops.runtime.launch import Launch
+from hotops.runtime.layouts import ceil_div, with_strides
+from hotops.runtime.memory import Buffer
+from hotops.tuner import log
+
+TILES = {
+    "triton": (Tile(64, warps=4, loads=2), Tile(64, warps=4, loads=2, stages=3, programs=8)),
+    "triton-small": (Tile(64, warps=4, loads=1), Tile(64, warps=4, loads=1, stages=3, programs=16)),
+}
+"""Each candidate's, for a kernel that has no loop and for one that has. The default comes first."""
+
+
+class Write(NamedTuple):
+    value: str
+    form: Form
+    """If it lacks some of the region's axes, it gets the sum along them."""
+    takes_root: bool = False
+
+
+class Pass:
+    """A generated kernel, and after it a small one for each sum that several programs have shared."""
+
+    def __init__(
+        self, name: str, problem: Problem, tiles: Sequence[Tile], lines: Lines, reads: dict[str, Form],
+        writes: Sequence[Write],
+    ) -> None:  # fmt: skip
+        """The writes that are sums come last."""
+        from hotops.ops.pointwise.kernels import compiled
+
+        place, space = problem.device, problem.space
+        sums = sum(not space.is_whole(each.form) for each in writes)
+        tiling = Tiling(space, [*reads.values(), *(each.form for each in writes)], sums, tiles, place)
+        accesses = [Access(f"{each}_in", each, strides) for each, strides in zip(reads, tiling.strides, strict=False)]
+        self._combined: list[tuple[int, Buffer, Launch]] = []
+        for i, (write, strides) in enumerate(zip(writes, tiling.strides[len(reads) :], strict=True)):
+            access = Access(f"out{i}", write.value, strides, takes_root=write.takes_root)
+            if not space.is_whole(write.form):
+                parts, size, apart = tiling.partials(strides)
+                summed = [axis for axis, stride in zip(("rows", "columns"), strides[1:], strict=True) if not stride]
+                access = access._replace(
+                    strides=apart, sums=" ".join(summed), takes_root=write.takes_root and parts == 1
+                )
+                if parts > 1:
+                    partials = Buffer.flat(parts * size, torch.float32, place)
+                    self._combined.append((len(accesses), partials, _combination(parts, size, write, place)))
+            accesses.append(access)
+
+        free = pruned(lines, [each.value for each in writes], reads)[1]
+        numbers = {each: problem.numbers[each] for each in free if each in problem.numbers}
+        self.source = kernel_source(name, lines, accesses[: len(reads)], accesses[len(reads) :], [*numbers])
+        log.say(2, f"{problem.program} has this kernel:\n{self.source}")
+        strides_by_name = {key: each for access in accesses for key, each in access.arguments(tiling.vector).items()}
+        self._launch = Launch(
+            compiled(name, self.source), place, (tiling.samples * tiling.splits * tiling.strips,),
+            warps=tiling.tile.warps, **numbers, **strides_by_name,  # type: ignore[arg-type]
+            height=tiling.height, vectors=tiling.width // tiling.vector, splits=tiling.splits, strips=tiling.strips,
+            ROWS=tiling.rows, COLUMNS=tiling.columns, VECTOR=tiling.vector, STAGES=tiling.stages,
+            ADMITS=tiling.loops and device.facts(place).overlaps_launches,
+        )  # fmt: skip
+
+    def __call__(self, tensors: Sequence[Tensor]) -> None:
+        """Those that it reads, and then those that it writes."""
+        if not self._combined:
+            return self._launch(tensors)
+        targets = list(tensors)
+        for position, new_partials, _ in self._combined:
+            targets[position] = new_partials()
+        self._launch(targets)
+        for position, _, combine in self._combined:
+            combine((targets[position], tensors[position]))
+
+
+def _combination(parts: int, size: int, write: Write, place: torch.device) -> Launch:
+    from hotops.ops.pointwise.kernels import combine_parts
+
+    rows, columns = (INTERPRETED_SIDE,) * 2 if device.interpreting() else (256, 8) if parts > 32 else (8, 128)
+    overlap = device.facts(place).overlaps_launches
+    return Launch(
+        combine_parts, place, (ceil_div(size, columns),), warps=4, overlap=overlap,
+        parts=parts, size=size, ROWS=rows, COLUMNS=columns, ROOT=write.takes_root, OVERLAP=overlap,
+    )  # fmt: skip
+
+
+class Forward:
+    """Its *tensors* are the inputs, and then those that it makes."""
+
+    def __init__(self, problem: Problem, tiles: Sequence[Tile]) -> None:
+        forms, outputs = problem.forms, problem.program.outputs
+        self.saved = to_save(problem) if problem.learning else []
+        # What is saved and has no other use is an output too, or it could not be differentiated again.
+        hidden = [name for name in self.saved if name not in (*problem.inputs, *outputs)]
+        self.outputs = *outputs, *hidden
+        self.forms = forms | {name: problem.space.dense(forms[name]) for name in hidden}
+        made = sorted([*problem.results, *hidden], key=lambda name: not problem.is_whole(name))
+        self.copied = [i for i, name in enumerate(problem.inputs) if name in self.saved and name in problem.volatile]
+
+        position = {name: i for i, name in enumerate([*problem.inputs, *made])}
+        self._returned = [
+            (position[name], name not in made or name in self.outputs[:i]) for i, name in enumerate(self.outputs)
+        ]
+        position |= {problem.inputs[i]: len(position) + count for count, i in enumerate(self.copied)}
+        self._kept = [position[name] for name in self.saved]
+        self._new = [self.forms[name].buffer(problem.device) for name in made]
+        self._hosts = [
+            [name for name in problem.inputs if forms[name] == self.forms[each]] * problem.is_whole(each)
+            for each in made
+        ]
+
+        norms = {step.result for step in problem.program.steps if step.operator == "norm"}
+        lines, reads = pruned(forward_lines(problem), made)[0], {name: forms[name] for name in problem.inputs}
+        writes = [Write(name, self.forms[name], name in norms) for name in made]
+        self._pass = Pass("region_forward", problem, tiles, lines, reads, writes) if made else None
+
+    def __call__(self, inputs: Sequence[Tensor], copies: Sequence[Tensor], spent: Collection[str]) -> tuple[Any, ...]:
+        """An output takes the memory of a `spent` input that lies as it does, and that no backward can have saved."""
+        tensors, free = list(inputs), {name: inputs[int(name[1:])] for name in spent}
+        for new, hosts in zip(self._new, self._hosts, strict=True):
+            host = (
+                next((name for name in hosts if name in free and not free[name].requires_grad), None) if free else None
+            )
+            tensors.append(free.pop(host).detach() if host else new())
+        if self._pass:
+            self._pass(tensors)
+        tensors += copies
+        outputs = [tensors[i].detach() if is_handle else tensors[i] for i, is_handle in self._returned]
+        return tuple(outputs), [tensors[i] for i in self._kept]
+
+
+class Backward:
+    """For one layout of its *tensors*: the saved ones, the outputs' gradients, and then those that it makes."""
+
+    def __init__(self, problem: Problem, tiles: Sequence[Tile], forward: Forward, tensors: Tensors) -> None:
+        space, given = problem.space, _named(forward, tensors)
+        position = {name: i for name, (i, _) in given.items()}
+        forms = {name: forward.forms[value]._replace(strides=tensors[i].stride()) for name, (i, value) in given.items()}
+        lines, gradients = backward_lines(problem, _arriving(forward, tensors))
+        wanted = {name: Write(value, space.dense(problem.forms[name])) for name, value in gradients.items()}
+        passed_on = {each for each in wanted.values() if _is_the_same(each, forms) and space.is_whole(each.form)}
+        if not passed_on.issuperset(wanted.values()):  # a slice is made dense on the way, or its reader would copy it
+            passed_on = {each for each in passed_on if space.lies_in_order(forms[each.value])}
+        writes = sorted(
+            dict.fromkeys(each for each in wanted.values() if each not in passed_on),
+            key=lambda each: not space.is_whole(each.form),
+        )
+        found = {each: position[each.value] for each in passed_on} | {
+            each: len(tensors) + i for i, each in enumerate(writes)
+        }
+        self._returned = [found[wanted[name]] if name in wanted else None for name in problem.inputs]
+        self._new = [each.form.buffer(problem.device) for each in writes]
+
+        lines, free = pruned(lines, [each.value for each in writes], given)
+        reads = {name: forms[name] for name in free if name in forms}
+        is_awkward = len(space.folded([*reads.values(), *(each.form for each in writes)])[0]) > 3
+        reads = {name: space.dense(form) for name, form in reads.items()} if is_awkward else reads
+        self._moved = [(position[name], form.strides) for name, form in reads.items() if form != forms[name]]
+        self._taken = [*map(position.__getitem__, reads), *range(len(tensors), len(tensors) + len(writes))]
+        self._pass = Pass("region_backward", problem, tiles, lines, reads, writes) if writes else None
+
+    def __call__(self, given: Tensors) -> list[Tensor | None]:
+        tensors = [*given, *[new() for new in self._new]]
+        for i, strides in self._moved:
+            tensors[i] = with_strides(tensors[i], strides)
+        if self._pass:
+            self._pass([tensors[i] for i in self._taken])
+        return [None if i is None else tensors[i] for i in self._returned]
+
+
+def _named(forward: Forward, tensors: Tensors) -> dict[str, tuple[int, str]]:
+    """Backward's tensors by their names in its lines, each with its position and the value whose shape it has."""
+    pairs = [*((name, name) for name in forward.saved), *((f"g{i}", name) for i, name in enumerate(forward.outputs))]
+    return {name: (i, value) for i, (name, value) in enumerate(pairs) if tensors[i] is not None}
+
+
+def _arriving(forward: Forward, tensors: Tensors) -> list[str | None]:
+    grads = tensors[len(forward.saved) :]
+    return [None if grad is None else name for name, grad in zip(forward.outputs, grads, strict=True)]
+
+
+def _is_the_same(write: Write, forms: dict[str, Form]) -> bool:
+    source = forms.get(write.value)
+    return source is not None and (source.shape, source.dtype) == (write.form.shape, write.form.dtype)
+
+
+class Region(Implementation):
+    def __init__(self, problem: Problem, tiles: Sequence[Tile]) -> None:
+        self.problem, self._tiles, self.differentiable = problem, tiles, bool(problem.learning)
+        self._count, self._backwards = len(problem.inputs), dict[tuple[Any, ...], Backward]()
+
+    def __call__(self, inputs: Sequence[Tensor], *args: Any) -> tuple[Tensor, ...]:
+        if not self.differentiable:
+            return self._forward(inputs, (), args[3])[0]
+        outputs = self.apply(*inputs, *[inputs[i].clone() for i in self._forward.copied])
+        return outputs[: len(self.problem.program.outputs)]
+
+    def forward(self, *tensors: Tensor) -> tuple[Any, ...]:
+        return self._forward(tensors[: self._count], tensors[self._count :], ())
+
+    def backward(self, saved: Tensors, needs: Needs, *grads: Tensor | None) -> Tensors:
+        tensors = *saved, *grads
+        layout = tuple([None if each is None else each.stride() for each in tensors])
+        if (backward := self._backwards.get(layout)) is None:
+            backward = self._backwards[layout] = Backward(self.problem, self._tiles, self._forward, tensors)
+        return backward(tensors) + [None] * len(self._forward.copied)
+
+    def reference_backward(self, saved: Tensors, needs: Needs, *grads: Tensor | None) -> Tensors:
+        """The same lines, in float32. Autograd casts each gradient to its tensor's dtype."""
+        problem, forward, tensors = self.problem, self._forward, (*saved, *grads)
+        shape, given = problem.space.shape, _named(forward, tensors)
+
+        def aligned(name: str) -> list[int]:
+            return [size if axis in problem.forms[name].axes else 1 for axis, size in enumerate(shape)]
+
+        values: dict[str, Any] = {name: tensors[i].reshape(aligned(like)).float() for name, (i, like) in given.items()}
+        values |= problem.numbers
+        lines, gradients = backward_lines(problem, _arriving(forward, tensors))
+        for name, expression in pruned(lines, gradients.values(), given)[0].items():
+            values[name] = eval(expression, dict(FUNCTIONS), values)
+        found = {name: values[value].expand(shape).sum_to_size(aligned(name)) for name, value in gradients.items()}
+        shaped = {name: each.reshape(problem.forms[name].shape) for name, each in found.items()}
+        return [*map(shaped.get, problem.inputs), *[None] * len(forward.copied)]
+
+    @cached_property
+    def _forward(self) -> Forward:
+        return Forward(self.problem, self._tiles)

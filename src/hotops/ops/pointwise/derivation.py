@@ -1,0 +1,67 @@
+"""A region's forward and backward as straight-line code, and what to save between them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+
+from hotops.ops.pointwise.operators import OPERATORS, REDUCTIONS
+from hotops.ops.pointwise.plan import Problem
+from hotops.ops.pointwise.program import Step
+
+Lines = dict[str, str]
+"""Assignments, in order. Each holds for every element of the region, so a sum's line is only its term."""
+
+_NAME = re.compile(r"\b[xktgd]\d\w*")
+
+
+def forward_lines(problem: Problem) -> Lines:
+    return {step.result: _filled(OPERATORS[step.operator].formula, step, problem) for step in problem.program.steps}
+
+
+def backward_lines(problem: Problem, arriving: Sequence[str | None]) -> tuple[Lines, dict[str, str]]:
+    """With the name of each input's gradient. `g0` is that of the first of `arriving`, unless that is None."""
+    lines, terms = forward_lines(problem), defaultdict(list)
+    for i, output in enumerate(arriving):
+        terms[output].append(f"g{i}")
+
+    def assigned(expression: str) -> str:
+        if _NAME.fullmatch(expression):
+            return expression
+        lines[name := f"d{len(lines)}"] = expression
+        return name
+
+    for step in reversed(problem.program.steps):
+        if step.result in terms:
+            g = assigned(" + ".join(terms[step.result]))
+            for operand, derivative in zip(step.operands, OPERATORS[step.operator].derivatives, strict=True):
+                if derivative and operand in problem.learning:
+                    terms[operand].append(assigned(_filled(derivative, step, problem, g)))
+    return lines, {name: assigned(" + ".join(terms[name])) for name in problem.inputs if name in terms}
+
+
+def pruned(lines: Lines, wanted: Iterable[str], given: Collection[str] = ()) -> tuple[Lines, list[str]]:
+    """The lines that `wanted` depends on, and the names that they read from outside."""
+    needed, kept = set(wanted), set()
+    for name, expression in reversed(lines.items()):
+        if name in needed and name not in given:
+            kept.add(name)
+            needed.update(_NAME.findall(expression))
+    return {name: expression for name, expression in lines.items() if name in kept}, sorted(needed - kept)
+
+
+def to_save(problem: Problem) -> list[str]:
+    """The fewest bytes from which backward can recompute the rest: the outputs, the inputs, or what it reads itself."""
+    lines, gradients = backward_lines(problem, problem.program.outputs)
+    sums = {step.result for step in problem.program.steps if step.operator in REDUCTIONS}
+    whole = set(filter(problem.is_whole, problem.forms)) - problem.volatile
+    cuts = whole & set(problem.results), set(), whole
+    options = (pruned(lines, gradients.values(), cut | sums)[1] for cut in cuts)
+    return min(([name for name in each if name in problem.forms] for each in options), key=problem.whole_bytes)
+
+
+def _filled(formula: str, step: Step, problem: Problem, g: str = "") -> str:
+    names = dict(zip("abc", step.operands, strict=False)) | {"y": step.result, "g": g, "share": f"{step.result}_share"}
+    names["precise"] = str(problem.forms[step.result].dtype is torch.float32)
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), formula)

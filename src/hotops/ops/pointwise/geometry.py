@@ -1,0 +1,144 @@
+"""How a region's elements are cut into tiles.
+
+Its axes are put in the order of memory, and neighbours that every tensor treats as one are folded together. That leaves
+*samples*, *rows* and *columns*: channels-last, an image, a pixel and a channel. A tensor that is broadcast along one of
+these has a stride of 0 there.
+
+A program takes a *strip* of a sample's columns, and one tile of its rows. If it sums over rows, it loops over a
+*split's* share of them instead.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from hotops.ops.core.tiling import INTERPRETED_SIDE, LINE, MAX_WASTE, MIN_RUN, Tile
+from hotops.runtime import device
+from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two, vector_width
+from hotops.runtime.memory import Buffer
+
+LONG_ROW = 2**13
+"""If an axis is to spare, a row as long as this is cut into many."""
+WIDE_TILES = 1024, 256
+"""Columns, where tensors have an element for each row: channels of a contiguous image."""
+
+
+class Form(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    axes: Shape
+    """For each of its axes of several elements, the region's."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def steps(self) -> dict[int, int]:
+        """Its strides, by the region's axes."""
+        strides = (stride for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
+        return dict(zip(self.axes, strides, strict=True))
+
+    def buffer(self, place: torch.device) -> Buffer:
+        return Buffer(self.shape, self.strides, self.dtype, place)
+
+
+class Space(NamedTuple):
+    shape: Shape
+    order: Shape
+    """The axes of several elements, outermost first."""
+
+    @classmethod
+    def like(cls, whole: Form, shape: Shape) -> "Space":
+        steps = whole.steps
+        return cls(shape, tuple(sorted(steps, key=lambda axis: -steps[axis])))
+
+    def is_whole(self, form: Form) -> bool:
+        return len(form.axes) == len(self.order)
+
+    def lies_in_order(self, form: Form) -> bool:
+        return form.steps == self._dense_steps(form)
+
+    def dense(self, form: Form) -> Form:
+        """With no gaps, and its axes in this order."""
+        if self.lies_in_order(form):
+            return form
+        steps = map(self._dense_steps(form).__getitem__, form.axes)
+        return form._replace(strides=tuple(next(steps) if n > 1 else math.prod(form.shape) for n in form.shape))
+
+    def folded(self, forms: Sequence[Form]) -> tuple[list[int], list[list[int]]]:
+        """The fewest axes that describe all the tensors: their sizes, and each tensor's strides."""
+        sizes: list[int] = []
+        strides: list[list[int]] = []
+        tensors = [form.steps for form in forms]
+        for axis in self.order:
+            size, inner = self.shape[axis], [steps.get(axis, 0) for steps in tensors]
+            if strides and strides[-1] == [stride * size for stride in inner]:
+                sizes[-1], strides[-1] = sizes[-1] * size, inner
+            else:
+                sizes, strides = [*sizes, size], [*strides, inner]
+        return sizes, list(map(list, zip(*strides, strict=True)))
+
+    def _dense_steps(self, form: Form) -> dict[int, int]:
+        order = [axis for axis in self.order if axis in form.axes]
+        return {axis: math.prod(self.shape[each] for each in order[i + 1 :]) for i, axis in enumerate(order)}
+
+
+class Tiling:
+    def __init__(self, space: Space, forms: Sequence[Form], sums: int, tiles: Sequence[Tile], place: torch.device):
+        """The last `sums` of the tensors get sums. `tiles` are for a kernel that has no loop, and for one that has."""
+        sizes, strides = _on_three_axes(*space.folded(forms), sums)
+        self.samples, self.height, self.width = sizes
+        self.strides = strides
+        self.loops = any(not row for _, row, _ in strides[len(forms) - sums :])
+        self.tile = tile = tiles[self.loops]
+        runs = [(sample, row) for sample, row, column in strides if column == 1]
+        self.vector = vector_width(math.gcd(self.width, *(each for pair in runs for each in pair)))
+        """How many elements one aligned access may take."""
+
+        facts = device.facts(place)
+        size = tile.warps * facts.lanes * tile.loads * max(4, self.vector)
+        is_wide = self.height < 8 or any(row and not column for _, row, column in strides)
+        choices = *(WIDE_TILES if is_wide else ()), tile.run, LINE
+        self.columns = next((each for each in choices if each <= size and _fits(each, self.width)), MIN_RUN)
+        self.columns = min(self.columns, next_power_of_two(self.width))
+        self.rows = size // self.columns
+        if device.interpreting():
+            self.rows, self.columns = (min(INTERPRETED_SIDE, next_power_of_two(each)) for each in sizes[1:])
+        self.strips, self.splits = ceil_div(self.width, self.columns), ceil_div(self.height, self.rows)
+        if self.loops:
+            wanted = max(1, facts.processors * tile.programs // (self.samples * self.strips))
+            self.splits = ceil_div(self.splits, ceil_div(self.splits, wanted))
+        # NVIDIA's 16-byte loads can wait in shared memory. All others hold registers while in flight.
+        self.stages = tile.stages if facts.nvidia and self.vector == 8 else 1
+
+    def partials(self, strides: Sequence[int]) -> tuple[int, int, list[int]]:
+        """For a sum with these strides: how many parts it has, its size, and their strides in a [parts, size] array.
+
+        Along an axis that is summed, they go by the program's sample, split or strip.
+        """
+        size = math.prod(n for n, kept in zip((self.samples, self.height, self.width), strides, strict=True) if kept)
+        parts, found = 1, []
+        for count, stride in zip((self.samples, self.splits, self.strips), strides, strict=True):
+            found.append(stride or parts * size)
+            parts *= 1 if stride else count
+        return parts, size, found
+
+
+def _fits(columns: int, width: int) -> bool:
+    return ceil_div(width, columns) * columns <= MAX_WASTE * width
+
+
+def _on_three_axes(sizes: list[int], strides: list[list[int]], sums: int) -> tuple[list[int], list[list[int]]]:
+    """Cutting long rows gives most regions the same tiles, and so the same kernels whatever their shapes."""
+    *outer, width = sizes
+    is_over_rows = any(each[-1] and not each[0] for each in strides[len(strides) - sums :])
+    if not outer or (len(outer) == 1 and width >= LONG_ROW and width % LINE == 0 and not is_over_rows):
+        run = math.gcd(width, LINE)
+        sizes, strides = [*outer, width // run, run], [[*each[:-1], each[-1] * run, each[-1]] for each in strides]
+    if len(sizes) == 2:
+        sizes, strides = [1, *sizes], [[0, *each] for each in strides]
+    return sizes, strides

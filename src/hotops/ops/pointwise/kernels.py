@@ -1,0 +1,134 @@
+"""What generated kernels call, and the kernel that finishes their sums. Importing this imports Triton."""
+
+import functools
+import hashlib
+import linecache
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, digits, kernel
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@functools.cache
+def compiled(name: str, source: str) -> Any:
+    """The kernel that the source defines. Triton reads a function's text back, as a traceback would."""
+    path = f"<hotops {name} {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+    scope = globals() | {"admit_next_kernel": admit_next_kernel}
+    exec(compile(source, path, "exec"), scope)
+    return scope[name]
+
+
+@kernel
+def combine_parts(
+    partials: Pointer, out: Pointer, parts: int, size: int,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, ROOT: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds up the rows of a [parts, size] array."""
+    column = indices(tl.program_id(0), COLUMNS)[None, :]
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    await_previous_kernel(OVERLAP)
+    for block in range(tl.cdiv(parts, ROWS)):
+        row = indices(block, ROWS)[:, None]
+        sums += tl.load(partials + row * size + column, (row < parts) & (column < size), other=0)
+    total = tl.sum(sums, 0, keep_dims=True)
+    tl.store(out + column, sqrt(total) if ROOT else total, column < size)
+
+
+@triton.jit
+def own_place(splits: int, strips: int) -> tl.tuple:
+    """A program's sample, split and strip. The end of the tensors comes first, as it is still in L2."""
+    sample, split, strip = digits(tl.num_programs(0) - 1 - tl.program_id(0), (splits, strips))
+    return sample.to(tl.int64), split, strip
+
+
+@triton.jit
+def indices(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.cast(block, tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def where(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(condition, a, b)
+
+
+@triton.jit
+def clamp(a: tl.tensor, low: float, high: float) -> tl.tensor:
+    """NaN stays NaN."""
+    return tl.where(a < low, low, tl.where(a > high, high, a))
+
+
+@triton.jit
+def magnitude(a: tl.tensor) -> tl.tensor:
+    return tl.abs(a)
+
+
+@triton.jit
+def sign(a: tl.tensor) -> tl.tensor:
+    return tl.where(a > 0, 1.0, tl.where(a < 0, -1.0, 0.0))
+
+
+@triton.jit
+def nonzero(a: tl.tensor) -> tl.tensor:
+    """A divisor that gives 0 in place of infinity."""
+    return tl.where(a == 0, float("inf"), a)
+
+
+@triton.jit
+def sqrt(a: tl.tensor) -> tl.tensor:
+    return tl.sqrt_rn(a)
+
+
+@triton.jit
+def sigmoid(a: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    total = 1 + tl.exp2(a * -LOG2_E)
+    if PRECISE:
+        return 1 / total
+    else:  # two instructions, where a division is seven
+        return tl.rsqrt(total) * tl.rsqrt(total)
+
+
+@triton.jit
+def tanh(a: tl.tensor) -> tl.tensor:
+    """Near 0, where the exponential's form cancels, it is a Padé approximant."""
+    square, is_small = a * a, tl.abs(a) < 0.6
+    above = tl.where(is_small, a * (945 + square * (105 + square)), -2.0)
+    below = tl.where(is_small, 945 + square * (420 + 15 * square), 1 + tl.exp2(tl.abs(a) * (2 * LOG2_E)))
+    ratio = above / below
+    return tl.where(is_small, ratio, tl.where(a < 0, -1 - ratio, 1 + ratio))
+
+
+@triton.jit
+def normal_share(a: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """The normal distribution. With `erf`, a 16-bit GELU would wait for arithmetic and not for memory."""
+    if PRECISE:
+        return 0.5 + 0.5 * tl.erf(a * 0.7071067811865476)
+    else:  # a minimax fit of the tail's logarithm, within 3.3e-6
+        t = tl.abs(a)
+        high = -0.051128339 + t * (0.0066055484 + t * -0.00038289536)
+        tail = tl.exp2(-1 + t * (-1.1509191 + t * (-0.46018826 + t * high)))
+        return tl.where(a < 0, tail, 1 - tail)
+
+
+@triton.jit
+def normal_density(a: tl.tensor) -> tl.tensor:
+    return 0.3989422804014327 * tl.exp2(a * a * (-0.5 * LOG2_E))
+
+
+@triton.jit
+def float32(a: tl.tensor) -> tl.tensor:
+    return a
+
+
+@triton.jit
+def float16(a: tl.tensor) -> tl.tensor:
+    return a.to(tl.float16).to(tl.float32)
+
+
+@triton.jit
+def bfloat16(a: tl.tensor) -> tl.tensor:
+    return a.to(tl.bfloat16).to(tl.float32)

@@ -1,0 +1,201 @@
+"""Which calls the kernels serve, and the forms of a region's values.
+
+PyTorch itself decides their dtypes and strides, autocast and errors included: the region is tried on *miniatures* of
+its inputs, whose axes have one element or two.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotops.ops.core.checks import FLOATS, MAX_PIXELS, require, require_floats, require_kernels, tried
+from hotops.ops.pointwise.geometry import Form, Space
+from hotops.ops.pointwise.operators import CASTS, OPERATORS, REDUCTIONS
+from hotops.ops.pointwise.program import INPUTS, NUMBERS, Args, Program, Step, parsed
+from hotops.runtime import hollow
+from hotops.runtime.layouts import Shape, is_dense
+from hotops.runtime.modes import autocast_dtype
+from hotops.tuner.operator import NoKernel
+
+
+@dataclass(frozen=True)
+class Problem:
+    program: Program
+    numbers: dict[str, float]
+    """With the `share` of each reduction's terms."""
+    space: Space
+    inputs: list[str]
+    forms: dict[str, Form]
+    """Of the inputs, and of each step's result."""
+    learning: frozenset[str]
+    """The values that take a gradient."""
+    volatile: frozenset[str]
+    """Those that may have changed by the time of backward."""
+    device: torch.device
+
+    def is_whole(self, name: str) -> bool:
+        """Whether it is a tensor with an element for each of the region's."""
+        return name in self.forms and self.space.is_whole(self.forms[name])
+
+    @property
+    def results(self) -> list[str]:
+        """The outputs that forward has to write."""
+        return [name for name in dict.fromkeys(self.program.outputs) if name not in self.inputs]
+
+    def whole_bytes(self, names: Sequence[str]) -> int:
+        return sum(self.forms[name].nbytes for name in names if self.is_whole(name))
+
+
+class _Miniature(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    learns: bool
+
+
+def problem_of(args: Args) -> Problem:
+    inputs, program = args.inputs, tried(lambda: parsed(args.program), "the program is not valid")
+    for each in inputs:
+        require_floats(each)
+        require(each.device == inputs[0].device, "the inputs are on several devices")
+    place = inputs[0].device
+    require_kernels(place)
+    require(all(type(each) in (int, float) and abs(each) < 2**62 for each in args.numbers), "a number is unusual")
+    given, numbers = dict(zip(INPUTS, inputs, strict=False)), dict(zip(NUMBERS, map(float, args.numbers), strict=False))
+    _require_usual_operands(program, given, numbers)
+
+    shape, axes = _broadcast(program, given)
+    state = torch.is_grad_enabled(), autocast_dtype(inputs[0]), hollow.is_rehearsing()
+    found, saved = _rehearsed(program, tuple(map(_miniature, inputs)), args.numbers, place, state)
+    forms = {name: Form(tuple(each.shape), each.stride(), each.dtype, axes[name]) for name, each in given.items()}
+    for step in program.steps:
+        spanned = {axis for name in step.operands for axis in axes.get(name, ())}
+        if step.operator in REDUCTIONS or step.operator == "bias":
+            require(len(found[step.operands[0]].shape) == len(shape), "an operand lacks some of the region's axes")
+        if step.operator in REDUCTIONS:
+            summed = _summed_axes(step, len(shape))
+            require(math.prod(shape[axis] for axis in spanned) == math.prod(shape), "a sum's operand is broadcast")
+            spanned -= set(summed)
+            numbers[f"{step.result}_share"] = 1 / math.prod(shape[axis] for axis in summed)
+        axes[step.result] = tuple(sorted(spanned))
+        forms[step.result] = _enlarged(found[step.result], axes[step.result], shape)
+
+    whole = [name for name in (*program.outputs, *given) if math.prod(forms[name].shape) == math.prod(shape)]
+    require(whole and math.prod(shape) > 1, "no tensor has the region's shape")
+    learning = frozenset(name for name, each in found.items() if each.learns)
+    space = Space.like(forms[whole[0]], shape)
+    problem = Problem(program, numbers, space, [*given], forms, learning, frozenset(args.volatile) - saved, place)
+    _require_usual_outputs(problem)
+    return problem
+
+
+def _require_usual_operands(program: Program, given: dict[str, Tensor], numbers: dict[str, float]) -> None:
+    sums = {step.result for step in program.steps if step.operator in REDUCTIONS}
+    known = {*given, *numbers, *(step.result for step in program.steps)}
+    require(known.issuperset(program.outputs), "an output is not given")
+    for step in program.steps:
+        first, pairs = step.operands[0], zip(step.operands, OPERATORS[step.operator].derivatives, strict=True)
+        require(known.issuperset(step.operands), "an operand is not given")
+        require(sums.isdisjoint(step.operands), "a sum is read within its region")
+        require(not numbers.keys() >= set(step.operands), "a step has no tensor")
+        require(all(derivative or name in numbers for name, derivative in pairs), "a bound is not a number")
+        require(step.operator != "leaky_relu" or numbers[step.operands[1]] >= 0, "the slope is negative")
+        require(not (step.in_place and first in given) or is_dense(given[first]), "a step overwrites a slice")
+
+
+def _require_usual_outputs(problem: Problem) -> None:
+    program, space, forms = problem.program, problem.space, problem.forms
+    sums = {step.result for step in program.steps if step.operator in REDUCTIONS}
+    for name in program.outputs:
+        require(problem.is_whole(name) != (name in sums), "an output is broadcast, or a sum of single elements")
+        require((name in problem.learning) == bool(problem.learning), "only some outputs take a gradient")
+        require(name not in sums or space.lies_in_order(forms[name]), "a sum's axes are in another order")
+    tensors = [forms[name] for name in (*problem.inputs, *problem.results)]
+    sizes, spans = space.folded([*tensors, *map(space.dense, tensors)])
+    require(len(sizes) <= 3, "the tensors' layouts need more than three axes")
+    require(max(sizes[:-1], default=0) <= MAX_PIXELS and math.prod(sizes) < 2**36, "there are too many rows")
+    # Such a sum would keep a partial result for every element.
+    is_over_samples = [[*map(bool, strides)] == [False, True, True] for strides in spans[len(tensors) :]]
+    summed = [name in sums or name in problem.learning for name in (*problem.inputs, *problem.results)]
+    require(not any(map(all, zip(is_over_samples, summed, strict=True))), "a sum is over the outermost axis alone")
+
+
+def _broadcast(program: Program, given: dict[str, Tensor]) -> tuple[Shape, dict[str, Shape]]:
+    """The region's shape, and those of its axes along which each input has several elements."""
+    rank = max(each.dim() for each in given.values())
+    padded = {name: (1,) * (rank - each.dim()) + tuple(each.shape) for name, each in given.items()}
+    for step in program.steps:
+        if step.operator == "bias":
+            name, readings = step.operands[1], [each for other in program.steps for each in other.operands]
+            is_vector = name in given and given[name].dim() == 1 and readings.count(name) == 1
+            require(is_vector and step.settings in [(axis,) for axis in range(rank)], "a bias is unusual")
+            padded[name] = tuple(len(given[name]) if (axis,) == step.settings else 1 for axis in range(rank))
+    shape = tuple(map(max, zip(*padded.values(), strict=True)))
+    fits = all(size in (1, whole) for each in padded.values() for size, whole in zip(each, shape, strict=True))
+    require(fits, "the inputs' shapes do not fit")
+    return shape, {name: tuple(axis for axis, size in enumerate(each) if size > 1) for name, each in padded.items()}
+
+
+def _summed_axes(step: Step, rank: int) -> Shape:
+    axes = (rank - 2, rank - 1) if step.operator == "pool" else next(iter(step.settings), None)
+    require(isinstance(axes, tuple) and axes, "a sum's axes are unusual")
+    return axes  # type: ignore[return-value]
+
+
+def _miniature(tensor: Tensor) -> _Miniature:
+    """It keeps the order of the strides, their ties and their gaps."""
+    strides, reach, small_reach = [0] * tensor.dim(), 1, 1
+    for stride, size, axis in sorted(zip(tensor.stride(), tensor.shape, range(tensor.dim()), strict=True)):
+        if stride:
+            require(stride >= reach, "an input's strides overlap")
+            strides[axis] = small_reach + (stride > reach)
+            reach, small_reach = stride * size, strides[axis] * min(size, 2)
+    shape = tuple(min(size, 2) for size in tensor.shape)
+    return _Miniature(shape, tuple(strides), tensor.dtype, tensor.requires_grad and torch.is_grad_enabled())
+
+
+def _enlarged(small: _Miniature, axes: Shape, whole: Shape) -> Form:
+    sizes = iter(whole[axis] for axis in axes)
+    shape = tuple(next(sizes) if size > 1 else 1 for size in small.shape)
+    inner_first = [size for _, size in sorted(zip(small.strides, shape, strict=True)) if size > 1]
+    strides = {2**count: math.prod(inner_first[:count]) for count in range(len(inner_first) + 1)}
+    require(strides.keys() >= set(small.strides), "an axis of one element has an unusual stride")
+    return Form(shape, tuple(strides[each] for each in small.strides), small.dtype, axes)
+
+
+@functools.lru_cache(4096)
+def _rehearsed(
+    program: Program, inputs: tuple[_Miniature, ...], numbers: tuple[float, ...], place: torch.device, _modes: object
+) -> tuple[dict[str, _Miniature], set[str]]:
+    """Every value by name, and the names of those that PyTorch saves for backward."""
+    found, memory, saved = dict(zip(INPUTS, inputs, strict=False)), {}, []
+
+    def watch(step: Step, operands: list[Any], result: Tensor) -> None:
+        if step.operator in CASTS and result is operands[0]:
+            raise NoKernel("a cast changes nothing")
+        require(result.dtype in FLOATS, f"there is no kernel for {result.dtype}")
+        found[step.result] = _Miniature(tuple(result.shape), result.stride(), result.dtype, result.requires_grad)
+        memory[step.result] = result.untyped_storage()
+
+    tensors = [torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=place) for each in inputs]
+    for name, tensor, each in zip(INPUTS, tensors, inputs, strict=False):
+        memory[name] = tensor.requires_grad_(each.learns).untyped_storage()
+
+    def rehearse() -> None:
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.untyped_storage()), _never):
+            program.run(tensors, numbers, watch=watch)
+
+    try:
+        tried(rehearse)
+    except (IndexError, TypeError) as error:
+        raise NoKernel("PyTorch refuses these arguments") from error
+    return found, {name for name, storage in memory.items() if storage in saved}
+
+
+def _never(_: object) -> Tensor:
+    raise AssertionError("a rehearsal has no backward")

@@ -1,0 +1,110 @@
+"""Writes a kernel. Its text depends on the lines and on which tensors are broadcast, and on no size or number."""
+
+from collections.abc import Sequence
+from textwrap import indent
+from typing import NamedTuple
+
+from hotops.ops.pointwise.derivation import Lines
+
+CONSTANTS = "ROWS", "COLUMNS", "VECTOR", "STAGES", "ADMITS"
+SIZES = "height", "vectors", "splits", "strips"
+
+
+class Access(NamedTuple):
+    """A tensor that a kernel reads or writes."""
+
+    tensor: str
+    value: str
+    """The name under which it is read, or the one that is written to it."""
+    strides: Sequence[int]
+    """By sample, row and column."""
+    sums: str = ""
+    """Over "rows", "columns" or both, as far as one program has them. The strides there are by split and by strip."""
+    takes_root: bool = False
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.strides[1]) and "rows" not in self.sums
+
+    @property
+    def has_columns(self) -> bool:
+        return bool(self.strides[2]) and "columns" not in self.sums
+
+    @property
+    def is_aligned(self) -> bool:
+        """If so, its strides are passed in vectors, which tells the compiler how wide an access may be."""
+        return self.has_columns and self.strides[2] == 1
+
+    def arguments(self, vector: int) -> dict[str, int]:
+        sample, row, column = self.strides
+        if self.is_aligned:
+            taken = {"sample": sample // vector, "row": row // vector}
+        else:  # a transposed tensor's rows are neighbours, which the compiler has to see
+            taken = {"sample": sample, "row": 0 if row == 1 and self.has_columns else row, "column": column}
+        return {f"{self.tensor}_{axis}": stride for axis, stride in taken.items() if stride or axis == "sample"}
+
+    @property
+    def place(self) -> str:
+        """Its pointers and their mask."""
+        name, passed = self.tensor, self.arguments(1)
+        row = "split.to(tl.int64)" if "rows" in self.sums else "row"
+        column = "strip.to(tl.int64)" if "columns" in self.sums else "column"
+        terms = [f"sample * {name}_sample"]
+        terms += [f"{row} * {name}_row" if f"{name}_row" in passed else row] * bool(self.strides[1])
+        if self.is_aligned:
+            terms = [f"({' + '.join(terms)}) * VECTOR", column]
+        elif self.strides[2]:
+            terms.append(f"{column} * {name}_column")
+        mask = [["None", "in_width"], ["in_height", "live"]][self.has_rows][self.has_columns]
+        return f"{name} + ({' + '.join(terms)}), mask={mask}"
+
+
+def kernel_source(
+    name: str, lines: Lines, reads: Sequence[Access], writes: Sequence[Access], numbers: Sequence[str]
+) -> str:
+    """It takes the tensors, the numbers, each tensor's `arguments`, `SIZES` and `CONSTANTS`."""
+    accesses, looped = [*reads, *writes], [each for each in writes if "rows" in each.sums]
+    parameters = [
+        [f"{each.tensor}: Pointer" for each in accesses],
+        [f"{each}: float" for each in numbers],
+        *([f"{stride}: int" for stride in each.arguments(1)] for each in accesses),
+        [f"{each}: int" for each in SIZES],
+        [f"{each}: tl.constexpr" for each in CONSTANTS],
+    ]
+    before = [
+        "admit_next_kernel(ADMITS)",
+        "sample, split, strip = own_place(splits, strips)",
+        "column = indices(strip, COLUMNS)[None, :]",
+        "in_width = column < vectors.to(tl.int64) * VECTOR",
+        *(_load(each) for each in reads if not each.has_rows),
+        *(f"{each.tensor}_sums = tl.zeros((ROWS, COLUMNS), tl.float32)" for each in looped),
+    ]
+    tile = [
+        f"row = indices({'block' if looped else 'split'}, ROWS)[:, None]",
+        "in_height = row < height",
+        "live = in_height & in_width",
+        *(_load(each) for each in reads if each.has_rows),
+        *(f"{result} = {expression}" for result, expression in lines.items()),
+        *(f"{each.tensor}_sums += tl.where(live, {each.value}, 0.0)" for each in looped),
+        *(_store(each) for each in writes if each not in looped),
+    ]
+    if looped:
+        loop = "for block in tl.range(split, tl.cdiv(height, ROWS), splits, num_stages=STAGES):"
+        tile = [loop, *(f"    {line}" for line in tile), *map(_store, looped)]
+    signature = "".join(f"    {', '.join(group)},\n" for group in parameters if group)
+    return f"@kernel\ndef {name}(\n{signature}):\n" + indent("\n".join([*before, *tile]), "    ") + "\n"
+
+
+def _load(access: Access) -> str:
+    return f"{access.value} = tl.load({access.place}).to(tl.float32)"
+
+
+def _store(access: Access) -> str:
+    value = f"{access.tensor}_sums" if "rows" in access.sums else access.value
+    if access.sums == "columns":
+        value = f"tl.where(live, {value}, 0.0)"
+    if access.sums:
+        axis = {"rows": ", 0, keep_dims=True", "columns": ", 1, keep_dims=True"}.get(access.sums, "")
+        value = f"tl.sum({value}{axis})"
+    pointers, _, mask = access.place.rpartition(", ")
+    return f"tl.store({pointers}, {f'sqrt({value})' if access.takes_root else value}, {mask})"

@@ -1,0 +1,121 @@
+"""What a graph node computes, in the operators that a pointwise region may have."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from hotops.ops.bias import BIAS
+from hotops.ops.core.checks import FLOATS
+from hotops.ops.pointwise.operators import CASTS, OPERATORS
+from hotops.rewrite import effects, nodes
+from hotops.rewrite.patterns import fusing
+from hotops.runtime import device
+from hotops.runtime.dynamo import example, is_ordinary, is_size
+
+
+class Term(NamedTuple):
+    operator: str
+    operands: tuple[Any, ...]
+    """Nodes, numbers and other terms."""
+    settings: tuple[Any, ...] = ()
+    in_place: bool = False
+
+    def walk(self) -> Iterator["Term"]:
+        for operand in self.operands:
+            yield from operand.walk() if isinstance(operand, Term) else ()
+        yield self
+
+
+def term_of(node: fx.Node) -> Term | None:
+    """None for a call that has no formula, or that overwrites what something else may read."""
+    value = example(node)
+    if value is None or not is_ordinary(value) or value.dtype not in FLOATS or device.obstacle(value.device):
+        return None
+    if node.target is BIAS:
+        return _biased(fusing.call_of(node))
+    reader = _READERS[node.target] if nodes.calls(node, _READERS) else None
+    named = reader and nodes.arguments_if_known(node, reader)
+    term = reader(**named) if reader and named else None
+    if term is None or not all(isinstance(each, fx.Node) or type(each) in (int, float) for each in term.operands):
+        return None
+    if not effects.is_in_place(node):
+        return term
+    target = term.operands[0]
+    may_overwrite = OPERATORS[term.operator].run_in_place and is_tensor(target) and effects.is_private(target)
+    return term._replace(in_place=True) if may_overwrite else None
+
+
+def is_tensor(operand: object) -> bool:
+    """What the layout pass adds has no example."""
+    return isinstance(operand, fx.Node) and not is_size(operand)
+
+
+def _biased(call: Any) -> Term:
+    def with_bias(x: fx.Node, bias: fx.Node | None) -> Any:
+        return x if bias is None else Term("bias", (x, bias), (1,))
+
+    term = with_bias(call.x, call.bias)
+    if call.other is not None:
+        term = Term("add", (term, with_bias(call.other, call.other_bias)))
+    if call.divisor != 1:
+        term = Term("div", (term, call.divisor))
+    if call.activation:
+        term = Term(call.activation, (term, call.slope) if call.activation == "leaky_relu" else (term,))
+    return term
+
+
+def _reduction(name: str, input: Any, dim: Any, keepdim: Any) -> Term | None:
+    rank = len(fusing.shape_of(input))
+    axes = range(rank) if dim is None else dim if isinstance(dim, tuple | list) else [dim]
+    if not (rank and axes and all(type(axis) is int for axis in axes) and type(keepdim) is bool):
+        return None
+    return Term(name, (input,), (tuple(sorted(axis % rank for axis in axes)), keepdim))
+
+
+def _cast(input: Any, dtype: Any) -> Term | None:
+    given = example(input)
+    names = [name for name, each in CASTS.items() if each is dtype and given is not None and given.dtype is not dtype]
+    return Term(names[0], (input,)) if names else None
+
+
+def _binary(name: str) -> Callable[..., Term]:
+    return lambda input, other: Term(name, (input, other))
+
+
+def _unary(name: str) -> Callable[..., Term]:
+    return lambda input, inplace=False: Term(name, (input,))
+
+
+_UNARY = "neg", "abs", "sqrt", "rsqrt", "sigmoid", "tanh", "relu", "relu6", "hardsigmoid", "hardswish", "silu"
+_BY_NAME: dict[str, Callable[..., Term | None]] = {
+    **{name: _binary(name) for name in ("add", "sub", "mul", "div")},
+    **{name: _unary(name) for name in (*_UNARY, "square")},
+    "truediv": _binary("div"),
+    "clone": lambda input: Term("clone", (input,)),
+    "addcmul": lambda input, tensor1, tensor2: Term("addcmul", (input, tensor1, tensor2)),
+    "pow": lambda input, exponent: Term("square", (input,)) if exponent == 2 and is_tensor(input) else None,
+    "leaky_relu": lambda input, negative_slope=0.01, inplace=False: Term("leaky_relu", (input, negative_slope)),
+    "hardtanh": lambda input, min_val=-1.0, max_val=1.0, inplace=False: Term("hardtanh", (input, min_val, max_val)),
+    "gelu": lambda input, approximate="none": Term("gelu" if approximate == "none" else "gelu_tanh", (input,)),
+    "sum": lambda input, dim=None, keepdim=False: _reduction("sum", input, dim, keepdim),
+    "mean": lambda input, dim=None, keepdim=False: _reduction("mean", input, dim, keepdim),
+    "norm": lambda input, p=None, dim=None, keepdim=False: _reduction("norm", input, dim, keepdim) if p == 2 else None,
+}
+_IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div"}
+_IN_PLACE |= {f"{name}_": name for name in ("add", "sub", "mul", "div", "leaky_relu", "hardtanh", *_UNARY)}
+_READERS: dict[object, Callable[..., Term | None]] = {
+    **{spelling: reader for name, reader in _BY_NAME.items() for spelling in nodes.spellings(name)},
+    **{each: _BY_NAME[plain] for name, plain in _IN_PLACE.items() for each in nodes.spellings(name)},
+    torch.linalg.vector_norm: lambda x, ord=2, dim=None, keepdim=False: _BY_NAME["norm"](x, ord, dim, keepdim),
+    F.adaptive_avg_pool2d: lambda input, output_size: (
+        Term("pool", (input,)) if output_size in (1, (1, 1), [1, 1]) else None
+    ),
+    "to": _cast,
+    "float": lambda input: _cast(input, torch.float32),
+    "half": lambda input: _cast(input, torch.float16),
+    "bfloat16": lambda input: _cast(input, torch.bfloat16),
+}
+"""Each takes a call's arguments."""

@@ -1,0 +1,259 @@
+"""Which regions are found, and that a program cannot tell."""
+
+import copy
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchvision.ops import stochastic_depth
+
+import hotops
+from hotops.ops.pointwise import POINTWISE
+from hotops.rewrite import layout
+from hotops.rewrite.patterns import bias, pointwise
+from tests.support import DEVICE, assert_as_accurate_in_float16, assert_close, assert_same_step, images, outcome
+
+pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(layout, "_is_faster_turned", lambda _: True)
+    monkeypatch.setattr(bias, "_adds_its_bias_apart", lambda _: True)
+    monkeypatch.setattr(bias, "MIN_ELEMENTS", 0)
+    monkeypatch.setattr(pointwise, "MIN_ELEMENTS", 100)
+
+
+@pytest.fixture
+def regions(monkeypatch, plain_by_default):
+    """Those that have run. One that had no kernel says why."""
+    seen, choose = [], POINTWISE.choose
+
+    def spy(args):
+        choice = choose(args)
+        seen.append(POINTWISE.describe(*args) + f": {choice.reason}" * (not choice.name.startswith("triton")))
+        return choice
+
+    monkeypatch.setattr(POINTWISE, "choose", spy)
+    return seen
+
+
+class Layers(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Conv2d(8, 8, 1, bias=False) for _ in range(3))
+        self.biased, self.half_wide, self.linear = nn.Conv2d(8, 8, 1), nn.Conv2d(4, 4, 1, bias=False), nn.Linear(8, 8)
+        self.scale, self.shift = nn.Parameter(torch.randn(8, 1, 1)), nn.Parameter(torch.randn(8))
+        self.body = body
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def twins(body, memory_format=torch.channels_last):
+    model = Layers(body).to(DEVICE, memory_format=memory_format)
+    return model, hotops.accelerate(copy.deepcopy(model))
+
+
+def squeeze_and_excite(m, x):
+    x = m.a(x)
+    return m.c(x * m.b(x.mean((2, 3), keepdim=True)).sigmoid())
+
+
+def global_response(m, x):
+    x = F.dropout(F.gelu(m.linear(m.a(x).permute(0, 2, 3, 1))), 0.0)
+    norms = x.norm(p=2, dim=(1, 2), keepdim=True)
+    shares = norms / (norms.mean(dim=-1, keepdim=True) + 1e-6)
+    return x + torch.addcmul(m.shift.view(1, 1, 1, -1), m.scale.view(1, 1, 1, -1), x * shares)
+
+
+def layer_scale(m, x):
+    y = stochastic_depth(m.scale * m.linear(m.a(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2), 0.3, "row")
+    y += x
+    return m.b(y), m.c(x) + torch.rand_like(x)
+
+
+def dense_block(m, x):
+    x = F.leaky_relu(m.biased(x), 0.2)
+    return torch.cat([x, m.a(x)], 1), torch.cat([m.b(x), x], 1)
+
+
+def scaled_residual(m, x):
+    x = x + 0.2 * m.biased(x)
+    return m.b(F.leaky_relu(x, 0.1)), m.a(x)
+
+
+def halves(m, x):
+    first, second = m.a(x).chunk(2, 1)
+    return torch.cat([first, second, second + m.half_wide(second)], 1)
+
+
+def overwrites_what_another_reads(m, x):
+    x = m.a(x)
+    view = x[:, :4]
+    x *= 2
+    return x + 1 - m.scale, view
+
+
+def overwrites_an_operand_meanwhile(m, x):
+    x = m.a(x)
+    y = x * 2 + 1
+    x.relu_()
+    return y - m.scale - 1, x
+
+
+def leaves_grad_mode(m, x):
+    y = m.a(x) * 2 + 1
+    with torch.no_grad():
+        z = y * 3 + 1
+    return y * z - 1
+
+
+def overwrites_a_result(m, x):
+    y = F.leaky_relu(m.a(x) + m.b(x))
+    y[:, 0] = 0
+    return y
+
+
+def overwrites_an_input_afterwards(m, x):
+    x = m.a(x)
+    y = F.silu(x + m.scale)
+    x[:, 0] = 0
+    return y, x
+
+
+REGIONS = {
+    squeeze_and_excite: ["mean+fork", "sigmoid+mul"],
+    global_response: ["bias+gelu+norm", "add+div+mul+addcmul+add"],
+    layer_scale: ["bias+mul+div+mul+add"],
+    dense_block: ["bias+leaky_relu+fork"],
+    scaled_residual: ["bias+mul+add+leaky_relu"],
+    halves: ["clone+fork", "add"],
+    overwrites_what_another_reads: ["add+sub"],
+    overwrites_an_operand_meanwhile: ["mul+add", "sub+sub"],
+    leaves_grad_mode: ["mul+add+fork", "mul+add", "mul+sub"],
+    overwrites_a_result: ["add+leaky_relu"],
+    overwrites_an_input_afterwards: ["add+silu"],
+}
+
+
+@pytest.mark.parametrize("body", REGIONS, ids=lambda body: body.__name__)
+def test_regions_are_found_and_change_nothing(body, regions):
+    assert_same_step(*twins(body), images(2, 8, 4, 5))
+    assert regions == REGIONS[body]
+
+
+@pytest.mark.parametrize("body", [squeeze_and_excite, scaled_residual, halves], ids=lambda body: body.__name__)
+def test_a_contiguous_model_in_training_and_inference(body, regions):
+    (stock, ours), x = twins(body, torch.contiguous_format), torch.randn(2, 8, 4, 5, device=DEVICE)
+    assert_same_step(stock, ours, x)
+    before = x.clone()
+    with torch.no_grad():
+        assert_close(ours(x), stock(x))
+    assert torch.equal(x, before)
+    assert regions and not any(":" in each for each in regions)  # noqa: PT018
+
+
+def test_autocasts_dtypes_are_kept_and_its_cast_is_made_on_the_way(regions):
+    def body(m, x):
+        y = m.scale * m.linear(m.a(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2) + x
+        z = m.b(y)
+        z += y
+        return z, z.pow(2) * x
+
+    (stock, ours), x, seen = twins(body), images(2, 8, 4, 5), []
+    for model, given in ((copy.deepcopy(stock).double(), x.double()), (ours, x), (stock, x)):
+        with torch.autocast(DEVICE.type, torch.float16):
+            outputs = model(given)
+        sum(each.float().sum() for each in outputs).backward()
+        seen.append([*outputs, *(each.grad for each in model.parameters() if each.grad is not None)])
+    assert_as_accurate_in_float16(*seen)
+    assert regions == ["bias+mul+add+float16", "add", "square+mul"]
+
+
+def test_parameters_that_pytorch_does_not_save_may_change_before_backward(regions):
+    grads = []
+    for model in twins(lambda m, x: F.gelu(m.linear(m.a(x).permute(0, 2, 3, 1)))):
+        torch.manual_seed(0)
+        y = model(images(2, 8, 4, 5))
+        with torch.no_grad():
+            model.linear.bias.add_(1)
+        grads.append(torch.autograd.grad(y.sum(), [model.a.weight, model.linear.bias]))
+    assert_close(*grads)
+    assert regions == ["bias+gelu"]
+
+
+def test_a_value_that_is_let_out_gets_its_whole_gradient(regions):
+    def body(m, x):
+        y = m.a(x) * 2 + 1
+        return y, m.b(y) + m.c(y)
+
+    x = images(2, 8, 4, 5)
+    assert_close(*(torch.autograd.grad(z.sum(), y) for y, z in (model(x) for model in twins(body))))
+    assert regions == ["mul+add"]
+
+
+def test_sizes_may_change_and_be_wrong(regions):
+    stock, ours = twins(lambda m, x: F.silu(m.a(x) / x.shape[2] + x[:2]))
+    for shape in ((2, 8, 4, 5), (2, 8, 6, 3), (1, 8, 5, 4)):
+        assert_same_step(stock, ours, images(*shape))
+    assert regions == ["div+add+silu"] * 3
+    for shape in ((3, 8, 4, 5), (0, 8, 4, 5)):
+        assert repr(outcome(ours, images(*shape))) == repr(outcome(stock, images(*shape)))
+
+
+def test_second_derivatives(regions):
+    seen, x = [], images(2, 8, 4, 5, grad=True)
+    for model in twins(lambda m, x: global_response(m, F.silu(squeeze_and_excite(m, x) + x))):
+        (grad,) = torch.autograd.grad(model(x).square().mean(), x, create_graph=True)
+        seen.append(torch.autograd.grad(grad.square().sum(), [x, model.scale, model.linear.bias, model.b.weight]))
+    assert_close(*seen)
+    assert len(regions) == 5
+
+
+LINES = """
+{a} = {b} + {c}
+{a} = {b} * {c}.sigmoid()
+{a} = 0.5 - {b} * m.scale
+{a} = F.silu({b})
+{a} = F.leaky_relu({b} - {c}, 0.3)
+{a} = {b}.tanh() / ({c}.abs().mean((2, 3), keepdim=True) + 1)
+{a} = m.a({b})
+{a} = m.biased({b})
+{a} = m.linear({b}.movedim(1, -1)).permute(0, 3, 1, 2)
+{a} = torch.cat([{b}[:, 4:], m.half_wide({c}[:, :4])], 1)
+{a} = {b}.transpose(2, 3)
+{a} = F.dropout({b}, 0.0)
+{a} = {b}.contiguous()
+{a} = {b}.detach()
+{a} += {b}.clone()
+{a} *= 0.5
+{a}.relu_()
+{a}[:, 1] = 1
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_EXAMPLES", 10))))
+def test_a_random_program_with_views_and_writes(seed, regions):
+    """Where PyTorch's backward finds a saved tensor overwritten, there is only the forward to compare."""
+    draw = random.Random(seed)
+    lines = [draw.choice(LINES).format(**{each: draw.choice("pqr") for each in "abc"}) for _ in range(10)]
+    lines = [
+        "p, q, r = m.a(x), m.biased(x), m.b(x) * 2 - x",
+        *lines,
+        f"return m.c(p + r), {draw.choice(['q', 'q * 2'])}",
+    ]
+    exec("def body(m, x):\n    " + "\n    ".join(lines), scope := {"F": F, "torch": torch})
+    memory_format = draw.choice([torch.channels_last, torch.contiguous_format])
+    stock, ours = twins(scope["body"], memory_format)
+    x = images(2, 8, 4, 4).contiguous(memory_format=memory_format)
+    print(*lines, sep="\n")
+    if isinstance(outcome(lambda: sum(each.sum() for each in stock(x.clone().requires_grad_())).backward()), Exception):
+        with torch.no_grad():
+            assert_close(ours(x), stock(x))
+    else:
+        assert_same_step(stock, ours, x)
+    assert regions
