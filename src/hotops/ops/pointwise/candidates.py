@@ -138,7 +138,7 @@ class Forward:
             tensors.append(free.pop(host).detach() if host else new())
         if self._pass:
             self._pass(tensors)
-        tensors += copies
+        tensors = [*tensors, *copies]
         outputs = [tensors[i].detach() if is_handle else tensors[i] for i, is_handle in self._returned]
         return tuple(outputs), [tensors[i] for i in self._kept]
 
