@@ -30,14 +30,14 @@ def _as_on_a_gpu(monkeypatch):
 @pytest.fixture
 def regions(monkeypatch, plain_by_default):
     """Those that have run. One that had no kernel says why."""
-    seen, choose = [], POINTWISE.choose
+    seen, call = [], type(POINTWISE).__call__
 
-    def spy(args):
-        choice = choose(args)
-        seen.append(POINTWISE.describe(*args) + f": {choice.reason}" * (not choice.name.startswith("triton")))
-        return choice
+    def spy(operator, *args):
+        choice = operator.choose(args)
+        seen.append(operator.describe(*args) + f": {choice.reason}" * (not choice.name.startswith("triton")))
+        return call(operator, *args)
 
-    monkeypatch.setattr(POINTWISE, "choose", spy)
+    monkeypatch.setattr(type(POINTWISE), "__call__", spy)
     return seen
 
 
