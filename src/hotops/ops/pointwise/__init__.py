@@ -24,6 +24,7 @@ from hotops.ops.pointwise.candidates import TILES, Region
 from hotops.ops.pointwise.operators import OPERATORS
 from hotops.ops.pointwise.plan import Problem, problem_of
 from hotops.ops.pointwise.program import Args, Step, parsed
+from hotops.runtime.device import interpreting
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype
 from hotops.tuner import host_cost
@@ -31,6 +32,8 @@ from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
+
+MIN_TILE = 256
 
 
 class _Pointwise(Op[Problem]):
@@ -57,6 +60,11 @@ class _Pointwise(Op[Problem]):
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
         return {**{name: Region(problem, tiles) for name, tiles in TILES.items()}, PYTORCH: self.reference}
 
+    def prefers_pytorch(self, problem: Problem) -> str | None:
+        sizes, _ = problem.space.folded(problem.tensors)
+        is_sparse = len(sizes) == 3 and sizes[1] * sizes[2] < MIN_TILE and not interpreting()
+        return "a sample has too few elements to fill a tile" if is_sparse else None
+
     def saving(self, problem: Problem) -> float:
         """The passes that PyTorch makes beyond ours. Its kernels for a single step are taken to be a third slower."""
         steps, ours = problem.program.steps, problem.whole_bytes([*problem.inputs, *problem.results])
@@ -73,11 +81,10 @@ class _Pointwise(Op[Problem]):
         return host_cost.of_kernels(learns, 1, steps - 1) - host_cost.LAUNCH * len(_forks(problem)) * learns
 
     def family(self, problem: Problem, signature: Signature) -> list[str]:
-        tensors = [problem.forms[name] for name in (*problem.inputs, *problem.results)]
-        (*outer, width), _ = problem.space.folded(tensors)
+        (*outer, width), _ = problem.space.folded(problem.tensors)
         kinds = (
             f"{dtype_name(form.dtype)}{list(form.axes)}" + " grad" * (name in problem.learning)
-            for name, form in zip(problem.inputs, tensors, strict=False)
+            for name, form in zip(problem.inputs, problem.tensors, strict=False)
         )
         size = f"{width} wide, ~{near(math.prod(outer))} rows" if outer else f"~{near(width)} elements"
         return [str(problem.program), *kinds, f"order {list(problem.space.order)}", size]

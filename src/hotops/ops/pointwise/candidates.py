@@ -59,7 +59,8 @@ class Pass:
                 )
                 if parts > 1:
                     partials = Buffer.flat(parts * size, torch.float32, place)
-                    self._combined.append((len(accesses), partials, _combination(parts, size, write, place)))
+                    combine = _combination(parts, size, len(self._combined), write, place)
+                    self._combined.append((len(accesses), partials, combine))
             accesses.append(access)
 
         free = pruned(lines, [each.value for each in writes], reads)[1]
@@ -87,14 +88,14 @@ class Pass:
             combine((targets[position], tensors[position]))
 
 
-def _combination(parts: int, size: int, write: Write, place: torch.device) -> Launch:
+def _combination(parts: int, size: int, earlier: int, write: Write, place: torch.device) -> Launch:
     from hotops.ops.pointwise.kernels import combine_parts
 
     rows, columns = (INTERPRETED_SIDE,) * 2 if device.interpreting() else (256, 8) if parts > 32 else (8, 128)
     overlap = device.facts(place).overlaps_launches
     return Launch(
         combine_parts, place, (ceil_div(size, columns),), warps=4, overlap=overlap,
-        parts=parts, size=size, ROWS=rows, COLUMNS=columns, ROOT=write.takes_root, OVERLAP=overlap,
+        parts=parts, size=size, earlier=earlier, ROWS=rows, COLUMNS=columns, ROOT=write.takes_root, OVERLAP=overlap,
     )  # fmt: skip
 
 

@@ -51,6 +51,29 @@ def pruned(lines: Lines, wanted: Iterable[str], given: Collection[str] = ()) -> 
     return {name: expression for name, expression in lines.items() if name in kept}, sorted(needed - kept)
 
 
+def following(lines: Lines, sources: Iterable[str]) -> set[str]:
+    """Those names, and all that depend on them."""
+    found = set(sources)
+    for name, expression in lines.items():
+        if not found.isdisjoint(_NAME.findall(expression)):
+            found.add(name)
+    return found
+
+
+def factored(lines: Lines, value: str, varying: Collection[str]) -> tuple[str, str]:
+    """For a sum along which only the `varying` values change: its term, and what to do with its total.
+
+    A derivative is linear in the gradient. If its other operands are constant, it can be applied once, to the total.
+    """
+    formula = value
+    while value[0] == "d":
+        term, *others = sorted(set(_NAME.findall(lines[value])), key=lambda name: name[0] not in "dg")
+        if term not in varying or any(name in varying or name[0] in "dg" for name in others):
+            break
+        formula, value = re.sub(rf"\b{value}\b", f"({lines[value]})", formula), term
+    return value, re.sub(rf"\b{value}\b", f"{value}_total", formula)
+
+
 def to_save(problem: Problem) -> list[str]:
     """The fewest bytes from which backward can recompute the rest: the outputs, the inputs, or what it reads itself."""
     lines, gradients = backward_lines(problem, problem.program.outputs)

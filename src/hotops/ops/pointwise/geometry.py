@@ -14,13 +14,15 @@ from typing import NamedTuple
 
 import torch
 
-from hotops.ops.core.tiling import INTERPRETED_SIDE, LINE, MAX_WASTE, MIN_RUN, Tile
+from hotops.ops.core.tiling import LINE, MAX_WASTE, MIN_RUN, Tile
 from hotops.runtime import device
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two, vector_width
 from hotops.runtime.memory import Buffer
 
 LONG_ROW = 2**13
 """If an axis is to spare, a row as long as this is cut into many."""
+FEW_ROWS = 8
+INTERPRETED_TILE = 32, 64
 WIDE_TILES = 1024, 256
 """Columns, where tensors have an element for each row: channels of a contiguous image."""
 
@@ -101,13 +103,16 @@ class Tiling:
 
         facts = device.facts(place)
         size = tile.warps * facts.lanes * tile.loads * max(4, self.vector)
-        is_wide = self.height < 8 or any(row and not column for _, row, column in strides)
+        is_wide = any(row and not column for _, row, column in strides)
         choices = *(WIDE_TILES if is_wide else ()), tile.run, LINE
         self.columns = next((each for each in choices if each <= size and _fits(each, self.width)), MIN_RUN)
         self.columns = min(self.columns, next_power_of_two(self.width))
         self.rows = size // self.columns
+        if self.height <= FEW_ROWS:
+            self.rows = next_power_of_two(self.height)
+            self.columns = min(size // self.rows, next_power_of_two(self.width))
         if device.interpreting():
-            self.rows, self.columns = (min(INTERPRETED_SIDE, next_power_of_two(each)) for each in sizes[1:])
+            self.rows, self.columns = map(min, INTERPRETED_TILE, map(next_power_of_two, sizes[1:]))
         self.strips, self.splits = ceil_div(self.width, self.columns), ceil_div(self.height, self.rows)
         if self.loops:
             wanted = max(1, facts.processors * tile.programs // (self.samples * self.strips))

@@ -18,25 +18,28 @@ def compiled(name: str, source: str) -> Any:
     """The kernel that the source defines. Triton reads a function's text back, as a traceback would."""
     path = f"<hotops {name} {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
-    scope = globals() | {"admit_next_kernel": admit_next_kernel}
+    scope = dict(globals())
     exec(compile(source, path, "exec"), scope)
     return scope[name]
 
 
 @kernel
 def combine_parts(
-    partials: Pointer, out: Pointer, parts: int, size: int,
+    partials: Pointer, out: Pointer, parts: int, size: int, earlier: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, ROOT: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds up the rows of a [parts, size] array."""
+    """Adds up the rows of a [parts, size] array. It runs beside the `earlier` launches that serve the same kernel."""
     column = indices(tl.program_id(0), COLUMNS)[None, :]
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    await_previous_kernel(OVERLAP)
+    if earlier == 0:
+        await_previous_kernel(OVERLAP)
+    admit_next_kernel(OVERLAP)
     for block in range(tl.cdiv(parts, ROWS)):
         row = indices(block, ROWS)[:, None]
         sums += tl.load(partials + row * size + column, (row < parts) & (column < size), other=0)
     total = tl.sum(sums, 0, keep_dims=True)
     tl.store(out + column, sqrt(total) if ROOT else total, column < size)
+    await_previous_kernel(OVERLAP)  # so that they end in order
 
 
 @triton.jit

@@ -47,6 +47,11 @@ class Problem:
         """The outputs that forward has to write."""
         return [name for name in dict.fromkeys(self.program.outputs) if name not in self.inputs]
 
+    @property
+    def tensors(self) -> list[Form]:
+        """The inputs', and then the results'."""
+        return [self.forms[name] for name in (*self.inputs, *self.results)]
+
     def whole_bytes(self, names: Sequence[str]) -> int:
         return sum(self.forms[name].nbytes for name in names if self.is_whole(name))
 
@@ -115,7 +120,7 @@ def _require_usual_outputs(problem: Problem) -> None:
         require(problem.is_whole(name) != (name in sums), "an output is broadcast, or a sum of single elements")
         require((name in problem.learning) == bool(problem.learning), "only some outputs take a gradient")
         require(name not in sums or space.lies_in_order(forms[name]), "a sum's axes are in another order")
-    tensors = [forms[name] for name in (*problem.inputs, *problem.results)]
+    tensors = problem.tensors
     sizes, spans = space.folded([*tensors, *map(space.dense, tensors)])
     require(len(sizes) <= 3, "the tensors' layouts need more than three axes")
     require(max(sizes[:-1], default=0) <= MAX_PIXELS and math.prod(sizes) < 2**36, "there are too many rows")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from textwrap import indent
 from typing import NamedTuple
 
-from hotops.ops.pointwise.derivation import Lines
+from hotops.ops.pointwise.derivation import Lines, factored, following, pruned
 
 CONSTANTS = "ROWS", "COLUMNS", "VECTOR", "STAGES", "ADMITS"
 SIZES = "height", "vectors", "splits", "strips"
@@ -44,8 +44,7 @@ class Access(NamedTuple):
         return {f"{self.tensor}_{axis}": stride for axis, stride in taken.items() if stride or axis == "sample"}
 
     @property
-    def place(self) -> str:
-        """Its pointers and their mask."""
+    def pointers(self) -> str:
         name, passed = self.tensor, self.arguments(1)
         row = "split.to(tl.int64)" if "rows" in self.sums else "row"
         column = "strip.to(tl.int64)" if "columns" in self.sums else "column"
@@ -55,15 +54,18 @@ class Access(NamedTuple):
             terms = [f"({' + '.join(terms)}) * VECTOR", column]
         elif self.strides[2]:
             terms.append(f"{column} * {name}_column")
-        mask = [["None", "in_width"], ["in_height", "live"]][self.has_rows][self.has_columns]
-        return f"{name} + ({' + '.join(terms)}), mask={mask}"
+        return f"{name} + ({' + '.join(terms)})"
+
+    @property
+    def mask(self) -> str:
+        return [["None", "in_width"], ["in_height", "live"]][self.has_rows][self.has_columns]
 
 
 def kernel_source(
     name: str, lines: Lines, reads: Sequence[Access], writes: Sequence[Access], numbers: Sequence[str]
 ) -> str:
     """It takes the tensors, the numbers, each tensor's `arguments`, `SIZES` and `CONSTANTS`."""
-    accesses, looped = [*reads, *writes], [each for each in writes if "rows" in each.sums]
+    accesses = [*reads, *writes]
     parameters = [
         [f"{each.tensor}: Pointer" for each in accesses],
         [f"{each}: float" for each in numbers],
@@ -71,40 +73,50 @@ def kernel_source(
         [f"{each}: int" for each in SIZES],
         [f"{each}: tl.constexpr" for each in CONSTANTS],
     ]
+    signature = "".join(f"    {', '.join(group)},\n" for group in parameters if group)
+    return f"@kernel\ndef {name}(\n{signature}):\n" + indent("\n".join(_body(lines, reads, writes)), "    ") + "\n"
+
+
+def _body(lines: Lines, reads: Sequence[Access], writes: Sequence[Access]) -> list[str]:
+    varying = following(lines, [each.value for each in reads if each.has_rows])
+    looped = [(each, *factored(lines, each.value, varying)) for each in writes if "rows" in each.sums]
+    terms = list(dict.fromkeys(term for _, term, _ in looped))
+    stored = [each for each in writes if "rows" not in each.sums]
+    by_tile = pruned(lines, [*terms, *(each.value for each in stored)])[0]
     before = [
         "admit_next_kernel(ADMITS)",
         "sample, split, strip = own_place(splits, strips)",
         "column = indices(strip, COLUMNS)[None, :]",
         "in_width = column < vectors.to(tl.int64) * VECTOR",
         *(_load(each) for each in reads if not each.has_rows),
-        *(f"{each.tensor}_sums = tl.zeros((ROWS, COLUMNS), tl.float32)" for each in looped),
+        *(f"{name} = {expression}" for name, expression in lines.items() if name not in varying),
+        *(f"{term}_sums = tl.zeros((ROWS, COLUMNS), tl.float32)" for term in terms),
     ]
     tile = [
         f"row = indices({'block' if looped else 'split'}, ROWS)[:, None]",
         "in_height = row < height",
         "live = in_height & in_width",
         *(_load(each) for each in reads if each.has_rows),
-        *(f"{result} = {expression}" for result, expression in lines.items()),
-        *(f"{each.tensor}_sums += tl.where(live, {each.value}, 0.0)" for each in looped),
-        *(_store(each) for each in writes if each not in looped),
+        *(f"{name} = {expression}" for name, expression in by_tile.items() if name in varying),
+        *(f"{term}_sums += tl.where(live, {term}, 0.0)" for term in terms),
+        *(_store(each, each.value, "live") for each in stored),
     ]
-    if looped:
-        loop = "for block in tl.range(split, tl.cdiv(height, ROWS), splits, num_stages=STAGES):"
-        tile = [loop, *(f"    {line}" for line in tile), *map(_store, looped)]
-    signature = "".join(f"    {', '.join(group)},\n" for group in parameters if group)
-    return f"@kernel\ndef {name}(\n{signature}):\n" + indent("\n".join([*before, *tile]), "    ") + "\n"
+    if not looped:
+        return before + tile
+    return [
+        *before,
+        "for block in tl.range(split, tl.cdiv(height, ROWS), splits, num_stages=STAGES):",
+        *(f"    {line}" for line in tile),
+        *(f"{term}_total = tl.sum({term}_sums, 0, keep_dims=True)" for term in terms),
+        *(_store(each, total, "in_width") for each, _, total in looped),
+    ]
 
 
 def _load(access: Access) -> str:
-    return f"{access.value} = tl.load({access.place}).to(tl.float32)"
+    return f"{access.value} = tl.load({access.pointers}, {access.mask}).to(tl.float32)"
 
 
-def _store(access: Access) -> str:
-    value = f"{access.tensor}_sums" if "rows" in access.sums else access.value
-    if access.sums == "columns":
-        value = f"tl.where(live, {value}, 0.0)"
-    if access.sums:
-        axis = {"rows": ", 0, keep_dims=True", "columns": ", 1, keep_dims=True"}.get(access.sums, "")
-        value = f"tl.sum({value}{axis})"
-    pointers, _, mask = access.place.rpartition(", ")
-    return f"tl.store({pointers}, {f'sqrt({value})' if access.takes_root else value}, {mask})"
+def _store(access: Access, value: str, live: str) -> str:
+    if "columns" in access.sums:
+        value = f"tl.sum(tl.where({live}, {value}, 0.0){', 1, keep_dims=True' * access.has_rows})"
+    return f"tl.store({access.pointers}, {f'sqrt({value})' if access.takes_root else value}, {access.mask})"

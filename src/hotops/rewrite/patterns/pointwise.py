@@ -201,13 +201,15 @@ def _linear_before(value: fx.Node, region: _Region) -> tuple[fx.Node, int] | Non
         return None
     is_whole = all(len(fusing.shape_of(node)) <= len(shape) for node in region.terms)
     if not (
-        is_whole and needs_grad(bias) and needs_grad(source) and fusing.shape_of(bias) == fusing.shape_of(source)[-1:]
+        is_whole
+        and needs_grad(bias)
+        and needs_grad(source)
+        and fusing.shape_of(bias) == fusing.shape_of(source)[-1:] != (1,)
     ):
         return None
     if not all(node in region.terms or _may_be_passed(node) for node in effects.between(source, region.root)):
         return None
-    strides = _strides(value)
-    return source, next(axis for axis, size in enumerate(shape) if size > 1 and strides[axis] == 1)
+    return next(((source, axis) for axis, step in enumerate(_strides(value)) if step == 1 and shape[axis] > 1), None)
 
 
 def _is_worth_a_fork(node: fx.Node, home: dict[fx.Node, _Region]) -> bool:
