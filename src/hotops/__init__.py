@@ -1,5 +1,8 @@
 """Makes PyTorch convolutional networks faster on AMD and NVIDIA GPUs: `hotops.accelerate(model)`."""
 
+from hotops.cli import interrupts as _interrupts  # noqa: F401
+
+# isort: split
 from hotops import functional
 from hotops.report.explain import explain
 from hotops.report.page import Report

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import sys
 from functools import partial
 
 import pytest
@@ -145,3 +146,14 @@ def test_a_mistyped_setting_gets_one_line():
         2,
         "hotops: HOTOPS_BACKEND must be one of auto, torch, triton, not 'tritn'\n",
     )
+
+
+@pytest.mark.parametrize(("start", "is_quiet"), [("-m hotops", True), ("hotops", True), ("train.py", False)])
+def test_ctrl_c_while_pytorch_loads(start, is_quiet, tmp_path, monkeypatch):
+    """A program that only imports hotops keeps its KeyboardInterrupt."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
+    (tmp_path / start).write_text("from hotops.cli.main import main\nmain()")
+    launcher = "import os, signal, sys; signal.signal(2, signal.SIG_DFL); os.execv(sys.executable, sys.argv[1:])"
+    run = python("-c", launcher, sys.executable, *start.split(), "check")  # a background job ignores the signal
+    assert (run.returncode, run.stderr) == (130, "") if is_quiet else "KeyboardInterrupt" in run.stderr

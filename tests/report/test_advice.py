@@ -1,6 +1,7 @@
 """The models are real, and the times are given."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -92,3 +93,19 @@ def test_channels_last_where_each_graph_converts(breaks, advice, monkeypatch):
 
     monkeypatch.setattr("hotops.rewrite.layout._is_faster_turned", lambda output: True)
     assert advice(Twice().to(DEVICE), images().contiguous()) == ({"channels-last": None} if breaks else {})
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [([1], None), ([2], "last"), ([3], "last_3d"), ([3, 2], None)])
+def test_the_layout_that_is_advised_can_be_applied(ranks, layout, monkeypatch):
+    monkeypatch.setattr(costs, "interpreting", lambda: False)
+    monkeypatch.setattr(
+        costs, "_measured", lambda each: replace(FINE, us=100) if "channels_last" in each.text else FINE
+    )
+    model, x = nn.Sequential(), torch.randn(2, 3, *[4] * ranks[0], device=DEVICE)
+    for rank in ranks:
+        model += nn.Sequential(getattr(nn, f"Conv{rank}d")(3, 3, 3, padding=1), getattr(nn, f"BatchNorm{rank}d")(3))
+        model += nn.Sequential(nn.Flatten(2, 3) if rank > ranks[-1] else nn.Identity())
+    named = re.findall(r"memory_format=torch\.(\w+)", str(hotops.explain(model.to(DEVICE), x)))
+    assert named == ([f"channels_{layout}"] if layout else [])
+    for each in named:
+        model.to(memory_format=getattr(torch, each))(x.to(memory_format=getattr(torch, each)))

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import json
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from torch import nn
 
 import hotops
+from hotops.report import costs, explain
 from hotops.report.observer import Call
 from tests.support import DEVICE, NET_FORWARD, Net, images, twins
 
@@ -67,6 +69,53 @@ def test_layers_outside_the_graph_are_listed():
     model = Net()
     model.spare = nn.BatchNorm2d(3)
     assert "could not trace them: spare." in str(hotops.explain(twins(model)[0], images()))
+
+
+class Breaking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.calls = nn.ModuleList([nn.BatchNorm2d(3), nn.BatchNorm2d(3)]), 0
+
+    def gate(self, x):
+        return x.relu() if x.mean() > 0 else -x
+
+    def forward(self, x):
+        x = self.gate(self.layers[0](x))
+        self.calls += 1
+        for layer in self.layers:
+            x = layer(x) * x.max().item()
+        return x
+
+
+def test_each_break_has_its_line_and_its_cause():
+    report = hotops.explain(twins(Breaking())[0], images())
+    found, (lines, first) = json.loads(report.to_json()), inspect.getsourcelines(Breaking)
+    assert [(each["code"], each["cause"]) for each in found["breaks"]] == [
+        ("return x.relu() if x.mean() > 0 else -x", "a branch on a tensor's value"),
+        ("self.calls += 1", "a change to an object from outside"),
+        ("x = layer(x) * x.max().item()", "a tensor's item"),
+    ]
+    for each in found["breaks"]:
+        assert (each["file"], lines[each["line"] - first].strip()) == (__file__, each["code"])
+        assert f"{__file__}:{each['line']} " in str(report)
+    assert "It runs as 5 graphs, with 3 breaks." in str(report)
+    assert found["graphs"] == 5
+
+
+@pytest.mark.parametrize(("host_us", "share"), [(10, 0.3), (200, 0.6), (900, 1)])
+def test_the_share_of_the_step_is_that_of_the_device_or_the_host(host_us, share, triton_backend, monkeypatch):
+    def given(*args):
+        assert measure(*args) > 0
+        return 1000
+
+    measure, cost = explain.step_microseconds, costs.Cost(50, 100, host_us=5, pytorch_host_us=host_us)
+    monkeypatch.setattr(explain, "step_microseconds", given)
+    monkeypatch.setattr(costs, "interpreting", lambda: False)
+    monkeypatch.setattr(costs, "_measured", lambda _: cost)
+    report = hotops.explain(twins(Net())[0], images())
+    assert json.loads(report.to_json())["covered"] == share
+    assert "1 graph, with no breaks.\nThe calls take 150 us" in str(report)
+    assert f"cover about {share:.0%} of the step" in str(report)
 
 
 def test_the_models_own_hooks_run():

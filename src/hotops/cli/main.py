@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import click
 import torch
 
+from hotops.cli import interrupts
 from hotops.cli.check import check
 from hotops.cli.reports import bench, explain_command
 from hotops.cli.results import results
@@ -37,6 +38,7 @@ commands.add_command(results)
 
 def main(args: Sequence[str] | None = None) -> None:
     try:
+        interrupts.started()
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             commands(args, prog_name="hotops", standalone_mode=False)
@@ -44,8 +46,8 @@ def main(args: Sequence[str] | None = None) -> None:
         _fail(error.format_message())
     except (SettingError, Refused, NotImplementedError, torch.OutOfMemoryError) as error:
         _fail(str(error))
-    except click.Abort:
-        sys.exit(130)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(interrupts.STATUS)
 
 
 def _show_warning(message: Warning | str, *_where: object, **__: object) -> None:

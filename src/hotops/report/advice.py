@@ -18,6 +18,7 @@ WORTH_SAYING = 0.1
 """A gain, as a share of the time that the calls take."""
 LEAST_MICROSECONDS = 100
 FAR_FROM_THE_FLOOR = 0.5
+LAYOUTS = {4: "torch.channels_last", 5: "torch.channels_last_3d"}
 
 
 class Advice(NamedTuple):
@@ -57,7 +58,7 @@ def advise(model: nn.Module, seen: Observer, costs: Costs, totals: Totals) -> li
     found = [
         None if any(map(is_accelerated, model.modules())) else _accelerate(totals),
         None if has_graphs else _graphs(seen, totals),
-        _channels_last(seen, costs, totals) if _is_contiguous(model) else None,
+        _channels_last(layout, seen, costs, totals) if (layout := _missing_layout(model)) else None,
         _tuning(seen, costs, totals, has_graphs) if current_backend() == "auto" else None,
     ]
     return list(filter(None, found))
@@ -81,15 +82,18 @@ def _graphs(seen: Observer, totals: Totals) -> Advice | None:
     return Advice("graphs", text, gain)
 
 
-def _is_contiguous(model: nn.Module) -> bool:
-    """Whether it has filters, and none that is known to be channels-last."""
+def _missing_layout(model: nn.Module) -> str | None:
+    """Sequences have none. Nor has a model with filters of both ranks, as `.to` would raise."""
     filters = [each for each in model.parameters() if is_plain(each) and each.dim() in (4, 5)]
-    return bool(filters) and not any(is_channels_last(each) and not each.is_contiguous() for each in filters)
+    ranks = {each.dim() for each in (*filters, *model.buffers())} & LAYOUTS.keys()
+    if not filters or len(ranks) > 1 or any(is_channels_last(each) and not each.is_contiguous() for each in filters):
+        return None
+    return LAYOUTS[ranks.pop()]
 
 
-def _channels_last(seen: Observer, costs: Costs, totals: Totals) -> Advice | None:
+def _channels_last(layout: str, seen: Observer, costs: Costs, totals: Totals) -> Advice | None:
     """A model whose one graph already runs channels-last inside gains next to nothing."""
-    gain, how = 0.0, "Convert the model and its images with .to(memory_format=torch.channels_last)."
+    gain, how = 0.0, f"Convert the model and its inputs with .to(memory_format={layout})."
     for problem in seen.posed:
         if getattr(problem.operator, "takes_images", False) and (turned := problem.channels_last()):
             before, after = costs[problem].us, costs[turned].us

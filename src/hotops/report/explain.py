@@ -12,10 +12,13 @@ from hotops.report.costs import Cost, Costs
 from hotops.report.observer import Call, Graph, Observer, OtherLayers
 from hotops.report.page import Line, Notes, Page, Report, Table, duration
 from hotops.report.rehearsal import rehearse
+from hotops.report.step import step_microseconds
 from hotops.rewrite.model import capture_obstacle, graph_caches, graphs_setting, require_module
 from hotops.rewrite.replay.cache import GraphCache
 from hotops.runtime.arenas import NO_GPU
+from hotops.runtime.dynamo import Break, noting_breaks
 from hotops.runtime.machine import describe
+from hotops.runtime.modes import capturing
 from hotops.tuner.task import is_kernel
 
 _SERIES = "PyTorch", "hotops"
@@ -23,19 +26,21 @@ _FIGURES = "us", "PyTorch", "speed", "of floor"
 
 
 def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
-    """Runs a copy of `model` once, as `accelerate` would, and then times each call that hotops handles.
+    """Runs a copy of `model` as `accelerate` would, and then times each call that hotops handles, and the whole.
 
     Call it under the autocast and grad mode that you train or infer in. The model, the inputs and the
-    random state stay as they are. It also tells what cannot be replayed, and why.
+    random state stay as they are. It also tells where the graph breaks, what cannot be replayed, and why.
     """
     require_module(model)
     name = type(model).__name__
     if reason := capture_obstacle(model):
         return Explanation(name, [f"It runs unaccelerated: {reason}."]).report()
 
-    with rehearse(model, inputs, keyword_inputs) as rehearsal:
+    with rehearse(model, inputs, keyword_inputs) as rehearsal, noting_breaks() as breaks:
         seen = Observer(rehearsal.model, graphs_setting(model))
         failure = rehearsal.run_captured(seen.backend)
+        devices = list(dict.fromkeys(problem.device for problem in seen.posed))
+        step_us = step_microseconds(rehearsal, devices) if devices and not (failure or capturing()) else None
     if failure:
         return Explanation(name, [f"It runs unaccelerated: its graph could not be captured ({failure})."]).report()
 
@@ -43,11 +48,12 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
     calls = [(call, costs[call.problem]) for call in seen.calls]
     advice = advise(model, seen, costs, _totals(calls))
     notes = seen.notes() + _replay_notes(seen.graphs, graphs_setting(model), graph_caches(model))
-    devices = dict.fromkeys(problem.device for problem in seen.posed)
     if any(device.type == "cpu" for device in devices):
         notes.append("Times on the CPU are rough, and say nothing of a GPU's: hotops' kernels do not run there.")
     machine = "; ".join(dict.fromkeys(map(describe, devices))) or None
-    return Explanation(name, notes, calls, seen.other_layers(), advice, machine).report()
+    places = list({(each.file, each.line): each for each in reversed(breaks)}.values())[::-1]
+    others = seen.other_layers()
+    return Explanation(name, notes, calls, others, advice, machine, len(seen.graphs), places, step_us).report()
 
 
 def _replay_notes(graphs: list[Graph], setting: bool | None, in_use: list[GraphCache]) -> list[str]:
@@ -55,8 +61,6 @@ def _replay_notes(graphs: list[Graph], setting: bool | None, in_use: list[GraphC
     if setting is False or (setting is None and set(obstacles) <= {NO_GPU}):
         return []
     notes = [f"Graphs that replay: {obstacles.count(None)} of {len(graphs)}."]
-    if len(graphs) > 1:
-        notes.append("Dynamo cuts the model where it cannot trace. The Python between its graphs runs as written.")
     notes += [f"Graph {i} runs plainly: {reason}." for i, reason in enumerate(obstacles, 1) if reason]
     if calls := sum(cache.calls for cache in in_use):
         notes.append(f"So far, {sum(cache.replays for cache in in_use)} of {calls} calls to a graph were replays.")
@@ -75,25 +79,39 @@ class Explanation:
     others: Sequence[OtherLayers] = ()
     advice: Sequence[Advice] = ()
     machine: str | None = None
+    graphs: int = 0
+    breaks: Sequence[Break] = ()
+    step_us: float | None = None
 
     def report(self) -> Report:
         totals, ours = _totals(self.calls), sum(is_kernel(call.runs) for call, _ in self.calls)
         summary = [f"{self.model}: hotops' kernels run {ours} of {len(self.calls)} operator calls."]
-        figures = {"calls run by kernels": f"{ours} of {len(self.calls)}"}
+        figures = {"calls run by kernels": f"{ours} of {len(self.calls)}", "graphs": str(self.graphs)}
+        if self.graphs:
+            summary.append(f"It runs as {_counted(self.graphs, 'graph')}, with {_counted(len(self.breaks), 'break')}.")
         if totals.calls:
             summary.append(self._measurement(totals))
             figures |= {"with hotops": duration(totals.us), "in PyTorch": duration(totals.pytorch_us)}
             figures |= zip(("as fast, in these calls", "of the floor"), _figures(totals)[2:], strict=True)
+        if (covered := self._covered()) is not None:
+            step = duration(self.step_us or 0)
+            summary.append(f"Kernels cover about {covered:.0%} of the step, which takes PyTorch {step} by the clock.")
+            figures["of the step covered"] = f"{covered:.0%}"
         untimed = Counter(cost.untimed for _, cost in self.calls if cost.untimed)
         notes = self.notes + [f"{count} of the calls could not be timed: {why}." for why, count in untimed.items()]
         every_call, by_operator, others = self._every_call(totals), self._by_operator(), self._others()
         remarks, advice = Notes("Notes", notes), Notes("Advice", [each.text for each in self.advice])
 
-        sections = advice, remarks, by_operator, self._fall_backs(), others, every_call
+        breaks = self._breaks()
+        sections = advice, remarks, breaks, by_operator, self._fall_backs(), others, every_call
         listed = Notes("", ["Advice:"] * bool(self.advice) + [f"- {each.text}" for each in self.advice])
         data = {
             "model": self.model,
             "machine": self.machine,
+            "graphs": self.graphs,
+            "breaks": [each._asdict() for each in self.breaks],
+            "step_us": self.step_us,
+            "covered": covered,
             "calls": [_fields(call) | asdict(cost) for call, cost in self.calls],
             "totals": asdict(totals) if totals.calls else None,
             "other_layers": [each._asdict() for each in self.others],
@@ -101,7 +119,19 @@ class Explanation:
             "notes": notes,
         }
         page = Page("explain", self.model, summary, sections, figures)
-        return Report(page, [every_call, by_operator, others, remarks, listed], data)
+        return Report(page, [every_call, by_operator, others, breaks, remarks, listed], data)
+
+    def _covered(self) -> float | None:
+        """The host and the device work side by side, so the slower sets the pace. Calls take longer when alone."""
+        if not (self.step_us and _totals(self.calls).calls):
+            return None
+        ours = Totals.of([cost for call, cost in self.calls if is_kernel(call.runs)])
+        return round(min(1.0, max(ours.pytorch_us, ours.pytorch_host_us) / self.step_us), 3)
+
+    def _breaks(self) -> Table:
+        lines = [Line((f"{each.file}:{each.line}", each.code, each.cause)) for each in self.breaks]
+        caption = "These lines run as written, and nothing is fused across them."
+        return Table("Graph breaks", ("graph break", "code", "cause"), lines, left=2, remarks=True, caption=caption)
 
     def _measurement(self, totals: Totals) -> str:
         passes = "forward and backward" if any(cost.backward for _, cost in self.calls) else "forward only"
@@ -143,6 +173,10 @@ class Explanation:
 
 def _totals(calls: Calls) -> Totals:
     return Totals.of([cost for _, cost in calls])
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count or 'no'} {noun}{'s' * (count != 1)}"
 
 
 def _fields(call: Call) -> dict[str, str]:

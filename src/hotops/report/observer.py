@@ -14,6 +14,7 @@ from hotops.ops.core.contract import APART, Fusion, Op
 from hotops.report.costs import Problem, problem_of
 from hotops.rewrite import layout
 from hotops.rewrite.backend import rewrite
+from hotops.rewrite.model.aside import CONVOLUTIONS
 from hotops.rewrite.patterns.chains import ABSORBED
 from hotops.rewrite.replay.cache import has_replay_kernels, why_not_recorded
 from hotops.rewrite.replay.segment import Segment
@@ -182,7 +183,7 @@ def _has_kernel(module: nn.Module) -> bool:
 
 
 def _why_left(module: nn.Module) -> str:
-    if isinstance(module, _CONVOLUTIONS):
+    if isinstance(module, CONVOLUTIONS) and module.groups == 1:
         return "dense convolutions stay with the vendor's library"
     if isinstance(module, _ACTIVATIONS):
         return "an activation is fused only with a norm or a bias that nothing else reads"

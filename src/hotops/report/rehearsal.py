@@ -22,8 +22,8 @@ class Rehearsal:
     inputs: tuple[Any, ...]
     keyword_inputs: dict[str, Any]
 
-    def run(self) -> None:
-        self.model(*self.inputs, **self.keyword_inputs)
+    def run(self) -> Any:
+        return self.model(*self.inputs, **self.keyword_inputs)
 
     def run_captured(self, backend: dynamo.Backend) -> str | None:
         """As `accelerate` would. Returns why the graph could not be captured, if so."""

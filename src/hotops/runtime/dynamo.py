@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -20,6 +20,15 @@ ANNOUNCEMENTS = torch._assert, torch._C._log_api_usage_once
 CUMULATIVE = -(2.0**100)
 """The momentum that a graph has for a batch norm whose own is None. Reading its counter would break the graph."""
 
+
+class Break(NamedTuple):
+    file: str
+    line: int
+    code: str
+    cause: str
+
+
+breaks: ContextVar[list[Break] | None] = ContextVar("hotops.breaks", default=None)
 is_tracing = ContextVar("hotops.tracing", default=False)
 interruption: ContextVar[Callable[[], None]] = ContextVar("hotops.interruption", default=lambda: None)
 
@@ -40,6 +49,17 @@ def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         interruption.reset(token)
+
+
+@contextmanager
+def noting_breaks() -> Iterator[list[Break]]:
+    """Of what is traced inside it. Each function that leads to a break notes it."""
+    found: list[Break] = []
+    token = breaks.set(found)
+    try:
+        yield found
+    finally:
+        breaks.reset(token)
 
 
 def sync_batch_norm(

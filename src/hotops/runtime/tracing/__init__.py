@@ -10,6 +10,7 @@
 | `shortcuts`, `fakes` | Less work for Dynamo, to the same result |
 | `changes` | What Dynamo's guards miss, and what changes too often to be guarded |
 | `fast_guard` | Passes the guards of a model that is as it was, in a fraction of the time |
+| `breaks` | Where and why a graph broke |
 | `routing` | Lets hotops see the calls that untraced Python makes |
 
 Dynamo's frame-evaluation hook is not used. It keeps graphs and verdicts on the program's own code objects, where they

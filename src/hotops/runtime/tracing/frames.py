@@ -20,7 +20,7 @@ from torch._guards import CompileContext, CompileId, compile_context
 
 from hotops.runtime import dynamo, quiet, switches
 from hotops.runtime.stack import with_room
-from hotops.runtime.tracing import shortcuts
+from hotops.runtime.tracing import breaks, shortcuts
 from hotops.runtime.tracing.changes import Bindings, Volatility
 from hotops.runtime.tracing.fast_guard import FastGuard
 from hotops.runtime.tracing.rules import Rules
@@ -115,6 +115,7 @@ class Tracer:
                 trace = Trace(output, function.__code__, rules.bindings(), rules.is_provisional)
                 volatile = self.volatility.learn(rules.reads.values())
                 if not volatile:
+                    breaks.note_trace(output)
                     return trace
                 volatile_lines.update(read.line for read in volatile)
 
@@ -125,7 +126,8 @@ def _compile(function: Any, variables: dict[str, Any], backend: dynamo.Backend) 
         return convert_frame.compile_frame(*frame, backend, False, set(), frame_state={})  # type: ignore[arg-type]
     except exc.BackendCompilerFailed as error:
         raise error.inner_exception from None
-    except (exc.Unsupported, exc.UserError, exc.SkipFrame, exc.TorchRuntimeError):
+    except (exc.Unsupported, exc.UserError, exc.SkipFrame, exc.TorchRuntimeError) as error:
+        breaks.note_refusal(error)
         return None
 
 
