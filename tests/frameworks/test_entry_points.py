@@ -223,11 +223,18 @@ def test_ultralytics_pickles_are_plain_and_its_copies_are_not(part, ultralytics,
     yolo = ultralytics.YOLO(tiny_yolo)
     plain = saved(yolo.model)
     hotops.accelerate(part(yolo), graphs=True)
+    assert is_accelerated(yolo)  # or `train` would drop it
     twin = copy.deepcopy(yolo.model)
     assert [cache.insists for cache in graph_caches(twin)] == [True]
     assert saved(yolo.model) == plain
     assert b"hotops" not in saved(twin) + saved(yolo) + pickle.dumps(twin, protocol=1)
     assert type(hotops.restore(twin)) is ultralytics.nn.tasks.DetectionModel
+
+
+@pytest.mark.slow
+def test_ultralytics_is_explained_by_its_network(ultralytics, tiny_yolo):
+    report = hotops.explain(hotops.accelerate(ultralytics.YOLO(tiny_yolo).to(DEVICE)), images(2, 3, 16, 16))
+    assert "It runs as 1 graph, with no breaks." in str(report)
 
 
 def said(model, *inputs):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hotops.rewrite import frameworks
 from hotops.rewrite.model import capture_with, restore, unwrapped
 from hotops.rewrite.model.calls import Captured, State
 from hotops.runtime import collectives, dynamo
@@ -53,7 +54,7 @@ class _Unconditional(State):
 
 @contextmanager
 def rehearse(model: nn.Module, inputs: tuple[Any, ...], keyword_inputs: dict[str, Any]) -> Iterator[Rehearsal]:
-    model = unwrapped(model)  # a copy of the wrapper would communicate
+    model = frameworks.network(unwrapped(model))  # a copy of the wrapper would communicate
     with _Detaching():
         twin, inputs, keyword_inputs = _deep_copy(model, inputs, keyword_inputs)
     # Functions are not copied, so one that closes over the model still calls the original's layers.

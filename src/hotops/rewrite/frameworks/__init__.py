@@ -23,9 +23,20 @@ def pickles_models(model: object) -> bool:
     return bool(_ancestors(type(model), "ultralytics"))
 
 
+def whole(model: nn.Module) -> nn.Module:
+    """What the library's own training and inference start from, if the model is a part of that."""
+    facade = ultralytics.facade_of(model)
+    return model if facade is None else facade
+
+
+def network(model: nn.Module) -> nn.Module:
+    """The other way round: the part that takes tensors."""
+    return (model._modules.get("model") if ultralytics.is_facade(type(model)) else None) or model
+
+
 def members(cls: type, follower: Callable[[nn.Module], Accelerate]) -> dict[str, Any]:
     """For its accelerated subclass. `follower(model)` accelerates others with that model's settings."""
-    return {"train": ultralytics.training(cls, follower)} if "Model" in _ancestors(cls, "ultralytics") else {}
+    return {"train": ultralytics.training(cls, follower)} if ultralytics.is_facade(cls) else {}
 
 
 def is_left_to_python(function: FunctionType) -> bool:

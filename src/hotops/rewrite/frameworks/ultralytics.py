@@ -1,6 +1,8 @@
 """Ultralytics' trainer builds a network of its own, and its heads change their state inside a loop over the layers."""
 
 import functools
+import gc
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -15,6 +17,23 @@ _DISPATCHERS = {
     *((_TASKS, f"BaseModel.{name}") for name in ("forward", "predict", "loss")),
     (__name__, "_with_head_apart.<locals>.predict"),
 }
+
+
+def is_facade(cls: type) -> bool:
+    """Whether it is `YOLO` or its like, whose `model` is the network."""
+    return issubclass(cls, _facade())
+
+
+def facade_of(network: nn.Module) -> nn.Module | None:
+    """That which holds the network, and would replace it to train. It marks its own with a task, and no way back."""
+    if "task" not in vars(network) or not (facade := _facade()):
+        return None
+    candidates = (each for each in gc.get_objects() if issubclass(type(each), facade))
+    return next((each for each in candidates if vars(each).get("_modules", {}).get("model") is network), None)
+
+
+def _facade() -> Any:
+    return getattr(sys.modules.get("ultralytics.engine.model"), "Model", ())
 
 
 def training(original: Any, follower: Callable[[nn.Module], Accelerate]) -> Callable[..., Any]:

@@ -113,7 +113,7 @@ def _networks(model: Any) -> list[nn.Module]:
     if frameworks.is_pipeline(model) and not isinstance(model, nn.Module):
         return [each for each in vars(model).values() if isinstance(each, nn.Module)]
     require_module(model)
-    return [model]
+    return [frameworks.whole(model)]
 
 
 def _accelerate(model: nn.Module, graphs: bool | None, is_portable: bool, is_driven: bool = False) -> nn.Module:
