@@ -61,7 +61,7 @@ class Choice(NamedTuple):
 
 
 _forecasts: ContextVar[dict[Hashable, Choice]] = ContextVar("hotops.forecasts")
-_witness: ContextVar[Callable[["Dispatcher[Any]", Arguments], None] | None] = ContextVar("hotops.witness", default=None)
+_witness: ContextVar[Callable[["Dispatcher[Any]", Choice], None] | None] = ContextVar("hotops.witness", default=None)
 
 
 @contextmanager
@@ -69,9 +69,9 @@ def witnessing(until: Callable[[Choice], bool]) -> Iterator[list[Choice]]:
     """Collects what hotops' operators choose for this thread's calls, up to the first choice that meets `until`."""
     choices: list[Choice] = []
 
-    def note(operator: "Dispatcher[Any]", args: Arguments) -> None:
+    def note(operator: "Dispatcher[Any]", choice: Choice) -> None:
         if operator.ours and not (interception() or state.is_measuring() or (choices and until(choices[-1]))):
-            choices.append(operator.choose(args))
+            choices.append(choice)
 
     token = _witness.set(note)
     try:
@@ -139,8 +139,6 @@ class Dispatcher(Operator[P]):
     def __call__(self, *args: Any) -> Any:
         if is_dynamo_compiling():
             return self.traced(*args)
-        if witness := _witness.get():
-            witness(self, args)
         if self.fast_key is None:
             return self.choose(args).run(*args)
         try:
@@ -154,11 +152,12 @@ class Dispatcher(Operator[P]):
         if (choice.epoch != state.epoch or choice.backend != current_backend()) and is_due(choice):
             return self._open_fast_path(key, args)
         if path.falls_back and not (choice.replay and is_replayed()):
+            self._witnessed(choice)
             return self.reference(*args)
         if path.guard and not interception():
             tensors, settings = self.guarded(args)
             if settings == path.settings and path.guard(*tensors):
-                return choice.run(*args)
+                return self._witnessed(choice).run(*args)
         return self.choose(args).run(*args)
 
     def choose(self, args: Arguments) -> Choice:
@@ -170,13 +169,18 @@ class Dispatcher(Operator[P]):
             has_new_floats = choice is None and any(isinstance(each, float) for each in flatten(args))
             without_floats = self.key(*replace_each(float, type, args)) if has_new_floats else key
         except _UNHASHABLE:
-            return self._fall_back("an argument is not a dense tensor or a plain value")
+            return self._witnessed(self._fall_back("an argument is not a dense tensor or a plain value"))
         if choice is None:
-            return self._choose_first(key, without_floats, args)
-        if (choice.epoch != state.epoch or choice.backend != current_backend()) and is_due(choice):
+            choice = self._choose_first(key, without_floats, args)
+        elif (choice.epoch != state.epoch or choice.backend != current_backend()) and is_due(choice):
             choice = self._decide(args, current_backend())
             if current_profiling_run() is None:
                 self._choices[key] = choice
+        return self._witnessed(choice)
+
+    def _witnessed(self, choice: Choice) -> Choice:
+        if witness := _witness.get():
+            witness(self, choice)
         return choice
 
     def _forecast(self, args: Arguments) -> Choice:
