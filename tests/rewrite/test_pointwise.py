@@ -1,5 +1,6 @@
 """Which regions are found, and that a program cannot tell."""
 
+import ast
 import copy
 import os
 import random
@@ -12,8 +13,11 @@ from torchvision.ops import stochastic_depth
 
 import hotops
 from hotops.ops.pointwise import POINTWISE
-from hotops.rewrite import layout
+from hotops.rewrite import layout, weights
+from hotops.rewrite.backend import rewrite
+from hotops.rewrite.capture import Capture
 from hotops.rewrite.patterns import bias, pointwise
+from hotops.rewrite.replay import stages
 from tests.support import DEVICE, assert_as_accurate_in_float16, assert_close, assert_same_step, images, outcome
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
@@ -184,6 +188,44 @@ def test_parameters_that_pytorch_does_not_save_may_change_before_backward(region
         grads.append(torch.autograd.grad(y.sum(), [model.a.weight, model.linear.bias]))
     assert_close(*grads)
     assert regions == ["bias+gelu"]
+
+
+def test_under_autocast_a_linear_layers_parameters_are_cast_with_the_others(regions, monkeypatch):
+    """A batch of casts, here one before each layer, parts no region, and its bias needs no further copy."""
+    monkeypatch.setattr(weights, "MAX_TENSORS", 1)
+    stock, ours = twins(lambda m, x: m.b(m.scale * F.gelu(m.linear(m.a(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2)))
+    x, seen = images(2, 8, 4, 5), []
+    for model, given in ((copy.deepcopy(stock).double(), x.double()), (ours, x), (stock, x)):
+        with torch.autocast(DEVICE.type, torch.float16):
+            y = model(given)
+        if model is ours:
+            with torch.no_grad():
+                model.linear.bias.add_(1)
+        seen.append([y, *torch.autograd.grad(y.float().sum(), [model.a.weight, *model.linear.parameters()])])
+    assert_as_accurate_in_float16(*seen)
+    assert regions == ["bias+gelu", "mul+float16"]
+
+
+def test_replay_never_parts_a_region_from_its_outputs():
+    def body(m, x):
+        y = m.a(x) * 2 + 1
+        return m.b(y), m.c(y)
+
+    graphs = []
+    model = twins(body)[0]
+    Capture(lambda module, _: graphs.append(rewrite(module).graph) or module.forward)(
+        Layers.forward, model, images(2, 8, 4, 5)
+    )
+    (region,), stage = [node for node in graphs[0].nodes if node.target is POINTWISE], stages.of(graphs[0], False)
+    assert [stage[user] for user in region.users] == [stage[region]] * 2
+
+
+def test_explain_lists_regions_and_has_their_source():
+    report = hotops.explain(twins(squeeze_and_excite)[0], images(2, 8, 4, 5))
+    steps = "t0 = sigmoid(x0); t1 = mul(x1, t0); return t1"
+    assert ["sigmoid+mul", "1", steps] in [line.split(maxsplit=2) for line in str(report).splitlines()]
+    assert f"# {steps}" in report.source
+    assert [each.name for each in ast.parse(report.source).body] == ["region_forward", "region_backward"] * 2
 
 
 def test_a_value_that_is_let_out_gets_its_whole_gradient(regions):

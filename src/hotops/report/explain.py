@@ -102,8 +102,8 @@ class Explanation:
         every_call, by_operator, others = self._every_call(totals), self._by_operator(), self._others()
         remarks, advice = Notes("Notes", notes), Notes("Advice", [each.text for each in self.advice])
 
-        breaks = self._breaks()
-        sections = advice, remarks, breaks, by_operator, self._fall_backs(), others, every_call
+        breaks, regions = self._breaks(), self._regions()
+        sections = advice, remarks, breaks, by_operator, regions, self._fall_backs(), others, every_call
         listed = Notes("", ["Advice:"] * bool(self.advice) + [f"- {each.text}" for each in self.advice])
         data = {
             "model": self.model,
@@ -119,7 +119,8 @@ class Explanation:
             "notes": notes,
         }
         page = Page("explain", self.model, summary, sections, figures)
-        return Report(page, [every_call, by_operator, others, breaks, remarks, listed], data)
+        source = "\n\n".join(dict.fromkeys(call.source for call, _ in self.calls if call.source))
+        return Report(page, [every_call, by_operator, regions, others, breaks, remarks, listed], data, source)
 
     def _covered(self) -> float | None:
         """The host and the device work side by side, so the slower sets the pace. Calls take longer when alone."""
@@ -159,6 +160,13 @@ class Explanation:
         lines = [_line((name, str(each.calls), *_figures(each)), each) for name, each in ranked if each.calls]
         caption = "Microseconds on the device, for all the calls together."
         return Table("By operator", ("operator", "calls", *_FIGURES), lines, series=_SERIES, caption=caption)
+
+    def _regions(self) -> Table:
+        """A generated source's first line is a comment with its region's steps."""
+        groups = Counter((call.operator, call.source.splitlines()[0][2:]) for call, _ in self.calls if call.source)
+        lines = [Line((operator, str(count), steps)) for (operator, steps), count in groups.most_common()]
+        caption = "Each gets generated kernels, whose text is the report's `source`."
+        return Table("Pointwise regions", ("region", "calls", "steps"), lines, remarks=True, caption=caption)
 
     def _fall_backs(self) -> Table:
         groups = Counter((call.operator, call.why) for call, _ in self.calls if not is_kernel(call.runs))

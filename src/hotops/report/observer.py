@@ -25,6 +25,7 @@ from hotops.tuner.arguments import tensors
 from hotops.tuner.host_cost import is_replayed, replayed
 from hotops.tuner.results import RACED, SHIPPED_FOR_GPU, TUNED
 from hotops.tuner.signature import dtype_name
+from hotops.tuner.task import is_kernel
 
 _POOLS = "Max", "Avg", "LP", "AdaptiveMax", "AdaptiveAvg"
 _LAYERS_WITH_KERNELS = (
@@ -58,6 +59,8 @@ class Call:
     reason: str
     problem: Problem | str
     """Or why it cannot be timed."""
+    source: str = ""
+    """Of the kernels that were generated for it."""
 
     @property
     def why(self) -> str:
@@ -144,7 +147,8 @@ class Observer:
             if runs == APART and isinstance(operator, Fusion):
                 self._unfused[f"{name}: {_spelled_out(reason)}"].add(layer)
                 return operator.apart(*args, through=lambda part: self._observed(part, layer, is_step=True))
-            self.calls.append(Call(layer or "(model)", name, _described(args[0]), runs, reason, problem))
+            source = operator.source(*args) if is_kernel(runs) else ""
+            self.calls.append(Call(layer or "(model)", name, _described(args[0]), runs, reason, problem, source))
             return choice.run(*args)
 
         return observed
@@ -186,7 +190,7 @@ def _why_left(module: nn.Module) -> str:
     if isinstance(module, CONVOLUTIONS) and module.groups == 1:
         return "dense convolutions stay with the vendor's library"
     if isinstance(module, _ACTIVATIONS):
-        return "an activation is fused only with a norm or a bias that nothing else reads"
+        return "an activation that is small, or has no neighbour to fuse with, would gain nothing"
     return "hotops has no kernel for this call"
 
 

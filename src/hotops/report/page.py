@@ -99,10 +99,10 @@ def duration(microseconds: float) -> str:
 
 
 class Report:
-    """Print it, or take `to_json()` or `to_html()`."""
+    """Print it, or take `to_json()` or `to_html()`. `source` has the text of any kernels that were generated."""
 
-    def __init__(self, page: Page, printed: Sequence[Table | Notes], data: dict[str, Any]) -> None:
-        self._page, self._printed, self._data = page, printed, data
+    def __init__(self, page: Page, printed: Sequence[Table | Notes], data: dict[str, Any], source: str = "") -> None:
+        self._page, self._printed, self._data, self.source = page, printed, data, source
 
     def __str__(self) -> str:
         return "\n\n".join(filter(None, map(str, [Notes("", self._page.summary), *self._printed])))

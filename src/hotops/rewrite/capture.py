@@ -192,7 +192,7 @@ class Capture:
 def _is_fruitful(node: fx.Node) -> bool:
     """Whether it is a layer's state, or a call that may get a kernel."""
     is_list = isinstance(next(iter(node.args), None), list | tuple)
-    joins_boxes = is_list and (joined := dynamo.example(node)) is not None and joined.dim() < 4
+    joins_boxes = is_list and (joined := dynamo.example(node, True)) is not None and joined.dim() < 4
     return dynamo.is_module_state(node) or (isinstance(node.target, Op) and not joins_boxes)
 
 

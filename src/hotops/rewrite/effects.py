@@ -14,6 +14,7 @@ from torch import fx
 
 from hotops.ops.core.contract import Op
 from hotops.ops.norm.candidates import Link
+from hotops.rewrite.casts import Casts
 from hotops.rewrite.nodes import CAT, POOL_NAMES, argument, calls, spellings
 from hotops.rewrite.turning import as_image, turned, turned_back
 from hotops.runtime import compilers
@@ -101,6 +102,8 @@ def writes(node: fx.Node) -> list[Any] | None:
         return []
     if isinstance(node.target, Op):
         return node.target.written(node.args)
+    if isinstance(node.target, Casts):
+        return []
     if is_in_place(node):
         return node.all_input_nodes[:1]
     return [] if is_fresh(node) or calls(node, _ALIASING) else None

@@ -56,6 +56,10 @@ class Op(Dispatcher[P]):
         """What the call computes, for a report."""
         return self.name
 
+    def source(self, *args: Any) -> str:
+        """The text of the kernels that are generated for a call that has kernels. Empty for written ones."""
+        return ""
+
     def key(self, *args: Any) -> Hashable:
         """For any `Args` that begin with a tensor. A family may write a quicker one."""
         is_tensor, is_other = self._kinds

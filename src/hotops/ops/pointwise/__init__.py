@@ -50,6 +50,9 @@ class _Pointwise(Op[Problem]):
     def describe(self, *args: Any) -> str:
         return parsed(args[1]).name
 
+    def source(self, *args: Any) -> str:
+        return Region(self.problem(*args), TILES["triton"]).source()
+
     def key(self, *args: Any) -> Hashable:
         inputs = args[0]
         return fingerprints(*inputs), args[1:4], torch.is_grad_enabled(), any_autocast() and autocast_dtype(inputs[0])

@@ -18,7 +18,6 @@ from hotops.runtime import device
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import ceil_div, with_strides
 from hotops.runtime.memory import Buffer
-from hotops.tuner import log
 
 TILES = {
     "triton": (Tile(64, warps=4, loads=2), Tile(64, warps=4, loads=2, stages=3, programs=8)),
@@ -66,7 +65,6 @@ class Pass:
         free = pruned(lines, [each.value for each in writes], reads)[1]
         numbers = {each: problem.numbers[each] for each in free if each in problem.numbers}
         self.source = kernel_source(name, lines, accesses[: len(reads)], accesses[len(reads) :], [*numbers])
-        log.say(2, f"{problem.program} has this kernel:\n{self.source}")
         strides_by_name = {key: each for access in accesses for key, each in access.arguments(tiling.vector).items()}
         self._launch = Launch(
             compiled(name, self.source), place, (tiling.samples * tiling.splits * tiling.strips,),
@@ -127,7 +125,7 @@ class Forward:
         norms = {step.result for step in problem.program.steps if step.operator == "norm"}
         lines, reads = pruned(forward_lines(problem), made)[0], {name: forms[name] for name in problem.inputs}
         writes = [Write(name, self.forms[name], name in norms) for name in made]
-        self._pass = Pass("region_forward", problem, tiles, lines, reads, writes) if made else None
+        self.only_pass = Pass("region_forward", problem, tiles, lines, reads, writes) if made else None
 
     def __call__(self, inputs: Sequence[Tensor], copies: Sequence[Tensor], spent: Collection[str]) -> tuple[Any, ...]:
         """An output takes the memory of a `spent` input that lies as it does, and that no backward can have saved."""
@@ -137,8 +135,8 @@ class Forward:
                 next((name for name in hosts if name in free and not free[name].requires_grad), None) if free else None
             )
             tensors.append(free.pop(host).detach() if host else new())
-        if self._pass:
-            self._pass(tensors)
+        if self.only_pass:
+            self.only_pass(tensors)
         tensors = [*tensors, *copies]
         outputs = [tensors[i].detach() if is_handle else tensors[i] for i, is_handle in self._returned]
         return tuple(outputs), [tensors[i] for i in self._kept]
@@ -172,14 +170,14 @@ class Backward:
         reads = {name: space.dense(form) for name, form in reads.items()} if is_awkward else reads
         self._moved = [(position[name], form.strides) for name, form in reads.items() if form != forms[name]]
         self._taken = [*map(position.__getitem__, reads), *range(len(tensors), len(tensors) + len(writes))]
-        self._pass = Pass("region_backward", problem, tiles, lines, reads, writes) if writes else None
+        self.only_pass = Pass("region_backward", problem, tiles, lines, reads, writes) if writes else None
 
     def __call__(self, given: Tensors) -> list[Tensor | None]:
         tensors = [*given, *[new() for new in self._new]]
         for i, strides in self._moved:
             tensors[i] = with_strides(tensors[i], strides)
-        if self._pass:
-            self._pass([tensors[i] for i in self._taken])
+        if self.only_pass:
+            self.only_pass([tensors[i] for i in self._taken])
         return [None if i is None else tensors[i] for i in self._returned]
 
 
@@ -236,6 +234,17 @@ class Region(Implementation):
         found = {name: values[value].expand(shape).sum_to_size(aligned(name)) for name, value in gradients.items()}
         shaped = {name: each.reshape(problem.forms[name].shape) for name, each in found.items()}
         return [*map(shaped.get, problem.inputs), *[None] * len(forward.copied)]
+
+    def source(self) -> str:
+        """Backward's is for gradients that lie as their outputs do."""
+        forward, passes = self._forward, [self._forward.only_pass]
+        if self.differentiable:
+            forms = (forward.forms[name] for name in (*forward.saved, *forward.outputs))
+            tensors = [form.buffer(torch.device("meta"))() for form in forms]
+            arriving = len(forward.saved) + len(self.problem.program.outputs)
+            given = [*tensors[:arriving], *[None] * (len(tensors) - arriving)]
+            passes.append(Backward(self.problem, self._tiles, forward, given).only_pass)
+        return f"# {self.problem.program}\n" + "\n\n".join(each.source for each in passes if each)
 
     @cached_property
     def _forward(self) -> Forward:

@@ -21,7 +21,7 @@ from hotops.ops.norm import BATCH_NORM, CHAIN
 from hotops.ops.pointwise import POINTWISE
 from hotops.ops.pointwise.operators import REDUCTIONS
 from hotops.ops.pointwise.program import Program, Step
-from hotops.rewrite import effects, nodes
+from hotops.rewrite import effects, nodes, weights
 from hotops.rewrite.patterns import conv, fusing
 from hotops.rewrite.patterns.terms import Term, is_tensor, term_of
 from hotops.runtime.dynamo import example, example_geometry, inherit, is_size, needs_grad
@@ -96,8 +96,9 @@ def _prepare_operands(graph: fx.Graph) -> None:
         if len(dtypes) != 1 or (len(users) > 1 and not _may_share_a_copy(node, users, writes)):
             continue
         is_narrowed = _dtype(node) is torch.float32 and dtypes < {torch.float16, torch.bfloat16}
+        has_company = term_of(node) or (needs_grad(node) and len(node.users) > len(users))
         # Several products' gradients would be added in 16 bits, where PyTorch adds them in 32.
-        if is_narrowed and term_of(node) and not (len(users) > 1 and needs_grad(node)):
+        if is_narrowed and has_company and not (len(users) > 1 and needs_grad(node)):
             wanted.append((node, users, ("to", *dtypes)))
         elif dtypes == {_dtype(node)} and _is_a_slice(node) and all(map(_is_pytorchs_convolution, users)):
             wanted.append((node, users, ("clone",)))
@@ -262,8 +263,9 @@ class _Writer:
 
     def _bias(self, node: fx.Node) -> str:
         """It is an input of its own each time, as its axis is not that of broadcasting."""
-        self.volatile.append(self._input(node))
-        return self.volatile[-1]
+        name = self._input(node)
+        self.volatile += [name] * (not weights.is_a_cast(node))
+        return name
 
 
 def _replace(region: _Region) -> None:
@@ -280,8 +282,7 @@ def _replace(region: _Region) -> None:
     with graph.inserting_before(root.next):
         settings = map(tuple, (writer.numbers, writer.volatile, writer.spent))
         call = graph.call_function(POINTWISE, (writer.inputs, program, *settings))
-        call.meta = _meta_of(root)
-        inherit(call, handles[0][0])
+        call.meta = _meta_of(root) | {"example_value": tuple(example(value) for value, _ in handles)}
         for i, (value, readers) in enumerate(handles):
             handle = graph.call_function(operator.getitem, (call, i))
             handle.meta = _meta_of(value)

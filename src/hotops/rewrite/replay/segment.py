@@ -145,7 +145,7 @@ class Segment:
 
 
 def example_bytes(node: fx.Node) -> int:
-    tensor = dynamo.example(node)
+    tensor = dynamo.example(node, or_first=True)
     return 0 if tensor is None else math.prod(dynamo.example_geometry(tensor)[0]) * tensor.element_size()
 
 
