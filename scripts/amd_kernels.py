@@ -1,6 +1,19 @@
 """Prints what the benchmark workloads' default kernels take of AMD's GPUs. They are compiled, with no GPU present.
 
 The exit status is 1 if any spills, loads narrowly, lacks its matrix instructions or leaves a SIMD one wave.
+
+These choices of the launch plans follow from that:
+
+- MFMA instructions are 16 x 16. With larger ones, waves hold the same sums, and wide groups' weight gradient spills.
+- A convolution's pipeline has two stages at most, as another buffer of LDS leaves one wave a SIMD.
+- With 64 lanes, the widest groups' weight gradient is not pipelined, and large depthwise filters take shorter strips,
+  to stay within 256 registers. A matrix product's tile has half as many waves, or small tiles would load 8 bytes at a
+  time.
+- On a Radeon, grouped convolutions take fewer columns, large max pools one window a lane, and some gradients more
+  waves, or they spill.
+- RDNA 3's matrix units hold each operand twice, so groups wider than 16 channels have no sliding window there.
+
+Loads under 16 bytes remain where rows are unaligned, and where a lane holds few channels to save registers.
 """
 
 import argparse

@@ -36,7 +36,19 @@ from hotops.tuner.results_file import ResultsFile, describe
 )
 @options.as_json
 def check(names: Sequence[str], budget: float, output: Path | None, report: Path | None, as_json: bool) -> None:
-    """Verify and time every operator on this GPU. Print a report, and write it to a file that you can send us."""
+    """Verify and time every operator on this GPU. Print a report, and write it to a file that you can send us.
+
+    It checks a small, awkward case of each operator against float64, then checks and tunes a full-size workload, and
+    goes on with other cases until the budget is spent. A workload that does not fit is tried with a smaller batch. The
+    default kernel is called even where hotops would leave the call to PyTorch. SyncBatchNorm is not covered.
+
+    It uses the first visible GPU, and neither your results file nor your HOTOPS_ and PYTORCH_TUNABLEOP_ settings.
+    Without a GPU, TRITON_INTERPRET=1 runs the small cases on the CPU, where a mismatch in bfloat16 is only a skip.
+
+    Times are the device's, forward and backward. "kernels" is the fastest kernel that passed, and "PyTorch" the tuner's
+    torch candidate. No file is overwritten: a second report gets a number, and one that cannot be written goes to the
+    temporary folder.
+    """
     start, deadline = time.perf_counter(), Deadline(budget)
     device, known = _device(), operator_names()
     for name in names:

@@ -22,7 +22,11 @@ from hotops.tuner.settings import SettingError, check_settings
 def commands(context: click.Context) -> None:
     """Faster PyTorch convolutional networks.
 
-    A MODEL is a torchvision name (resnet50), timm:NAME, hf:NAME or package.module:factory.
+    A MODEL is a torchvision name (resnet50), timm:NAME, hf:NAME or package.module:factory, built with random weights.
+    mine:build calls build() in mine.py, in the current folder. Without a GPU the commands say so and run small.
+
+    The exit status is 1 if a check fails or results cannot be saved, 2 for a mistake in the arguments, settings or
+    files, and 130 after Ctrl-C.
     """
     check_settings()
     if context.invoked_subcommand is None:

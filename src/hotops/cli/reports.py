@@ -34,7 +34,11 @@ def bench(
     as_json: bool,
     html: Path | None,
 ) -> None:
-    """Check and time a training step, with and without hotops."""
+    """Check and time a training step, with and without hotops.
+
+    Outputs, gradients and buffers are compared with a run in higher precision, and must be within twice PyTorch's own
+    error. With --ops, each workload is checked against float64, and timed beside PyTorch and its floor.
+    """
     result: ModelBench | OperatorBench
     if ops:
         if batch or size or graphs:

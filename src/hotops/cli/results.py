@@ -48,7 +48,12 @@ def results(context: click.Context) -> None:
 @options.imports
 @options.as_json
 def show(path: Path | None, as_json: bool) -> None:
-    """List the entries, and whether each holds on this machine; or the problems in a TunableOp file."""
+    """List the entries, and whether each holds on this machine; or the problems in a TunableOp file.
+
+    TunableOp's sizes are column-major, and these are PyTorch's: Linear(40, 24) on 10 rows is tn_24_10_40 in the file,
+    and m 10, n 24, k 40 here. In JSON, such a row has line, problem, operator, dtype, layout, bias, m, n, k, batch,
+    solution, milliseconds and status, which is "measured", "not measured", "untuned" or "repeats line N".
+    """
     file = opened_as_either(path or results_path(), must_exist=path is not None)
     items, text = _listed_rows(file) if isinstance(file, TunableOpFile) else _listed_entries(file)
     click.echo(json.dumps(items, indent=2) if as_json else text)
@@ -62,6 +67,15 @@ def merge(paths: Sequence[Path], output: Path | None, as_json: bool) -> None:
     """Add the entries of some files to another.
 
     Where hotops' files disagree, the last wins. TunableOp's files need --output, and keep the fastest measured row.
+
+    A TunableOp solution is a number in one build of one library, so files from other GPUs or library versions are
+    refused. So are results without PT_VERSION, and a mix with hotops' files. If only PT_VERSION differs, the output
+    gets the newest, and only that PyTorch loads it. Untuned rows among results are left out, and rows that only a newer
+    PyTorch knows are kept.
+
+    The output's own rows take part. It is replaced at one stroke, under the lock OUTPUT.lock, and if a line of it goes,
+    the old file is kept as OUTPUT.bak. Load it with torch.cuda.tunable.read_file: PYTORCH_TUNABLEOP_FILENAME=all.csv
+    would read all0.csv.
     """
     if output and is_standard_output(output):
         raise click.UsageError("a merge adds to a file, and cannot go to standard output; name one with -o")
@@ -93,7 +107,13 @@ def merge(paths: Sequence[Path], output: Path | None, as_json: bool) -> None:
 @click.option("-o", "--output", type=_PATH, help="The untuned file to add to.  [default: standard output]")
 @options.as_json
 def export(paths: Sequence[Path], output: Path | None, as_json: bool) -> None:
-    """Write the GEMMs as an untuned file, for torch.cuda.tunable.tune_gemm_in_file."""
+    """Write the GEMMs as an untuned file, for torch.cuda.tunable.tune_gemm_in_file.
+
+    hotops records one call for all near sizes, whereas TunableOp's results hold for the exact size only. A GEMM is left
+    out, with a warning, if PyTorch would not tune it as it is: a size of 1, in a batch or with most transposes; a bias,
+    where both operands or neither are transposed; or a padded operand with more rows in memory than both n and k. torch
+    2.11 also ignores padding if every leading dimension equals one of m, n and k.
+    """
     files: list[AnyFile] = list(map(opened_as_either, paths or [results_path()]))
     rows, notes = exported(files)
     warn(notes)
@@ -119,6 +139,9 @@ def prune(path: Path | None, other_devices: bool, dry_run: bool, as_json: bool) 
     """Drop stale, superseded and damaged lines, and sort the rest. The old file is kept as FILE.bak.
 
     Earlier backups move to FILE.bak.1, FILE.bak.2 and so on.
+
+    Results for this device from other library versions count as stale, so try --dry-run first on a file that several
+    environments share. A hotops.TunableOp's changed code is noticed only with --import.
     """
     file = opened(path or results_path())
     if dry_run:

@@ -41,8 +41,23 @@ Lines = dict[Key, list[tuple[str, int]]]
 def tune_command(names: Sequence[str], budget: float, batch: int | None, size: int | None, as_json: bool) -> None:
     """Tune a model's training step, or the problems in hotops' or TunableOp's files.
 
-    A file's results go to HOTOPS_RESULTS if that is set, and otherwise into the first FILE that is hotops' own,
-    or the file in your cache. Under torchrun, the ranks divide the work.
+    A file's results go to HOTOPS_RESULTS if that is set, and otherwise into the first FILE that is hotops' own, or the
+    file in your cache. Under torchrun, the ranks divide the work.
+
+    Of a TunableOp file only the problems are taken, and it is never written. A float32 problem is tuned with TF32 on or
+    off, as it was recorded.
+
+    These settings of PyTorch's TunableOp apply to all tuning, with the prefix PYTORCH_TUNABLEOP_:
+
+    \b
+    VERBOSE                 stands in for HOTOPS_VERBOSE
+    VERBOSE_FILENAME        err (the default), out or a path
+    MAX_TUNING_ITERATIONS   timed calls for each candidate: 32; 0 is no limit
+    MAX_TUNING_DURATION_MS  the same in time: 1000; 0 is no limit
+    MAX_WARMUP_ITERATIONS   untimed calls, after the first: 0
+    MAX_WARMUP_DURATION_MS  the same in time: 0
+    ROTATING_BUFFER_SIZE    MiB of operands: -1 is L2's size, and 0 is off
+    NUMERICAL_CHECK         <atol>_<rtol>: a further bound on each element
     """
     is_model = len(names) == 1 and not _names_a_file(names[0])
     if not is_model and (batch or size):

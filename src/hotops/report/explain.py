@@ -28,8 +28,32 @@ _FIGURES = "us", "PyTorch", "speed", "of floor"
 def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
     """Runs a copy of `model` as `accelerate` would, and then times each call that hotops handles, and the whole.
 
-    Call it under the autocast and grad mode that you train or infer in. The model, the inputs and the
-    random state stay as they are. It also tells where the graph breaks, what cannot be replayed, and why.
+    Call it under the autocast and grad mode that you train or infer in. The model, the inputs and the random state stay
+    as they are. It also tells where the graph breaks, what cannot be replayed, and why.
+
+    Hooks fire. Each distinct problem is timed up to seven times, with the candidate that a replay would run, and
+    nothing is stored. A call is not timed under Triton's interpreter, if memory runs out, if it is a `SyncBatchNorm`,
+    or if it takes a tensor subclass. The floor's rates are measured once in a process, which takes 2 GiB for a moment.
+
+    | In `to_json()` | Contents |
+    |---|---|
+    | `model`, `machine` | The class's name; the device that was timed, or null |
+    | `graphs`, `breaks` | How many graphs ran; `file`, `line`, `code` and `cause` for each break |
+    | `step_us`, `covered` | PyTorch's step, and the share that kernels cover. Null if not timed |
+    | `calls` | One for each call, in order, with the fields below |
+    | `totals` | `calls`, the number timed, and the sums of their times. Null if none was timed |
+    | `other_layers` | `kind`, `reason` and the names in `layers`, for what is left to PyTorch |
+    | `advice` | `topic` (`accelerate`, `graphs`, `channels-last` or `tuning`), `text` and `gain_us` |
+    | `notes` | Sentences |
+
+    | In a call | Contents |
+    |---|---|
+    | `layer`, `operator`, `input`, `runs`, `why` | As in the printed table |
+    | `reason` | `why`, but a result's source is just `tuned`, `shipped for this GPU` or `raced briefly` |
+    | `us`, `pytorch_us`, `floor_us` | Microseconds on the device |
+    | `host_us`, `pytorch_host_us` | Microseconds that the host takes to launch it. Null on the CPU |
+    | `backward`, `tunable` | Whether the times include backward, and whether there are candidates to choose among |
+    | `untimed` | Null, or why the times are null |
     """
     require_module(model)
     name = type(model).__name__

@@ -27,8 +27,13 @@ MAX_UNTUNED_ROWS = 50
 def tune(model: nn.Module, *inputs: Any, budget: float = 60, **keyword_inputs: Any) -> Report:
     """Tunes the problems that one call of `model` meets, the costliest first, for at most `budget` seconds.
 
-    Call it under the autocast and grad mode that you train or infer in. The model, the inputs and the
-    random state stay as they are. Each result goes to the results file as it is found.
+    Call it under the autocast and grad mode that you train or infer in. The model, the inputs and the random state stay
+    as they are. Each result goes to the results file as it is found.
+
+    A problem that the file already holds is not tuned again. The budget covers capture, compilation, timing and checks.
+    It is overrun by up to half a second and the step then under way, to check the leader of a race that was cut short.
+    That is stored as `brief`, and tuned again next time. A candidate that is wrong, raises or fails to compile is
+    skipped, and the report says why.
     """
     require_module(model)
     start, deadline, results = time.perf_counter(), Deadline(checked_budget(budget)), users_results()

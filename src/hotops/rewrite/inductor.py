@@ -1,4 +1,9 @@
-"""`torch.compile(model, backend="hotops")`: the patterns where they win, and Inductor for the rest."""
+"""`torch.compile(model, backend="hotops")`: the patterns where they win, and Inductor for the rest.
+
+Inductor keeps layer norm, batch norm with running statistics and the update of those, dense convolution, `cat` and
+other pooling, as it fuses them with their neighbours. It also keeps `SyncBatchNorm`. As with Inductor alone, a
+checkpointed batch norm moves its statistics once a step, where eager PyTorch does so twice.
+"""
 
 from collections.abc import Callable
 from functools import partial

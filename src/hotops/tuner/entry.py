@@ -1,4 +1,24 @@
-"""The format of a results file, which docs/results.md describes: from its lines to entries, and back."""
+"""The format of a results file: from its lines to entries, and back. Each line is a JSON object.
+
+| Field | Meaning |
+|---|---|
+| `hotops_format` | 2. Format 1, of release 0.1.0, is converted as it is read, and stays in the file as it is |
+| `operator`, `problem` | What was tuned, with its size rounded |
+| `choice`, `replay` | The winner in eager use, and inside a captured graph |
+| `search` | `full`; `brief` for a first use or a race cut short; `none` for a problem that is only recorded |
+| `device`, `libraries` | Where it holds: the device with its processor count, and the libraries' minor versions |
+| `revision` | The operator's version, as `hotops-v1`, or a digest of a `TunableOp`'s code |
+| `surroundings` | A digest of the files that hold that code. If it differs, the winner is checked again |
+| `call` | The exact arguments, for `hotops tune FILE`. They are parsed, never executed |
+| `microseconds` | Each candidate's time on the device and on the host |
+| `skipped` | Why each candidate that was left out was |
+
+In a call, a tensor is `dtype[sizes]`, then any of `.channels_last`, `.strides[...]`, `.offset[n]`, `.cpu` and `.grad`.
+
+Of lines that agree in operator, problem, device, libraries, revision and search, the last counts. Unknown fields are
+kept. A BOM, CRLF, UTF-16, blank lines and entries joined on one line all load. A cut line or a conflict marker costs
+only itself.
+"""
 
 import json
 import re

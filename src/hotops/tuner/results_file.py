@@ -1,6 +1,9 @@
 """A results file that many processes read and add to, and any of which may be killed at any moment.
 
 Readers take no lock. Writers take one, and either append whole lines or rename a finished file into place.
+
+A file of another kind, of a newer format or over 1 GiB is refused, and never written. Results that cannot be written,
+as with a full disk or a lock held for over 10 s, stay in memory, and are tried again with the next one and at exit.
 """
 
 import errno

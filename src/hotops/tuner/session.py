@@ -169,7 +169,12 @@ _unbounded: dict[Results, OnlineSession] = {}
 
 @contextmanager
 def tuning(budget: float = 60) -> Iterator[None]:
-    """Tunes the problems that any thread meets inside the `with`, for at most `budget` seconds in all."""
+    """Tunes the problems that any thread meets inside the `with`, for at most `budget` seconds in all.
+
+    Your own code's time does not count. Among ranks, one runs the default while another tunes, and takes a late answer
+    on its next call. A race that runs out of memory is tried again after 50 times as long as it took. A choice that was
+    made inside a checkpoint, or recorded in a graph, stays until you next tune.
+    """
     session = OnlineSession(checked_budget(budget))
     users_results().require_acceptable()
     _online.append(session)

@@ -29,8 +29,13 @@ class SettingError(ValueError):
 def backend(name: str) -> Iterator[None]:
     """Chooses what runs hotops' operators inside the `with`, on this thread.
 
-    `"auto"` takes the tuned choice or the operator's rule, `"torch"` always takes PyTorch, and `"triton"`
-    runs a kernel or raises `NotImplementedError`. A backward pass keeps the choice of its forward.
+    `"auto"` takes the tuned choice or the operator's rule, `"torch"` always takes PyTorch, and `"triton"` runs a kernel
+    or raises `NotImplementedError`. A backward pass keeps the choice of its forward.
+
+    So does a checkpoint inside an accelerated model. Any other checkpoint recomputes with each operator's latest
+    choice, so keep to one backend between its forward and its backward. Under `"triton"`, an accelerated model's matrix
+    products, layer norms and first convolution still run in PyTorch where they have no kernel. `HOTOPS_BACKEND`, the
+    default, is read once.
     """
     token = _override.set(_checked(name, "the backend", BACKENDS))
     try:

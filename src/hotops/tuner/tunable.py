@@ -26,9 +26,24 @@ _PLAIN = NoneType, int, float, complex, str, bytes, enum.Enum, torch.dtype, torc
 class TunableOp:
     """Runs the fastest of several implementations that agrees with the first.
 
-    The first is the default and the reference. Candidates take tensors and plain values, also inside
-    tuples, lists and dicts. Pass them all that they write or differentiate: tuning works on copies of
-    the arguments, and checks the arguments' gradients.
+    The first is the default and the reference. Candidates take tensors and plain values, also inside tuples, lists and
+    dicts. Pass them all that they write or differentiate: tuning works on copies of the arguments, and checks the
+    arguments' gradients.
+
+    - It works on the GPU and the CPU. With any other kind of argument, the first candidate runs. Pass a number that
+      changes on every call as a tensor, as each new value is a new call to check.
+    - Trials also copy the buffers of any module that a candidate is, closes over or names. A module, or its method, has
+      a result for each train mode. Candidates are called one at a time, and must not communicate with other ranks.
+    - Outputs must have the first candidate's shapes, dtypes, strides and sharing of memory. A value's error against
+      float64 may be twice the first's, or else 1 unit in the last place for 16-bit results and 32 for wider ones. Where
+      the first cannot serve in float64, the difference from it may be four times those units.
+    - Dimensions and integers above 8 are rounded, so near sizes share a result. It is checked on the first call at each
+      new size. A candidate that was skipped at one size is left out at the near ones.
+    - Editing a candidate, or a function or class of yours that it names, makes the results stale. After any other edit
+      to their files, the winner is checked once in each process.
+    - In an accelerated model the call breaks the graph. `torch.compile` and `torch.export` see the first candidate.
+    - `hotops tune FILE --import MODULE` tunes it offline, on random floats, unless it takes integer tensors, enums or
+      complex numbers.
     """
 
     __module__ = "hotops"  # pickles name this class, and only the public path is stable

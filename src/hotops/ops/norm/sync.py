@@ -1,6 +1,13 @@
 """Batch norm over the joined batch of several ranks.
 
 Every implementation sends what `nn.SyncBatchNorm` sends, so each rank may choose for itself, and none waits in vain.
+
+That is one `all_gather` forward and, if the input needs a gradient, one `all_reduce` backward. To keep their order, a
+synchronised norm is never moved past another norm or a parameter. It is neither tuned nor checked on first use.
+
+Batches may differ in size: every value counts the same. A rank with an empty batch takes part in both collectives, and
+its parameters' gradients are zeros. Those gradients are each rank's share, for DDP or FSDP2 to combine. In eval mode,
+or with one rank, this is an ordinary batch norm. A second derivative raises, as in PyTorch.
 """
 
 from collections import namedtuple

@@ -44,6 +44,17 @@ def accelerate(model: M, graphs: bool | None = None) -> M:
 
     Calls that repeat are replayed as CUDA or HIP graphs, which takes the host's time out of the step. By default that
     happens where it is expected to pay, with `graphs=True` wherever it is right, and with `graphs=False` never.
+
+    Copies and pickles keep the setting, and calling this again changes it.
+
+    - What cannot vary in a graph and keeps changing, such as a list that grows, is left to Python after three traces.
+      One function of one layer gets at most 32 traces in each of training and eval.
+    - A class that copies itself, as `fx.GraphModule` does, makes plain copies. Ultralytics' models pickle as plain
+      ones.
+    - `DataParallel` replicas are accelerated. A `forward` that is wrapped on the instance, for mixed precision or
+      offloading, keeps its wrapper around the graphs. A tensor subclass's `__torch_function__` applies once, as usual.
+    - Dispatch and function modes see the original model. So does a FLOP counter: the first 16 calls with a hook on
+      every convolution. A hook that keeps what it sees is a graph break.
     """
     networks = _networks(model)
     if not isinstance(graphs, bool | None):
