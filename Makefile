@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # Files or folders of tests, by default all.
 TESTS ?=
+# Parts of the benchmark, by default all.
+PARTS ?=
 BIN := .venv/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 14 --dist worksteal
 # Packages are installed uncompiled, so without this each process would compile torch anew.
@@ -32,9 +34,9 @@ lint: .venv/lint.ready
 	$(BIN)/python -m mypy
 	$(BIN)/python -c "from importlinter.cli import lint_imports_command as run; run()"
 
+# What was measured is published even if something else failed.
 measure: .venv/measure.ready
-	benchmarks/run.sh
-	$(BIN)/python benchmarks/publish/run.py
+	$(BIN)/python benchmarks/measure.py $(PARTS); status=$$?; $(BIN)/python benchmarks/publish/run.py && exit $$status
 
 $(patsubst %,.venv/%.ready,bench test lint measure) .venv-oldest/oldest.ready .venv-newest/newest.ready: pyproject.toml scripts/environment.py
 	$(PYTHON) scripts/environment.py $(basename $(@F))

@@ -1,6 +1,7 @@
 """The manual's examples run, its commands parse, and its links lead somewhere."""
 
 import copy
+import pydoc
 import re
 import shlex
 from functools import cache
@@ -123,6 +124,19 @@ def links(page):
 @on_each(PAGES)
 def test_the_links_resolve(page):
     assert [(path, at) for path, at in links(page) if not path.exists() or (at and at not in anchors(path))] == []
+
+
+def test_the_help_that_is_named_exists():
+    code = [token.content for page in PAGES for token in tokens(page) if token.type == "code_inline"]
+    names = {found[1] for each in code if (found := re.fullmatch(r'help\("?([\w.]+)"?\)', each))}
+    assert "hotops.functional" in names
+    assert [name for name in names if "\n\n" not in pydoc.locate(name).__doc__] == []
+
+
+def test_every_public_name_is_in_the_manual():
+    text = " ".join(page.read_text("utf-8") for page in PAGES)
+    names = [*hotops.__all__, *(re.sub(r"(?<=pool)\dd", "", name) for name in hotops.functional.__all__)]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
 
 
 def test_every_page_is_within_two_links_of_the_readme():

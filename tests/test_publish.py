@@ -33,52 +33,67 @@ def published(tree):
     return pages(tree)
 
 
-def change(tree, name, edit):
-    path = tree / "benchmarks/results" / name
-    run = json.loads(path.read_text())
-    edit(run)
-    path.write_text(json.dumps(run))
+def only(tree, files):
+    shutil.rmtree(folder := tree / "benchmarks/results")
+    (folder / "operators").mkdir(parents=True)
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps({"commit": "abc", "machine": "Card X, torch 9"} | content))
+
+
+def sides(**times):
+    return {side.replace("_", "-"): {"ms": ms, "busy_ms": ms / 2, "gib": ms / 10} for side, ms in times.items()}
+
+
+def operator(workload, device, wall, correct=True):
+    times = {"PyTorch": {"device": 100, "wall": 100}, "hotops": {"device": device, "wall": wall}}
+    return {"workload": workload, "correct": correct, "times": times, "floor": 10}
 
 
 def test_the_pages_match_the_raw_results(tree):
     assert published(tree) == pages(ROOT), STALE
 
 
-def test_a_new_run_brings_its_own_card_sides_tables_and_losses(tree):
-    def uncompiled_and_slow(run):
-        run["machine"] = "Card X, torch 9"
-        for row in run["rows"]:
-            row["step_ms"] = {"PyTorch": 100.0, "hotops": 200.0, "hotops, graphs": 125.0}
-            row["busy_ms"] = {"PyTorch": 50.0, "hotops": 40.0, "hotops, graphs": 40.0}
-
-    def row(workload, device, wall, correct=True):
-        times = {"PyTorch": {"device": 100, "wall": 100}, "hotops": {"device": device, "wall": wall}}
-        floors = {"floor": 10, "backward_floor": 0}
-        return {"table": "new", "workload": workload, "runs": "triton", "correct": correct, "times": times, **floors}
-
-    change(tree, "training.json", uncompiled_and_slow)
-    rows = [row("behind", 200, 50), row("host-bound", 50, 125), row("level", 104, 104), row("wrong", 50, 50, False)]
-    run = {"machine": "Card Y, torch 9", "copy_terabytes_per_second": 1, "rows": rows}
-    (tree / "benchmarks/results/operators/new.json").write_text(json.dumps(run))
+def test_a_run_with_gaps_shows_its_figures_losses_and_sources(tree):
+    models = {
+        "unet": sides(eager=90, eager_contiguous=80, hotops=10, compile=40),
+        "ddpm": sides(eager=20, hotops=40),
+        "hifigan": sides(hotops=5),
+    }
+    rows = [operator("behind", 200, 50), operator("host-bound", 50, 125), operator("wrong", 104, 104, correct=False)]
+    files = {
+        "field": {"models": models, "missing": ["esrgan"]},
+        "start-up": {"seconds": {"resnet50": {"pytorch": 3, "cold": 12}}},
+        "frameworks": {"jobs": {"monai": {"stock_s": 4, "hotops_s": 1}, "ultralytics": {"stock_s": 5}}},
+        "operators/new": {"rows": rows},
+        "operators/old": {"commit": "def", "machine": "Card Y, torch 8", "rows": rows[:1]},
+    }
+    only(tree, files)
     readme, benchmarks, chart = published(tree)
 
-    assert "Card X" in readme
-    assert "| ResNet-50 | 50.0 | 125.0 | 0.40x |" in readme
-    assert "slower than PyTorch, even with graphs: ResNet-50 at batch 256 (0.80x)" in readme
-    assert "the check of `wrong`" in readme
-    assert "0.40x" in chart
-    assert "torch.compile" not in chart
-    assert "`hotops bench --ops new`, on Card Y" in benchmarks
-    losses = benchmarks[benchmarks.index("## Losses") : benchmarks.index("## The tuner")]
-    assert "| behind | PyTorch | device | 200, 100 | 0.50x |" in losses
-    assert "| host-bound | PyTorch | wall | 125, 100 | 0.80x |" in losses
-    assert "| level |" not in losses
+    assert "Card X, at commit abc" in readme
+    assert "| U-Net | 80.0 | 20.0 | 10.0 | 8.00x | 2.00x |" in readme
+    assert "| HiFi-GAN inference | - | - | 5.0 | - | - |" in readme
+    assert "better layout in 1 of 3 networks" in readme
+    assert (
+        "**2.00x** against PyTorch (2 of 3 networks), and **2.00x** against `torch.compile`'s GPU time (1 of" in readme
+    )
+    assert "Slower than PyTorch: DDPM (0.50x)." in readme
+    assert "ESRGAN gave no figure; `wrong` failed its check" in readme
+    assert {"8.00x", "4.00x", "0.50x"} <= set(chart)
+
+    assert "| U-Net | 16 x 512² | 8.00, 1.00 |" in benchmarks
+    assert "| ResNet-50 | 3.0 | 12.0 | - | - |" in benchmarks
+    assert "| MONAI's sliding window | 4.0 | 1.00 |" in benchmarks
+    assert "Of 4 rows, 2 are slower than PyTorch on the device and\n1 in wall time" in benchmarks
+    assert "| `old` def, on Card Y, torch 8 | 0.50x, 2.00x | 5% | 0.50x: behind |" in benchmarks
+    assert "tuner" not in benchmarks
 
 
-def test_a_cut_file_is_named_and_no_page_changes(tree):
-    (tree / "benchmarks/results/sweep.json").write_text('{"machine": ')
+@pytest.mark.parametrize("text", ['{"machine": ', '{"machine": "Card X", "models": {}}'], ids=["cut", "no commit"])
+def test_a_bad_file_is_named_and_no_page_changes(tree, text):
+    (tree / "benchmarks/results/sweep.json").write_text(text)
     run = python(tree / "benchmarks/publish/run.py")
     assert run.returncode == 1
-    assert re.match(r"cannot read \S+sweep.json", run.stderr)
+    assert re.match(r"cannot (read|use) \S+sweep.json", run.stderr)
     assert (tree / "README.md").read_bytes() == (ROOT / "README.md").read_bytes()
     assert not list((tree / "docs").iterdir())

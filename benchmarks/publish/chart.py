@@ -4,48 +4,41 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from results import COMPILED, GRAPHS, STOCK, Row
+from results import Network, ratio
 
 INK = "#768390"
-BARS = {
-    STOCK: ("PyTorch", "#9aa4ae"),
-    COMPILED: ("torch.compile", "#4c8fd6"),
-    GRAPHS: ("hotops, graphs=True", "#e8702a"),
-}
 STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "hotops",  # the same results give the same file
     "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
-    "font.size": 10,
+    "font.size": 9,
     "text.color": INK,
-    "xtick.color": INK,
-    "axes.edgecolor": INK,
+    "ytick.color": INK,
 }
 
 
-def headline_ms(row: Row) -> dict[str, float]:
-    """The others get their GPU time alone, as if their host were free, so that a slow host flatters no ratio."""
-    peers = {side: row["busy_ms"][side] for side in (STOCK, COMPILED) if side in row["busy_ms"]}
-    return peers | {GRAPHS: row["step_ms"][GRAPHS]}
-
-
 @matplotlib.rc_context(STYLE)
-def draw(rows: list[Row], path: Path) -> None:
-    times = [headline_ms(row) for row in rows]
-    sides = [side for side in BARS if any(side in each for each in times)]
-    figure, width = Figure(figsize=(8, 2.1), layout="constrained"), 0.84 / len(sides)
+def draw(networks: list[Network], path: Path) -> None:
+    """Bars start at PyTorch's speed, on a scale of ratios, so a loss points left."""
+    networks = [each for each in networks if each.over_eager]
+    compiled = [ratio(each.eager["ms"], each.compiled_ms) for each in networks]
+    series = [("hotops, by the clock", "#e8702a", [each.over_eager for each in networks])]
+    series += [("torch.compile, GPU time alone", "#4c8fd6", compiled)] * any(compiled)
+    figure, height = Figure(figsize=(8, 0.6 + 0.32 * len(networks)), layout="constrained"), 0.84 / len(series)
     axes = figure.subplots()
-    for i, side in enumerate(sides):
-        offset, (label, colour) = (i - (len(sides) - 1) / 2) * width, BARS[side]
-        speeds = {place + offset: each[STOCK] / each[side] for place, each in enumerate(times) if side in each}
-        bars = axes.bar(list(speeds), list(speeds.values()), 0.92 * width, label=label, color=colour)
-        if side != STOCK:
-            axes.bar_label(bars, fmt="%.2fx", padding=2, fontsize=9)
-    axes.set_xticks(range(len(rows)), [row["title"] for row in rows])
-    axes.set_yticks([])
-    axes.margins(x=0.01, y=0.14)
+    for i, (label, colour, speeds) in enumerate(series):
+        offset = (i - (len(series) - 1) / 2) * height
+        known = {place + offset: speed for place, speed in enumerate(speeds) if speed}
+        bars = axes.barh(list(known), [speed - 1 for speed in known.values()], height, 1, label=label, color=colour)
+        axes.bar_label(bars, [f"{speed:.2f}x" for speed in known.values()], padding=3, fontsize=8)
+    axes.set_xscale("log")
+    axes.axvline(1, color=INK, linewidth=0.8)
+    axes.set_yticks(range(len(networks)), [each.title for each in networks])
+    axes.xaxis.set_visible(False)
+    axes.margins(x=0.08, y=0.01)
+    axes.invert_yaxis()
     axes.tick_params(length=0)
-    axes.spines[["left", "right", "top"]].set_visible(False)
-    axes.set_title("Training speed", loc="left", fontsize=10, fontweight="bold", pad=8)
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=len(sides), frameon=False, borderaxespad=0)
+    axes.spines[:].set_visible(False)
+    axes.set_title("Speed against PyTorch", loc="left", fontsize=10, fontweight="bold")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=len(series), frameon=False, borderaxespad=0)
     figure.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ from hotops.tuner.task import is_kernel
 ROTATED_BYTES = 256 << 20
 """Inputs are rotated through this much memory, several times any L2, or through a copy for each of `CALLS`."""
 CALLS = 8
-ROUNDS = 7
+ROUNDS, QUICK_ROUNDS = 7, 3
 WALL_SECONDS = 0.005
 """An eager loop runs for at least this long, so that its one wait for the device does not count."""
 MAX_WALL_ROUNDS = 31
@@ -122,41 +122,68 @@ def _share(share: float) -> str:
 
 
 def bench_operators(suites: Sequence[Suite], device: torch.device, with_compile: bool) -> OperatorBench:
-    # Backward runs on its forward's stream, which must be the one that graphs are captured on.
-    side_stream = torch.cuda.stream(graphs.capture_stream(device)) if device.type == "cuda" else nullcontext()
-    with side_stream, torch.backends.cudnn.flags(enabled=True, benchmark=True):
+    rows = []
+    with conditions(device):
         rates = copy_rate(device), flop_rate(device, torch.bfloat16)
-        rows = [_row(suite, case, device, with_compile) for suite in suites for case in suite.workloads]
+        for suite in suites:
+            for case in suite.workloads:
+                if with_compile:
+                    torch.compiler.reset()
+                workload = Workload(suite, case, device, with_compile)
+                rows.append(workload.row(workload.fault()))
     return OperatorBench(describe(device), rates[0] / 1e12, rates[1] / 1e12, rows)
 
 
-def _row(suite: Suite, case: Case, device: torch.device, with_compile: bool) -> Row:
-    operator, on_gpu = suite.operator, device.type == "cuda"
-    sides: dict[str, Candidate] = {"PyTorch": operator.reference, "hotops": operator}
-    if with_compile and suite.compiles:
-        torch.compiler.reset()
-        sides["torch.compile"] = torch.compile(operator.reference, dynamic=False)
+@contextmanager
+def conditions(device: torch.device, cudnn_searches: bool = True) -> Iterator[None]:
+    # Backward runs on its forward's stream, which must be the one that graphs are captured on.
+    side_stream = torch.cuda.stream(graphs.capture_stream(device)) if device.type == "cuda" else nullcontext()
+    with side_stream, torch.backends.cudnn.flags(enabled=True, benchmark=cudnn_searches):
+        yield
 
-    def operands(seed: int) -> tuple[Arguments, list[Tensor]]:
-        make = Maker(device, case.dtypes[0], seed, max_batch=None if on_gpu else 1)
-        args = case.build(make)
-        return args, list(map(make.like, differentiable(operator.reference(*map_tensors(torch.clone, args))).values()))
 
-    args, grads = operands(0)
-    choice, checker = operator.choose(args), _checker(operator, args)
-    fault = checker.fault(operator, args, grads)
-    if choice.replay and is_kernel(choice.replay):
-        with backend("triton"):
-            fault = fault or checker.fault(operator, args, grads)
-    size = sum(tensor.nbytes for tensor in tensors(args[0]).values())
-    copies = min(CALLS, ceil_div(ROTATED_BYTES, size)) if on_gpu else 1
-    times = _times(sides, [(args, grads), *map(operands, range(1, copies))], device)
-    output = grads[0] if grads else operator.reference(*args)
-    forward, backward = floor(suite, args, output, has_backward=bool(grads))
-    workload = f"{case.name} {tuple(args[0].shape)}" if isinstance(args[0], Tensor) else case.name
-    runs = choice.name + f"; in a graph, {choice.replay}" * bool(choice.replay)
-    name = suite.table or operator.name
-    return Row(name, operator.name, workload, runs, not fault, forward + backward, backward, times, fault)
+class Workload:
+    """One row's sides. It holds no tensor between its steps."""
+
+    def __init__(self, suite: Suite, case: Case, device: torch.device, with_compile: bool) -> None:
+        self._suite, self._case, self._device, self._operator = suite, case, device, suite.operator
+        self._sides: dict[str, Candidate] = {"PyTorch": suite.operator.reference, "hotops": suite.operator}
+        if with_compile and suite.compiles:
+            self._sides["torch.compile"] = torch.compile(suite.operator.reference, dynamic=False)
+
+    def compile(self) -> None:
+        """Calls each side once."""
+        for run in self._sides.values():
+            _step(run, *self._operands(0))
+
+    def fault(self) -> str | None:
+        """What is wrong with the eager choice, or with that for a graph."""
+        operator, (args, grads) = self._operator, self._operands(0)
+        choice, checker = operator.choose(args), _checker(operator, args)
+        fault = checker.fault(operator, args, grads)
+        if choice.replay and is_kernel(choice.replay):
+            with backend("triton"):
+                fault = fault or checker.fault(operator, args, grads)
+        return fault
+
+    def row(self, fault: str | None, quick: bool = False) -> Row:
+        """A `quick` one has fewer rounds, and no time for backward alone."""
+        operator, (args, grads) = self._operator, self._operands(0)
+        choice, size = operator.choose(args), sum(tensor.nbytes for tensor in tensors(args[0]).values())
+        copies = min(CALLS, ceil_div(ROTATED_BYTES, size)) if self._device.type == "cuda" else 1
+        times = _times(self._sides, [(args, grads), *map(self._operands, range(1, copies))], self._device, quick)
+        output = grads[0] if grads else operator.reference(*args)
+        forward, backward = floor(self._suite, args, output, has_backward=bool(grads))
+        title = f"{self._case.name} {tuple(args[0].shape)}" if isinstance(args[0], Tensor) else self._case.name
+        runs = choice.name + f"; in a graph, {choice.replay}" * bool(choice.replay)
+        table = self._suite.table or operator.name
+        return Row(table, operator.name, title, runs, not fault, forward + backward, backward, times, fault)
+
+    def _operands(self, seed: int) -> tuple[Arguments, list[Tensor]]:
+        make = Maker(self._device, self._case.dtypes[0], seed, max_batch=None if self._device.type == "cuda" else 1)
+        args = self._case.build(make)
+        outputs = self._operator.reference(*map_tensors(torch.clone, args))
+        return args, list(map(make.like, differentiable(outputs).values()))
 
 
 def _checker(operator: Op[Any], args: Arguments) -> Checker:
@@ -175,31 +202,31 @@ def _device_timer(calls: Sequence[timing.Call], device: torch.device) -> timing.
     return timing.graph_timer(calls, graphs.Pool(device))
 
 
+def _forward(run: Candidate, args: Arguments) -> tuple[list[Tensor], list[Tensor]]:
+    return list(differentiable(run(*args)).values()), list(differentiable(args).values())
+
+
+def _step(run: Candidate, args: Arguments, grads: list[Tensor]) -> object:
+    return torch.autograd.grad(*_forward(run, args), grads) if grads else run(*args)
+
+
 def _times(
-    sides: dict[str, Candidate], rotation: list[tuple[Arguments, list[Tensor]]], device: torch.device
+    sides: dict[str, Candidate], rotation: list[tuple[Arguments, list[Tensor]]], device: torch.device, quick: bool
 ) -> dict[str, Times]:
-    def forward(run: Candidate, args: Arguments) -> tuple[list[Tensor], list[Tensor]]:
-        return list(differentiable(run(*args)).values()), list(differentiable(args).values())
-
-    def both(run: Candidate, args: Arguments, grads: list[Tensor]) -> None:
-        torch.autograd.grad(*forward(run, args), grads)
-
     repeats = ceil_div(CALLS, len(rotation)) if device.type == "cuda" else 1
     timers, loops, longest = {}, {}, WALL_SECONDS
     for side, run in sides.items():
-        steps = [
-            partial(both, run, args, grads) if grads else partial(run, *args) for args, grads in rotation
-        ] * repeats
-        if rotation[0][1]:
+        steps = [partial(_step, run, *operands) for operands in rotation] * repeats
+        if rotation[0][1] and not quick:
             # On copies: a compiled backward keeps the running statistics, which the other timers go on moving.
-            kept = [(*forward(run, map_tensors(torch.clone, args)), grads) for args, grads in rotation]
+            kept = [(*_forward(run, map_tensors(torch.clone, args)), grads) for args, grads in rotation]
             backwards = [partial(torch.autograd.grad, *each, retain_graph=True) for each in kept]
             timers[f"{side} backward"] = _device_timer(backwards * repeats, device)
         timers[f"{side} device"] = _device_timer(steps, device)
         seconds = len(steps) * timing.wall_timer(steps, device)()
         loops[f"{side} wall"], longest = steps * math.ceil(WALL_SECONDS / seconds), max(longest, seconds)
-    found = timing.medians(timers, ROUNDS)
-    rounds = max(ROUNDS, round(MAX_WALL_ROUNDS * WALL_SECONDS / longest))
+    found = timing.medians(timers, QUICK_ROUNDS if quick else ROUNDS)
+    rounds = QUICK_ROUNDS if quick else max(ROUNDS, round(MAX_WALL_ROUNDS * WALL_SECONDS / longest))
     found |= timing.medians({name: timing.wall_timer(loop, device) for name, loop in loops.items()}, rounds)
     return {
         side: Times(*(1e6 * found.get(f"{side} {clock}", 0) for clock in ("device", "backward", "wall")))
