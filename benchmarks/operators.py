@@ -13,11 +13,13 @@ import multiprocessing
 import os
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,6 +38,8 @@ Place = tuple[str, int]
 """A table, and the number of a row."""
 
 passed: set[Place] = set()
+aside = ThreadPoolExecutor(1)
+"""cuDNN keeps its choices for each thread. Those made beside other processes stay on this one, which times nothing."""
 
 
 @cache
@@ -54,8 +58,6 @@ def workload(place: Place) -> Workload:
 
 
 def prepare(place: Place) -> None:
-    """cuDNN keeps its choices for each thread. Those made beside other processes end with this one."""
-
     def attempt() -> None:
         with conditions(default_device(), cudnn_searches=False), torch.autograd.set_multithreading_enabled(False):
             workload(place).compile()
@@ -65,8 +67,8 @@ def prepare(place: Place) -> None:
     for pause in range(ATTEMPTS):
         if place not in passed:
             time.sleep(pause)
-            with suppress(torch.OutOfMemoryError, CannotCheck), ThreadPoolExecutor(1) as thread:
-                thread.submit(attempt).result()
+            with suppress(torch.OutOfMemoryError, CannotCheck):
+                aside.submit(attempt).result()
             torch.cuda.empty_cache()
 
 
@@ -84,6 +86,23 @@ def measure(place: Place) -> Row:
         torch.cuda.empty_cache()
 
 
+class Worker:
+    """A process. If a row kills it, another takes over its rows, and compiles them again."""
+
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        self.submit = ProcessPoolExecutor(1, multiprocessing.get_context("spawn")).submit
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return self.submit(function, *args).result()
+        except (BrokenExecutor, torch.AcceleratorError):
+            self._start()
+            return self.submit(function, *args).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -96,7 +115,7 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     os.environ |= {WORKERS_SETTING: "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}  # the cores are taken
 
-    workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(options.workers)]
+    workers = [Worker() for _ in range(options.workers)]
     places = [(table, row) for table in options.tables for row in range(len(tables()[table]))]
     owners = dict(zip(places, itertools.cycle(workers)))
     wait([worker.submit(prepare, place) for place, worker in owners.items()])  # an error comes again in `measure`
@@ -106,8 +125,8 @@ def main() -> None:
 
     for table, its_places in itertools.groupby(places, lambda place: place[0]):
         try:
-            rows = [owners[place].submit(measure, place).result() for place in its_places]
-            bench = OperatorBench(describe(default_device()), *owners[table, 0].submit(rates).result(), rows)
+            rows = [owners[place].call(measure, place) for place in its_places]
+            bench = OperatorBench(describe(default_device()), *owners[table, 0].call(rates), rows)
         except Exception as error:
             failed.append(f"{table} ({one_line(error)})")
             continue

@@ -87,8 +87,9 @@ winner)
 
 **Pointwise regions** (`pointwise`, under `accelerate` only)
 
-- A region has up to 12 calls: arithmetic, casts and activations, and after them a sum, a mean, a 2-norm or global average
-  pooling. Any other operator ends it. PyTorch still draws random masks, and runs regions under 2^17 elements.
+- A region has up to 12 calls: arithmetic, casts and activations, and after them a sum, a mean, a 2-norm or global
+  average pooling. Any other operator ends it.
+- PyTorch still draws random masks, and runs regions of under 2^17 elements.
 - A kernel depends on the expression, and on no size or number.
 
 **Resizing** (`upsample`, under `accelerate` only)
