@@ -13,18 +13,27 @@ from hotops.runtime.tracing import fast_guard
 from tests.support import DEVICE
 
 
+class Marked(nn.Module):
+    """A base that nothing else has."""
+
+
+class Leaf(Marked):
+    pass
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.body = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.LeakyReLU())
         self.gains, self.options, self.steps = [1.0, 2.0], {"shift": 1.0}, 0
+        self.leaf = Leaf()
         self.register_buffer("offset", torch.ones(1, 2, 4, 4))
         for amount in (1, 2):
             self.body[1].register_forward_hook(lambda layer, args, y, amount=amount: y * amount + 1)
 
     def forward(self, x):
         y = self.body(x) * sum(self.gains) + self.options["shift"] + self.offset
-        return y * 2 if x is self.offset or hasattr(self, "doubles") else y
+        return y * 2 if x is self.offset or hasattr(self, "doubles") or hasattr(self.leaf, "doubles") else y
 
 
 @pytest.fixture
@@ -60,6 +69,9 @@ CHANGES = {
     "a list's length": lambda model: model.gains.append(4.0),
     "a dictionary's value": lambda model: model.options.update(shift=3.0),
     "a new attribute": lambda model: setattr(model, "doubles", True),
+    "a layer's new attribute": lambda model: setattr(model.leaf, "doubles", True),
+    "a layer's new buffer": lambda model: model.leaf.register_buffer("doubles", None),
+    "a layer's new child": lambda model: model.leaf.add_module("doubles", nn.Tanh()),
     "a layer's class": lambda model: setattr(model.body[1], "__class__", nn.Tanh),
     "a layer's own forward": lambda model: setattr(model.body[1], "forward", torch.sin),
     "another layer": lambda model: model.body.append(nn.Tanh()),
@@ -77,6 +89,14 @@ def test_a_change_to_the_model_is_seen(change, verdicts):
     change(stock)
     change(model)
     torch.testing.assert_close(model(x), stock(x))
+    assert not verdicts[1]
+
+
+def test_a_new_attribute_of_a_layers_base_is_seen(verdicts, monkeypatch):
+    stock, model = warmed(x := torch.randn(1, 2, 4, 4, device=DEVICE))
+    monkeypatch.setattr(Marked, "doubles", True, raising=False)
+    torch.testing.assert_close(model(x), stock(x))
+    assert verdicts[0]
     assert not verdicts[1]
 
 

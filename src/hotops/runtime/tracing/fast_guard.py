@@ -8,9 +8,12 @@ A pattern holds only types and literals, and so keeps no layer or tensor alive.
 """
 
 import functools
+import inspect
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -30,6 +33,10 @@ _ON_TYPES = {"TYPE_MATCH", "NOT_NONE"}
 _ON_LITERALS = {*_ON_TYPES, "EQUALS_MATCH", "LENGTH_CHECK", "NONE_MATCH", "TRUE_MATCH", "FALSE_MATCH"}
 _ON_CONTAINERS = {*_ON_TYPES, "LENGTH_CHECK", "DICT_LENGTH", "DICT_CONTAINS"}
 _ON_TENSORS = {*_ON_TYPES, "TENSOR_MATCH", "NO_TENSOR_ALIASING"}
+_REGISTRIES = "_parameters", "_buffers", "_modules"
+_WAYS_TO_CLASS_DICTIONARIES = "TypeDictGuardAccessor", "TypeMROGuardAccessor", "TupleGetItemGuardAccessor"
+_NO_HASATTR = re.compile(r"not hasattr\([^#]*, '(\w+)'\)")
+_ABSENT = object()
 
 Variables = dict[str, Any]
 Manager = Any
@@ -54,12 +61,12 @@ class FastGuard:
 
 def _shortcut(root: Manager, variables: Variables) -> Callable[[Variables], bool | None] | None:
     """For a call that has just passed. It answers None where it cannot tell."""
-    walk = _Walk()
-    pattern = walk.pattern(root, variables, is_state=False)
-    is_complete = len(walk.tensors) == sum("TENSOR_MATCH" in _tests(each) for each in _tree(root))
-    if not (is_complete and len(walk.tensors) >= LEAST_TENSORS and all(map(modes.is_plain, walk.tensors))):
+    count = sum("TENSOR_MATCH" in _tests(each) for each in _tree(root))
+    if count < LEAST_TENSORS or (native := _native()) is None:
         return None
-    if (match := _load_match()) is None:
+    walk = _Walk(functools.cache(native.version))
+    pattern, match, trail = walk.pattern(root, variables, is_state=False), native.match, bytearray()
+    if len(walk.tensors) != count or not all(map(modes.is_plain, walk.tensors)):
         return None
     check_rest = root.clone_manager(lambda manager: manager not in walk.covered).check
     check_tensors = matcher(walk.tensors, walk.of_any_size)  # of them all, as it also sees that no two are one
@@ -67,7 +74,7 @@ def _shortcut(root: Manager, variables: Variables) -> Callable[[Variables], bool
     def check(variables: Variables) -> bool | None:
         if not check_rest(variables):
             return False
-        tensors = match(variables, pattern)
+        tensors = match(variables, pattern, trail)
         return True if tensors and check_tensors(*tensors) else None
 
     return check
@@ -76,7 +83,8 @@ def _shortcut(root: Manager, variables: Variables) -> Callable[[Variables], bool
 class _Walk:
     """Follows Dynamo's guard managers and the values that they guard, side by side. *State* is what lies in a layer."""
 
-    def __init__(self) -> None:
+    def __init__(self, version: Callable[[type], int]) -> None:
+        self._version = version
         self.covered: set[Manager] = set()
         """Those that the pattern stands for, with all below them."""
         self.tensors: list[Tensor] = []
@@ -97,7 +105,7 @@ class _Walk:
             self.tensors.append(value)
         elif not (is_state or below):
             return ...
-        elif kind in (dict, OrderedDict) and all(type(key) in (str, int) for key in dict.keys(value)):
+        elif _has_plain_keys(value):
             pattern, known = [_DICT, kind], _ON_CONTAINERS
             for i, (key, item) in enumerate(dict.items(value)):
                 ways = f"DictGetItemGuardAccessor({key!r})", f"FrameLocalsGuardAccessor(key={key!r}", f"value {i}"
@@ -108,12 +116,24 @@ class _Walk:
             pattern = [_SEQUENCE, kind, *parts]
         elif (attributes := below.get("GetGenericDictGuardAccessor")) and not issubclass(kind, type):
             own = object.__getattribute__(value, "__dict__")
-            pattern, known = [_INSTANCE, kind, self.pattern(attributes, own, is_state)], _ON_TYPES
+            pattern, known = [_INSTANCE, kind, None, self.pattern(attributes, own, is_state)], _ON_TYPES
         else:
             pattern, known = [_OBJECT, kind], _ON_TYPES
+        if lookups := _lookups(manager, value) if self._is_a_plain_layer(value) else None:
+            self.covered.update(lookups - {manager})
+            pattern = [_INSTANCE, kind, self._version(kind), _with_all_names(pattern[3:], value.__dict__)]
+            known = {*known, "NO_HASATTR"} if manager in lookups else known
         if is_state and tests <= known and self.covered.issuperset(_children(manager)):
             self.covered.add(manager)
         return pattern
+
+    def _is_a_plain_layer(self, value: Any) -> bool:
+        """Whether its class's version and its dictionaries' keys decide which attributes it has."""
+        kind: Any = type(value)
+        if not issubclass(kind, nn.Module) or kind.__getattribute__ is not object.__getattribute__:
+            return False
+        names = [vars(value), *map(vars(value).get, _REGISTRIES)]
+        return kind.__getattr__ is nn.Module.__getattr__ and all(map(_has_plain_keys, names)) and self._version(kind) > 0
 
     def _part(self, below: dict[str, Manager], ways: Sequence[str], value: Any, is_state: bool) -> Any:
         manager = next(filter(None, map(below.get, ways)), None)
@@ -123,6 +143,41 @@ class _Walk:
         if manager and _tests(manager) <= _ON_LITERALS and not _children(manager):
             self.covered.add(manager)
         return key
+
+
+def _lookups(manager: Manager, layer: nn.Module) -> set[Manager]:
+    """Those below that only ask which names the layer or its class has; and itself, if it asks for absent ones."""
+    static = functools.partial(inspect.getattr_static, type(layer), default=_ABSENT)
+    found = set()
+    for way, child in _named_children(manager):
+        if way == "TypeGuardAccessor":
+            is_lookup = all(_tests(each) <= {"DICT_CONTAINS"} for each in _tree(child)) and all(
+                way.startswith(_WAYS_TO_CLASS_DICTIONARIES) for each in _tree(child) for way, _ in _named_children(each)
+            )
+        else:
+            is_method = type(static(way.removeprefix("GetAttrGuardAccessor(")[:-1])) is FunctionType
+            is_lookup = is_method and not (_tests(child) or _children(child))
+        found |= {child} if is_lookup else set()
+    guards = [each for each in manager.get_leaf_guards() if type(each).__name__ == "NO_HASATTR"]
+    names = [_NO_HASATTR.match("".join(each.verbose_code_parts())) for each in guards]
+    return found | {manager} if names and all(name and static(name[1]) is _ABSENT for name in names) else found
+
+
+def _with_all_names(known: list[Any], attributes: dict[str, Any]) -> list[Any]:
+    """A pattern for a layer's dictionary and for its registries' keys. `known` has the one so far, if any."""
+
+    def keys(of: dict[str, Any]) -> list[Any]:
+        return [_DICT, type(of), *(each for key in dict.keys(of) for each in (key, ...))]
+
+    pattern = known[0] if known else keys(attributes)
+    for i in range(2, len(pattern), 2):
+        if pattern[i] in _REGISTRIES and pattern[i + 1] is ...:
+            pattern[i + 1] = keys(attributes[pattern[i]])
+    return pattern
+
+
+def _has_plain_keys(value: Any) -> bool:
+    return type(value) in (dict, OrderedDict) and all(type(key) in (str, int) for key in dict.keys(value))
 
 
 def _tests(manager: Manager) -> set[str]:
@@ -151,8 +206,8 @@ def _is_literal(value: object) -> bool:
 
 
 @functools.cache
-def _load_match() -> Callable[[Variables, Any], list[Tensor] | None] | None:
+def _native() -> ModuleType | None:
     try:
-        return toolchain.build_module(Path(__file__).with_suffix(".c")).match
+        return toolchain.build_module(Path(__file__).with_suffix(".c"))
     except Exception:  # with no C compiler, there are no kernels to wait for either
         return None
