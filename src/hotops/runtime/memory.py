@@ -1,6 +1,7 @@
 """Allocating memory, and running out of it."""
 
 from collections.abc import Callable, Sequence
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -33,6 +34,19 @@ class Buffer:
         if self._gpu and self.device.index == torch._C._cuda_getDevice() and not is_rehearsing():
             return _empty_on_current_gpu(self.shape, self.strides, self.dtype)  # type: ignore[misc]
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+class Buffers:
+    """Makes a tensor for each of many buffers on one device, with no Python in between."""
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._buffers, self._forms = buffers, [(each.shape, each.strides, each.dtype) for each in buffers]
+        self._gpu = buffers[0].device.index if buffers and all(each._gpu for each in buffers) else None
+
+    def __call__(self) -> list[Tensor]:
+        if self._gpu is not None and self._gpu == torch._C._cuda_getDevice() and not is_rehearsing():
+            return list(starmap(_empty_on_current_gpu, self._forms))  # type: ignore[arg-type]
+        return [new() for new in self._buffers]
 
 
 def borrowed(tensor: Tensor) -> Tensor:

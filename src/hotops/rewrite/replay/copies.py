@@ -1,13 +1,14 @@
 """What crosses between an arena and the program's memory. Strides are kept, even where elements overlap."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
 from hotops.runtime.layouts import is_dense, is_free_of_overlap
-from hotops.runtime.memory import Buffer, borrowed, copy_each
+from hotops.runtime.memory import Buffer, Buffers, borrowed, copy_each
 
 
 class Inlet:
@@ -28,19 +29,30 @@ class Outlets:
     """The places of a graph's results, which the next replay overwrites. Dense ones of a dtype take one launch."""
 
     def __init__(self, results: Sequence[Tensor | None]) -> None:
-        self._buffers = [None if each is None else buffer_like(each) for each in results]
-        self._groups: dict[tuple[Any, bool, bool], dict[int, Tensor]] = defaultdict(dict)
+        groups: dict[tuple[Any, bool, bool], dict[int, Tensor]] = defaultdict(dict)
         for i, each in enumerate(results):
             if each is not None:
-                overlaps = not is_free_of_overlap(each)
-                self._groups[each.dtype, is_dense(each), overlaps][i] = borrowed(_span(each) if overlaps else each)
+                groups[each.dtype, is_dense(each), not is_free_of_overlap(each)][i] = each
+        self._groups: list[tuple[slice, bool, list[Tensor]]] = []
+        order: dict[int, Tensor] = {}
+        for (_, _, overlaps), group in groups.items():
+            sources = [borrowed(_span(each) if overlaps else each) for each in group.values()]
+            self._groups.append((slice(len(order), len(order) + len(group)), overlaps, sources))
+            order |= group
+        self.allocate = Buffers([buffer_like(each) for each in order.values()])
+        places = {i: place for place, i in enumerate(order)}
+        self._arrange = picker([places.get(i, -1) for i in range(len(results))])
 
-    def allocate(self) -> list[Any]:
-        return [new and new() for new in self._buffers]
+    def copy_to(self, copies: list[Tensor]) -> Sequence[Any]:
+        """Takes what `allocate` gave, and returns a copy or None for each result."""
+        for group, overlaps, sources in self._groups:
+            copy_each([*map(_span, copies[group])] if overlaps else copies[group], sources)
+        return self._arrange([*copies, None])
 
-    def copy_to(self, copies: list[Any]) -> None:
-        for (_, _, overlaps), group in self._groups.items():
-            copy_each([_span(copies[i]) if overlaps else copies[i] for i in group], list(group.values()))
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`itemgetter`, for any number of places. A model has hundreds, and a loop in Python would show in each step."""
+    return itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]
 
 
 def buffer_like(tensor: Tensor) -> Buffer:

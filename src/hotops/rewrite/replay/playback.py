@@ -26,14 +26,14 @@ def play(recording: Recording, lease: object, claim: object, inputs: Sequence[An
     for i, inlet in recording.inlets.items():
         inlet.fill(inputs[i])
     recording.arena.run(recording.steps)
-    recording.outlets.copy_to(copies)
+    outputs = recording.outlets.copy_to(copies)
     recording.arena.note_use()
     recording.replays += 1
     if recording.written:
         torch.autograd.graph.increment_version([inputs[i] for i in recording.written])
 
     values = [*inputs, *[None] * (len(copies) + len(recording.proxies))]
-    for value, copy in zip(recording.outputs, copies, strict=True):
+    for value, copy in zip(recording.outputs, outputs, strict=True):
         values[value] = copy
     if recording.learns and not torch.is_inference_mode_enabled():
         with torch.enable_grad():  # the graph may have turned it on for itself
@@ -56,11 +56,12 @@ class _Playback:
     def attach(self, values: list[Any]) -> None:
         recording = self._recording
         for index in sorted(self._open):
-            stage, proxies = recording.stages[index], recording.proxies
-            sources = [values[value] for value, _ in stage.uses]
-            handles = [values[value] if value in proxies else handle(values[value]) for value, _ in stage.uses]
+            stage, proxies, wiring = recording.stages[index], recording.proxies, recording.wirings[index]
+            handles = list(sources := wiring.sources(values))
+            for i in wiring.visible:
+                handles[i] = handle(handles[i])
             exports = tuple([proxies[value].detach() if value in proxies else values[value] for value in stage.exports])
-            saved = [values[i] for i in recording.watched[index]] + [_TOKEN] * bool(stage.saved)
+            saved = *wiring.watched(values), *[_TOKEN] * bool(stage.saved)
             attached = _apply(*sources, (self, index, handles, exports, saved))
             for value, tensor in zip(stage.exports, attached, strict=True):
                 values[value] = tensor
@@ -116,8 +117,7 @@ class _Playback:
                 seed.fill(grad)
         self._next += 1
         self._recording.arena.run(captured.steps)
-        captured.outlets.copy_to(copies)
-        return copies
+        return captured.outlets.copy_to(copies)
 
     def _leave_the_graphs(self) -> None:
         if self._is_as_captured:

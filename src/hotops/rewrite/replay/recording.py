@@ -4,9 +4,9 @@ Forward is captured with autograd on, and the graph that this builds is kept. Ea
 saved, so a backward that was not expected can still run through it, eagerly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from hotops.rewrite.replay import backward, stages
-from hotops.rewrite.replay.copies import Inlet, Outlets, buffer_like
+from hotops.rewrite.replay.copies import Inlet, Outlets, buffer_like, picker
 from hotops.rewrite.replay.forward import Forward, Stage
 from hotops.rewrite.replay.segment import Failed, NoRoom, Segment, Unrecordable, require
 from hotops.rewrite.replay.usage import Usage
@@ -25,6 +25,17 @@ from hotops.tuner.log import one_line
 
 class Value(int):
     """Stands for a tensor among a graph's results."""
+
+
+class Wiring(NamedTuple):
+    """What a stage takes from a call's values."""
+
+    sources: Callable[[Sequence[Any]], Sequence[Tensor]]
+    """One for each use."""
+    visible: list[int]
+    """The uses of tensors that the program may overwrite, or want freed."""
+    watched: Callable[[Sequence[Any]], Sequence[Tensor]]
+    """The inputs that it saves. Changing one before backward is an error, as it would be."""
 
 
 class Recording:
@@ -58,8 +69,7 @@ class Recording:
             if value not in self.outputs
         }
         """What stands for the values between stages in the program's autograd."""
-        self.watched = [self._saved_inputs(segment, stage) for stage in self.stages]
-        """For each stage, the inputs that it saves. Changing one before backward is an error, as it would be."""
+        self.wirings = [self._wiring(segment, stage) for stage in self.stages]
         left = set(range(len(self.stages))) - {each.stage for each in self.backwards}
         self.leftover_bytes = sum(each.tensor.nbytes for i in left for each in self.stages[i].saved)
         """What is still saved after the usual backward."""
@@ -139,6 +149,11 @@ class Recording:
             each.owner.untyped_storage() for stage in self.stages for each in stage.saved if each.owner is not None
         }
         self.saved_bytes = sum(storage.nbytes() for storage in saved)
+
+    def _wiring(self, segment: Segment, stage: Stage) -> Wiring:
+        used, lasting = [value for value, _ in stage.uses], {*segment.static, *self.proxies}
+        visible = [i for i, value in enumerate(used) if value not in lasting]
+        return Wiring(picker(used), visible, picker(self._saved_inputs(segment, stage)))
 
     def _saved_inputs(self, segment: Segment, stage: Stage) -> list[int]:
         """Of several parameters in one storage, those that the stage uses."""

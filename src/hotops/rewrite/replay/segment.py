@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from hotops.rewrite import effects, nodes
 from hotops.rewrite.replay import views
+from hotops.rewrite.replay.copies import picker
 from hotops.runtime import arenas, device, dynamo, graphs, switches
 from hotops.runtime.layouts import fingerprints
 from hotops.tuner.settings import current_backend
@@ -69,6 +70,7 @@ class Segment:
         hidden = _written_unseen(graph)
         self.written_unseen = [i for i, node in enumerate(inputs) if views.memory(node) in hidden]
         self.static = [i for i, node in enumerate(inputs) if _is_state(node) or views.memory(node) in hidden]
+        self._static_of = picker(self.static)
         self._numbers = [i for i, node in enumerate(inputs) if _is_number(node)]
         self.copied = sorted({*range(len(inputs))} - {*self.static, *self._numbers})
         values = (dynamo.example(node) for node in graph.nodes if not _is_number(node))
@@ -103,7 +105,7 @@ class Segment:
 
     def key(self, inputs: Sequence[Any]) -> Key:
         """The trace's guards have checked the modes, and the static inputs' forms."""
-        static = [inputs[i] for i in self.static]
+        static = self._static_of(inputs)
         numbers = [each.item() if isinstance(each := inputs[i], Tensor) else each for i in self._numbers]
         try:
             form = fingerprints(*[inputs[i] for i in self.copied]), repr(numbers), current_backend(), graphs.switches()
