@@ -10,7 +10,11 @@ from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.layouts import exactly_strided
 from hotops.runtime.memory import Buffer, copy_each
 from hotops.runtime.modes import ORDINARY, backward_needs_pytorch, direct_apply
+from hotops.tuner.host_cost import is_replayed
 from hotops.tuner.settings import current_backend
+
+FEW = 2
+"""So many casts cost the host less in PyTorch than an autograd node in Python does."""
 
 
 class Casts:
@@ -19,10 +23,14 @@ class Casts:
     def __init__(self, sources: Sequence[Buffer], targets: Sequence[Buffer]) -> None:
         self.__name__ = "casts"  # what an FX graph prints for a call to it
         self.sources, self.targets = sources, targets
+        pairs = zip(sources, targets, strict=True)
+        self._is_slight = len(sources) <= FEW and all(a.strides == b.strides and a.dtype != b.dtype for a, b in pairs)
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if current_backend() == "torch" or not all(type(each) in ORDINARY for each in tensors):
             return tensors
+        if self._is_slight and not is_replayed():
+            return tuple([each.to(self.targets[0].dtype) for each in tensors])
         return _apply(self, *tensors)
 
 

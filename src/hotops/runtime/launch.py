@@ -7,6 +7,8 @@ it is tried once on a tiny kernel, and every launch takes the ordinary route if 
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -74,20 +76,16 @@ class Launch:
     def __call__(self, tensors: Sequence[Tensor | None], *scalars: object) -> None:
         if is_dry_run():
             return compiling.defer(self, tensors, scalars)
-        pointers, bits = [], 0
-        for tensor in tensors:
-            pointers.append(pointer := 0 if tensor is None else tensor.data_ptr())
-            bits |= pointer
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Triton compiles for each pointer's alignment; the short cut keeps the all-aligned kernel.
-        is_usual = not bits & 15
+        is_usual = not reduce(or_, pointers, 0) & 15
         if torch.version.hip and scalars and not _are_within_reach(tensors):
             is_usual = False
 
         if is_usual and self._direct:
-            run, function, metadata, index, knobs, _ = self._direct
+            run, head, index, knobs, _ = self._direct
             if index == torch._C._cuda_getDevice() and not _has_launch_hooks(knobs):
-                stream = torch._C._cuda_getCurrentRawStream(index)
-                run(*self.grid, stream, function, metadata, None, None, None, *pointers, *scalars, *self._tail)
+                run(*self.grid, torch._C._cuda_getCurrentRawStream(index), *head, *pointers, *scalars, *self._tail)
                 return
 
         compiled = self._ordinary(tensors, scalars)
@@ -111,7 +109,8 @@ class Launch:
 
     def _adopt(self, compiled: Any) -> None:
         """The kernel itself is kept too: Triton unloads one that is collected, and its handle dies."""
-        self._direct = compiled.run, compiled.function, compiled.packed_metadata, self.device.index, _knobs(), compiled
+        head = compiled.function, compiled.packed_metadata, None, None, None
+        self._direct = compiled.run, head, self.device.index, _knobs(), compiled
 
 
 def _knobs() -> Any:

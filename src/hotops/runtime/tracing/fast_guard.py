@@ -133,7 +133,9 @@ class _Walk:
         if not issubclass(kind, nn.Module) or kind.__getattribute__ is not object.__getattribute__:
             return False
         names = [vars(value), *map(vars(value).get, _REGISTRIES)]
-        return kind.__getattr__ is nn.Module.__getattr__ and all(map(_has_plain_keys, names)) and self._version(kind) > 0
+        return (
+            kind.__getattr__ is nn.Module.__getattr__ and all(map(_has_plain_keys, names)) and self._version(kind) > 0
+        )
 
     def _part(self, below: dict[str, Manager], ways: Sequence[str], value: Any, is_state: bool) -> Any:
         manager = next(filter(None, map(below.get, ways)), None)
