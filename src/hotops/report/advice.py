@@ -85,7 +85,7 @@ def _graphs(seen: Observer, totals: Totals) -> Advice | None:
 def _missing_layout(model: nn.Module) -> str | None:
     """Sequences have none. Nor has a model with filters of both ranks, as `.to` would raise."""
     filters = [each for each in model.parameters() if is_plain(each) and each.dim() in (4, 5)]
-    ranks = {each.dim() for each in (*filters, *model.buffers())} & LAYOUTS.keys()
+    ranks = {each.dim() for each in (*filters, *filter(is_plain, model.buffers()))} & LAYOUTS.keys()
     if not filters or len(ranks) > 1 or any(is_channels_last(each) and not each.is_contiguous() for each in filters):
         return None
     return LAYOUTS[ranks.pop()]
