@@ -9,7 +9,7 @@ from torch import nn
 
 from hotops.rewrite.model.calls import Captured
 from hotops.runtime import dynamo
-from hotops.runtime.tracing import fakes, shortcuts
+from hotops.runtime.tracing import fakes, frames, likeness, shortcuts
 from tests.support import DEVICE
 
 
@@ -60,6 +60,69 @@ def test_quick_fakes_are_those_that_dynamo_would_make(layout, mode, monkeypatch)
         monkeypatch.setattr(fakes.Results, "of", lambda *args: args[-1]())
         assert quick == traced(model, x)
     assert count == len(made) > 25
+
+
+class Repeats(nn.Module):
+    """Most layers have one like them before. Some differ from it in one way."""
+
+    def __init__(self):
+        super().__init__()
+        convolutions = [nn.Conv2d(4, 4, 3, padding=1, padding_mode=mode) for mode in ("zeros", "reflect") * 3]
+        norms = [nn.BatchNorm2d(4, momentum=momentum) for momentum in (0.1, 0.1, 0.1, 0.2, None, None)]
+        others = [make() for make in (nn.SiLU, lambda: nn.ReLU(True), lambda: nn.GroupNorm(2, 4)) for _ in range(2)]
+        self.layers = nn.ModuleList([*convolutions, *norms, *others, others[0], norms[1]])
+        convolutions[2].weight, convolutions[4].bias = convolutions[0].weight, None
+        convolutions[5].register_forward_hook(lambda _, __, y: 2 * y)
+        norms[2].eval()
+
+    def forward(self, x):
+        x = x * self.layers[0].groups
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+def graphs_and_guards(monkeypatch):
+    """Of four steps, in which the batch and a momentum change."""
+    found, make = [], frames.Trace.__init__
+
+    def backend(module, inputs):
+        calls = [node for node in module.graph.nodes if node.op.startswith("call")]
+        paths = [[*node.meta.get("nn_module_stack", {}).values()] for node in calls]
+        found.append(
+            [(each.target, str(each.args), each.kwargs, path) for each, path in zip(calls, paths, strict=True)]
+        )
+        return dynamo.forward_of(module)
+
+    def noting_guards(trace, output, *rest):
+        guards = [each for each in output.tracer_output.output_graph.guards if each.name.startswith("L[")]
+        found.append({(g.name, g.create_fn_name(), getattr(g.create_fn, "keywords", {}).get("attr")) for g in guards})
+        make(trace, output, *rest)
+
+    model, captured = Repeats().to(DEVICE), Captured(backend)
+    with monkeypatch.context() as patch:
+        patch.setattr(frames.Trace, "__init__", noting_guards)
+        for step in range(4):
+            model.layers[7].momentum = 0.1 / (1 + step)
+            captured(Repeats.forward, model, torch.ones(2 + step, 4, 3, 3, device=DEVICE))
+    return found
+
+
+def test_like_layers_get_the_nodes_and_guards_that_dynamo_would_make(monkeypatch):
+    copies, copy = [], likeness._copy
+    monkeypatch.setattr(likeness, "_copy", lambda *args: copies.append(args[2].value) or copy(*args))
+    quick = graphs_and_guards(monkeypatch)
+    assert len(copies) >= 16
+    monkeypatch.setattr(likeness, "KINDS", ())
+    assert quick == graphs_and_guards(monkeypatch)
+    assert len(quick) == 4
+
+
+def test_a_replaced_forward_is_traced_for_each_layer(monkeypatch):
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x.repeat(2) * self.in_features * len(x))
+    model, x = nn.Sequential(nn.Linear(1, 2), nn.Linear(3, 4)), torch.ones(2)
+    captured = Captured(lambda module, _: dynamo.forward_of(module))
+    assert captured(nn.Sequential.forward, model, x).tolist() == [24] * 8
 
 
 @pytest.mark.parametrize("collects", [True, False])

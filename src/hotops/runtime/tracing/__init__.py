@@ -7,7 +7,7 @@
 | `rules` | Has Dynamo break the graph at everything else |
 | `opaque` | Values that a trace may only pass on |
 | `tensors` | Corrections to the nodes that Dynamo makes, and to their fake values |
-| `shortcuts`, `fakes` | Less work for Dynamo, to the same result |
+| `shortcuts`, `fakes`, `likeness` | Less work for Dynamo, to the same result |
 | `changes` | What Dynamo's guards miss, and what changes too often to be guarded |
 | `fast_guard` | Passes the guards of a model that is as it was, in a fraction of the time |
 | `breaks` | Where and why a graph broke |

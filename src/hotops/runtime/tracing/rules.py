@@ -25,7 +25,7 @@ from torch._dynamo.variables import ConstantVariable, VariableTracker, base, bui
 from torch._dynamo.variables.builder import VariableBuilder
 
 from hotops.runtime import dynamo, memory
-from hotops.runtime.tracing import fakes, known, tensors
+from hotops.runtime.tracing import fakes, known, likeness, tensors
 from hotops.runtime.tracing.changes import Bindings, Read, Volatility, guard_beyond_equality, guard_on_keys
 from hotops.runtime.tracing.opaque import Opaque, is_opaque, leave_to_python, load_method_of_opaque, looks_into_opaque
 
@@ -58,6 +58,7 @@ class Rules:
         self._missing: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self._names = {"forward", "_call_impl"}
         self._asks_about_groups = False
+        self._likeness = likeness.Likeness()
 
     def bindings(self) -> Bindings:
         modules, missing = self._namespaces.values(), self._missing.values()
@@ -111,6 +112,8 @@ class Rules:
     def _execute(self, handler: Callable[..., None], tx: Any, instruction: Any) -> None:
         dynamo.interruption.get()()
         name, module = instruction.opname, _module(tx)
+        if not module.startswith("torch."):
+            self._likeness.spoil()
         if not module.startswith("torch._dynamo.") and _is_in_try(tx, instruction):
             leave_to_python("a try block")
         if name in ("BEFORE_WITH", "SETUP_WITH", "LOAD_SPECIAL") and not isinstance(tx.stack[-1], _MODES):
@@ -161,6 +164,8 @@ class Rules:
             leave_to_python("a call that is not known to be exact")
         if isinstance(callee, nn.Module):
             self._check_layer(callee, function.source)
+            if type(callee) in likeness.KINDS and len(args) == 1 and not keywords:
+                call = partial(self._likeness.call, call)
         elif isinstance(callee, type) and not known.is_constructor(callee):
             leave_to_python(f"making a {callee.__name__}")
         if tensors.reads_batch_counter(tx, function):
