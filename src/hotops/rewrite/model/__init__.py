@@ -169,9 +169,9 @@ def _upkeep(original: Any) -> dict[str, Any]:
         original.__setattr__(self, name, value)
         if name == "forward":
             wrappers.redirect(self, original.forward, type(self).forward)
-        elif isinstance(value, nn.Module) and _drives(self) and name in self._modules:
-            if _is_network(value) and not _holds_accelerated(value):
-                _accelerate(value, (state := state_of(self)).graphs, state.is_portable, is_driven=True)
+        is_driven = isinstance(value, nn.Module) and _drives(self) and name in self._modules
+        if is_driven and _is_network(value) and not _holds_accelerated(value):
+            _accelerate(value, (state := state_of(self)).graphs, state.is_portable, is_driven=True)
 
     def apply(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         moved = original._apply(self, *args, **kwargs)
