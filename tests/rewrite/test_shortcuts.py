@@ -1,6 +1,8 @@
 """Tracing's shortcuts change nothing in a graph."""
 
+import functools
 import gc
+import threading
 from contextlib import nullcontext
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 from torch import nn
 
 from hotops.rewrite.model.calls import Captured
-from hotops.runtime import dynamo
+from hotops.runtime import dynamo, toolchain
 from hotops.runtime.tracing import fakes, frames, likeness, shortcuts
 from tests.support import DEVICE
 
@@ -24,20 +26,22 @@ def layers():
     return model
 
 
-def traced(model, x):
+def traced(model, *inputs):
     """All that patterns may ask of each node's value."""
     found = []
 
-    def backend(module, inputs):
+    def backend(module, _):
         memories = {}
         for node in module.graph.nodes:
             if (fake := dynamo.example(node)) is not None:
                 memory = memories.setdefault(fake.untyped_storage(), len(memories))
-                form = fake.shape, fake.stride(), fake.storage_offset(), fake.dtype, fake.device, memory
+                form = str(fake.shape), str(fake.stride()), fake.storage_offset(), fake.dtype, fake.device, memory
                 found.append((node.name, form, fake.requires_grad, fake.is_leaf, isinstance(fake, nn.Parameter)))
         return dynamo.forward_of(module)
 
-    Captured(backend)(nn.Sequential.forward, model, x)
+    captured = Captured(backend)
+    for x in inputs:
+        captured(nn.Sequential.forward, model, x)
     return found
 
 
@@ -52,13 +56,14 @@ def traced(model, x):
 )
 def test_quick_fakes_are_those_that_dynamo_would_make(layout, mode, monkeypatch):
     model, x = layers().to(memory_format=layout), torch.ones(2, 4, 6, 6, device=DEVICE).to(memory_format=layout)
+    inputs = x, torch.ones(3, 4, 5, 6, device=DEVICE).to(memory_format=layout)  # the second has symbolic sizes
     made, new = [], fakes._new
     monkeypatch.setattr(fakes, "_new", lambda *args: made.append(1) or new(*args))
     with mode():
-        quick, count = traced(model, x), len(made)
+        quick, count = traced(model, *inputs), len(made)
         monkeypatch.setattr(shortcuts, "taken", nullcontext)
         monkeypatch.setattr(fakes.Results, "of", lambda *args: args[-1]())
-        assert quick == traced(model, x)
+        assert quick == traced(model, *inputs)
     assert count == len(made) > 25
 
 
@@ -123,6 +128,30 @@ def test_a_replaced_forward_is_traced_for_each_layer(monkeypatch):
     model, x = nn.Sequential(nn.Linear(1, 2), nn.Linear(3, 4)), torch.ones(2)
     captured = Captured(lambda module, _: dynamo.forward_of(module))
     assert captured(nn.Sequential.forward, model, x).tolist() == [24] * 8
+
+
+def test_the_sides_of_an_image_begin_to_vary_together():
+    images = [torch.ones(1, 3, *sides, device=DEVICE) for sides in [(4, 4), (6, 4), (4, 6)]]
+    found = traced(nn.Sequential(nn.Conv2d(3, 2, 1)).to(DEVICE), *images)
+    assert [name for name, *_ in found].count(found[-1][0]) == 2
+
+
+def test_the_compiler_is_tried_beside_the_first_trace(monkeypatch):
+    def fail():
+        threads.append(threading.current_thread())
+        return "it is tried"
+
+    threads = []
+    monkeypatch.setattr(toolchain, "_build_fault", fail)
+    monkeypatch.setattr(toolchain, "_hash_triton", tuple)
+    monkeypatch.setattr(toolchain, "announced", str)
+    monkeypatch.setattr(toolchain, "fault", functools.cache(toolchain.fault.__wrapped__))
+    monkeypatch.setattr(toolchain, "_early_builds", [])
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    for _ in range(2):
+        with toolchain.warming_up():
+            assert toolchain.fault(compiles=True) == "it is tried"
+    assert [each.is_alive() for each in threads] == [False]
 
 
 @pytest.mark.parametrize("collects", [True, False])

@@ -7,7 +7,8 @@ import subprocess
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ import torch
 
 from hotops.runtime import kernel_cache, memory
 from hotops.runtime.modes import capturing
+
+_early_builds: list[Future[str | None]] = []
 
 
 def absence() -> str | None:
@@ -25,8 +28,22 @@ def absence() -> str | None:
 @functools.cache
 def fault(compiles: bool) -> str | None:
     """Why Triton cannot run kernels, or None. The interpreter `compiles` nothing."""
-    reason = absence() or _import_fault() or (_build_fault() if compiles else None)
+    reason = absence() or _import_fault()
+    if compiles and not reason:
+        reason = _early_builds.pop().result() if _early_builds else _build_fault()
     return announced(reason) if reason else None
+
+
+@contextmanager
+def warming_up() -> Iterator[None]:
+    """Meanwhile, threads do what the first launch would wait a second for, or three with an empty cache."""
+    is_due = torch.cuda.is_initialized() and not (_early_builds or fault.cache_info().currsize)
+    with ThreadPoolExecutor(2) as threads:
+        if is_due and not (absence() or _import_fault()):
+            with suppress(RuntimeError):  # a limit on threads
+                _early_builds.append(threads.submit(_build_fault))
+                threads.submit(_hash_triton)
+        yield
 
 
 @functools.cache
@@ -82,6 +99,13 @@ def _build_fault() -> str | None:
     except Exception as error:
         return f"Triton cannot build its launcher ({error})"
     return None
+
+
+def _hash_triton() -> None:
+    """Every key of its cache holds a digest of its 400 MB."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()
 
 
 def _build_a_library() -> None:

@@ -1,5 +1,6 @@
 """Quicker ways to the fake tensors that Dynamo would make, for the usual cases. All others are left to it."""
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,7 +12,12 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from hotops.runtime import layouts, modes, switches
 
-_MAKE_NEW_TENSORS = {F.conv1d, F.conv2d, F.conv3d, F.linear}
+_REPEATED = {
+    F.conv1d, F.conv2d, F.conv3d, F.linear, F.batch_norm, F.group_norm, F.layer_norm,
+    F.relu, F.leaky_relu, F.silu, F.gelu, F.hardtanh, F.hardswish, torch.sigmoid, "sigmoid",
+    operator.add, operator.iadd, "add_", operator.mul,
+}  # fmt: skip
+"""Each gives a new tensor, or writes its first argument and returns that."""
 _LITERALS = bool, int, float, str, type(None)
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
 
@@ -48,29 +54,42 @@ def of_state(convert: Callable[..., Any], mode: FakeTensorMode, real: Any, **opt
 
 
 class Results:
-    """One trace's. A batch norm's takes milliseconds to derive, and layers repeat."""
+    """One trace's. Each takes milliseconds to derive, or tens of them with symbolic sizes, and layers repeat."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[Form, bool]] = {}
+        self._known: dict[Hashable, tuple[Form, bool] | None] = {}
+        """With whether it takes a gradient. None for a call that is in place."""
 
     def of(self, function: Any, args: Any, keywords: Any, derive: Callable[[], Any]) -> Any:
-        if not (function is F.batch_norm or function in _MAKE_NEW_TENSORS) or keywords or not args:
+        if function not in _REPEATED or not args or type(x := args[0]) is not FakeTensor:
             return derive()
         try:
-            key = function, _described(args), *switches.positions(), modes.convolution_switches()
+            settings = x.fake_mode, *switches.positions(), modes.convolution_switches()
+            key = function, _described((args, [*keywords.items()])), *settings
         except _Unusual:
             return derive()
-        if function is F.batch_norm and _is_usual_norm(*args):
+        if not _is_fixed(x):
+            x.fake_mode.cache_enabled = False  # with symbolic sizes, PyTorch's own costs more than it saves
+        if function is F.batch_norm and not keywords and _is_fixed(x) and _is_usual_norm(*args):
             learns = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in args[:5])
-            self._known[key] = _form(args[0]), learns
+            self._known[key] = _form(x), learns
         if key not in self._known:
-            result = derive()
-            if type(result) is FakeTensor and _is_fixed(result) and not (result._is_view() or result.storage_offset()):
-                self._known[key] = _form(result), result.requires_grad
-            return result
-        form, learns = self._known[key]
-        mode = args[0].fake_mode
+            return self._learn(key, x, derive)
+        if (known := self._known[key]) is None:
+            torch.autograd.graph.increment_version(x)
+            return x
+        form, learns = known
+        mode = x.fake_mode
         return _Derived.apply(mode, form, torch.empty(0).requires_grad_()) if learns else _new(mode, form)
+
+    def _learn(self, key: Hashable, x: Tensor, derive: Callable[[], Any]) -> Any:
+        before, result = _described(x), derive()
+        if result is x:
+            if _described(x) == before and not x._is_view():  # autograd forbids writing some views
+                self._known[key] = None
+        elif type(result) is FakeTensor and not (result._is_view() or _formula(result.storage_offset())):
+            self._known[key] = _form(result), result.requires_grad
+        return result
 
 
 class _Derived(torch.autograd.Function):
@@ -92,14 +111,21 @@ def _form(tensor: Tensor) -> Form:
 
 
 def _is_fixed(fake: Tensor) -> bool:
-    return fake.layout is torch.strided and not fake._has_symbolic_sizes_strides
+    return not fake._has_symbolic_sizes_strides
+
+
+def _formula(size: Any) -> Hashable:
+    """Comparing symbolic sizes themselves would make a guard."""
+    return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
 def _described(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_described, value))
-    if type(value) is FakeTensor and _is_fixed(value) and not value.is_inference():
-        return _form(value), value.requires_grad
+    if type(value) is FakeTensor and value.layout is torch.strided and value.constant is None:
+        shape, strides, *rest = _form(value)
+        if not (value.is_inference() or modes.is_lazy(value)):
+            return *map(_formula, shape + strides), *rest, value.requires_grad, value.is_leaf, value._is_view()
     if type(value) in _LITERALS:
         return type(value), value
     raise _Unusual
@@ -107,7 +133,7 @@ def _described(value: Any) -> Hashable:
 
 def _is_usual_norm(x: Any, *rest: Any) -> bool:
     """Whether the call is valid beyond doubt, and gives a tensor like `x`."""
-    if len(rest) != 7 or type(x) is not FakeTensor or x.dtype not in _FLOATS or x.dim() not in (4, 5):
+    if len(rest) != 7 or x.dtype not in _FLOATS or x.dim() not in (4, 5):
         return False
     *vectors, training, momentum, eps = rest
     vector = (x.shape[1],), (1,), torch.float32, x.device
@@ -115,7 +141,7 @@ def _is_usual_norm(x: Any, *rest: Any) -> bool:
         min(x.shape[1:]) > 1
         and x.numel() > 0
         and (layouts.is_plainly_contiguous(x) or layouts.is_plainly_channels_last(x))
-        and all(type(each) is FakeTensor and _form(each) == vector for each in vectors)
+        and all(type(each) is FakeTensor and _is_fixed(each) and _form(each) == vector for each in vectors)
         and not any(each.requires_grad for each in vectors[:2])
         and (type(training), type(momentum), type(eps)) == (bool, float, float)
         and eps > 0

@@ -18,7 +18,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import symbolic_shapes
 
-from hotops.runtime import dynamo
+from hotops.runtime import dynamo, toolchain
 from hotops.runtime.tracing import fakes
 
 _NO_STACK = traceback.StackSummary()
@@ -36,6 +36,7 @@ def taken() -> Iterator[None]:
         (_guards.GuardsSet, "add", _add_guard),
         (guards, "get_verbose_code_parts", lambda code, *_, **__: code if isinstance(code, list) else [code]),
         (guards.GuardBuilder, "_set_guard_export_info", _nothing),
+        (guards, "profile_guard_manager", lambda *_: 0),
         (output_graph.OutputGraph, "add_fqn_info_for_inlined_modules", _nothing),
         # These import AOTAutograd and Inductor. Nothing is traced under a transform, or deduplicated.
         (symbolic_convert.InstructionTranslator, "_throw_if_in_functorch", _nothing),
@@ -47,7 +48,7 @@ def taken() -> Iterator[None]:
         # Dynamo's search for common subexpressions costs more than they do.
         (guards, "PyExprCSEPass", lambda: SimpleNamespace(count=_nothing, replace=lambda code: ([], code))),
     ]
-    with ExitStack() as undo:
+    with toolchain.warming_up(), ExitStack() as undo:
         for owner, name, replacement in replacements:
             undo.enter_context(patch.object(owner, name, replacement, create=True))
         undo.enter_context(_use_lazy_graph_module(True))  # its code is made once, after rewriting

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from hotops.runtime import dynamo
 from hotops.runtime.collectives import SyncBatchNormFunction, peers_in
@@ -18,9 +19,14 @@ from hotops.runtime.tracing.fakes import Results
 from hotops.runtime.tracing.opaque import leave_to_python
 
 
-def without_demands(describe: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """A size that the program has marked as dynamic for its own compiler may turn out to be fixed."""
-    context = describe(*args, **keywords)
+def without_demands(describe: Callable[..., Any], tensor: Any, *args: Any, **keywords: Any) -> Any:
+    """A size that the program has marked as dynamic for its own compiler may turn out to be fixed.
+
+    Once one side of a colour image has varied, the other is expected to, which saves a trace.
+    """
+    context = describe(tensor, *args, **keywords)
+    if len(sizes := context.dynamic_sizes) == 4 and DimDynamic.DYNAMIC in sizes[2:] and tensor.shape[1] == 3:
+        sizes[2:] = [DimDynamic.DYNAMIC] * 2
     context.constraint_sizes[:] = [None] * len(context.constraint_sizes)
     return context
 
