@@ -47,8 +47,8 @@ class Norm(Implementation):
     ) -> Tensors:
         if aux_grad is not None:
             return self.reference_backward(saved, needs, grad, other_grad, aux_grad)
-        if grad is None:
-            grad, other_grad = other_grad, None
+        if grad is None or (other_grad is not None and _is_squeezed(self.schedule, grad)):
+            grad, other_grad = other_grad, grad
         x, _, stats, aux, _ = saved
         return self.launch_backward(needs, (x,), stats, aux, grad, other_grad)
 
@@ -92,7 +92,8 @@ class Norm(Implementation):
             x, places = pieces[0], addresses(pieces)
         elif x is not None:
             x = with_strides(x, problem.strides)
-        if other_grad is not None:
+        squeezed = other_grad is not None and _is_squeezed(schedule, other_grad)
+        if other_grad is not None and not squeezed:
             other_grad = with_strides(other_grad, problem.strides)
         if aux is not None:
             aux = with_strides(aux, schedule.new_aux.strides)  # type: ignore[union-attr]
@@ -105,7 +106,7 @@ class Norm(Implementation):
         weight_grad = schedule.new_vector() if needs_weight else None
         bias_grad = schedule.new_vector() if needs_bias else None
         computed = schedule.new_output() if needs_residual and (problem.activation or other_grad is not None) else None
-        step = schedule.backward(needs, other_grad is not None, carried is not None)
+        step = schedule.backward(needs, other_grad is not None, carried is not None, squeezed)
         tensors = x, grad, other_grad, aux, stats, carried, x_grad, weight_grad, bias_grad, computed
         step(tensors, pitch, carried_pitch, places)
         return x_grad, weight_grad, bias_grad, grad if needs_residual and computed is None else computed
@@ -203,6 +204,16 @@ def _dense(schedule: Schedule, pieces: Sequence[Tensor]) -> list[Tensor]:
         else piece.new_empty_strided(piece.shape, strides).copy_(piece)
         for piece, strides in zip(pieces, schedule.piece_strides, strict=True)
     ]
+
+
+def _is_squeezed(schedule: Schedule, grad: Tensor) -> bool:
+    """Whether it is a matrix of images and channels, expanded over the pixels, that the kernels can read as it is."""
+    strides = grad.stride()
+    return (
+        strides[-1] == 0
+        and schedule.matrix.view == "pixels"
+        and lies_as(grad, (grad.shape[1], 1, *[0] * (len(strides) - 2)))
+    )
 
 
 def _pitched(schedule: Schedule, grad: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, int]:

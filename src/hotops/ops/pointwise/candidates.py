@@ -200,6 +200,8 @@ def _is_the_same(write: Write, forms: dict[str, Form]) -> bool:
 class Region(Implementation):
     def __init__(self, problem: Problem, tiles: Sequence[Tile]) -> None:
         self.problem, self._tiles, self.differentiable = problem, tiles, bool(problem.learning)
+        (first, *_), outputs = problem.program.steps or [None], problem.program.outputs
+        self._spreads = first is not None and first.operator in ("mean", "pool") and outputs == (first.result,)
         self._count, self._backwards = len(problem.inputs), dict[tuple[Any, ...], Backward]()
 
     def __call__(self, inputs: Sequence[Tensor], *args: Any) -> tuple[Tensor, ...]:
@@ -212,6 +214,8 @@ class Region(Implementation):
         return self._forward(tensors[: self._count], tensors[self._count :], ())
 
     def backward(self, saved: Tensors, needs: Needs, *grads: Tensor | None) -> Tensors:
+        if self._spreads:
+            return [self._spread(grads[0])]
         tensors = *saved, *grads
         layout = tuple([None if each is None else each.stride() for each in tensors])
         if (backward := self._backwards.get(layout)) is None:
@@ -221,11 +225,7 @@ class Region(Implementation):
     def reference_backward(self, saved: Tensors, needs: Needs, *grads: Tensor | None) -> Tensors:
         """The same lines, in float32. Autograd casts each gradient to its tensor's dtype."""
         problem, forward, tensors = self.problem, self._forward, (*saved, *grads)
-        shape, given = problem.space.shape, _named(forward, tensors)
-
-        def aligned(name: str) -> list[int]:
-            return [size if axis in problem.forms[name].axes else 1 for axis, size in enumerate(shape)]
-
+        shape, aligned, given = problem.space.shape, problem.aligned, _named(forward, tensors)
         values: dict[str, Any] = {name: tensors[i].reshape(aligned(like)).float() for name, (i, like) in given.items()}
         values |= problem.numbers
         lines, gradients = backward_lines(problem, _arriving(forward, tensors))
@@ -235,10 +235,15 @@ class Region(Implementation):
         shaped = {name: each.reshape(problem.forms[name].shape) for name, each in found.items()}
         return [*map(shaped.get, problem.inputs), *[None] * len(forward.copied)]
 
+    def _spread(self, grad: Any) -> Tensor:
+        """A lone mean's gradient is the same all along its axes, so it takes no pass until something needs it dense."""
+        problem = self.problem
+        return (grad * problem.numbers["t0_share"]).reshape(problem.aligned("t0")).expand(problem.space.shape)
+
     def source(self) -> str:
         """Backward's is for gradients that lie as their outputs do."""
         forward, passes = self._forward, [self._forward.only_pass]
-        if self.differentiable:
+        if self.differentiable and not self._spreads:
             forms = (forward.forms[name] for name in (*forward.saved, *forward.outputs))
             tensors = [form.buffer(torch.device("meta"))() for form in forms]
             arriving = len(forward.saved) + len(self.problem.program.outputs)

@@ -52,6 +52,10 @@ class Problem:
         """The inputs', and then the results'."""
         return [self.forms[name] for name in (*self.inputs, *self.results)]
 
+    def aligned(self, name: str) -> list[int]:
+        """Its shape, with all the region's axes."""
+        return [size if axis in self.forms[name].axes else 1 for axis, size in enumerate(self.space.shape)]
+
     def whole_bytes(self, names: Sequence[str]) -> int:
         return sum(self.forms[name].nbytes for name in names if self.is_whole(name))
 
