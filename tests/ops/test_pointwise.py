@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hotops.ops.core import tiling
 from hotops.ops.core.suites import Maker
 from hotops.ops.pointwise import POINTWISE, cases
 from hotops.ops.pointwise.operators import CASTS, OPERATORS, REDUCTIONS
@@ -113,7 +114,8 @@ def assert_as_accurate_as_pytorch(args, grads):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_EXAMPLES", 40))))
-def test_a_random_region(seed, launches):
+def test_a_random_region(seed, launches, monkeypatch):
+    monkeypatch.setattr(tiling, "MIN_FOLDED_ROWS", 1 if seed % 2 else tiling.MIN_FOLDED_ROWS)
     draw = random.Random(seed)
     torch.manual_seed(seed)
     args, order = random_region(draw)

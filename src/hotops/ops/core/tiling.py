@@ -122,7 +122,7 @@ class Tiling:
         self.images, self.tile = images, tile
         facts, pixels, channels = device.facts(images.device), images.pixels, images.channels
         self.contiguous = not images.channels_last and (pixels > 1 or pitch > 0)
-        self.fold = 1 if self.contiguous or group or pitch else _fold(pixels, channels)
+        self.fold = 1 if self.contiguous or group or pitch else fold_for(pixels, channels)
         self.height, self.width = pixels // self.fold, channels * self.fold
         length, per_load = self.height if self.contiguous else self.width, 16 // images.dtype.itemsize
         self.ragged = self.contiguous and length % per_load > 0 and length >= MIN_RAGGED and not pitch
@@ -206,7 +206,7 @@ def _fitting(length: int, most: int, least: int) -> int:
     return side
 
 
-def _fold(pixels: int, channels: int) -> int:
+def fold_for(pixels: int, channels: int) -> int:
     """The fewest pixels to a row that make it aligned, and fill its tiles."""
 
     def fault(fold: int) -> tuple[int, bool]:

@@ -46,16 +46,18 @@ class Pass:
         place, space = problem.device, problem.space
         sums = sum(not space.is_whole(each.form) for each in writes)
         tiling = Tiling(space, [*reads.values(), *(each.form for each in writes)], sums, tiles, place)
-        accesses = [Access(f"{each}_in", each, strides) for each, strides in zip(reads, tiling.strides, strict=False)]
+        accesses = [
+            Access(f"{each}_in", each, strides, fold=0 if tiling.repeats(strides) else None)
+            for each, strides in zip(reads, tiling.strides, strict=False)
+        ]
         self._combined: list[tuple[int, Buffer, Launch]] = []
         for i, (write, strides) in enumerate(zip(writes, tiling.strides[len(reads) :], strict=True)):
-            access = Access(f"out{i}", write.value, strides, takes_root=write.takes_root)
+            access = Access(f"out{i}", write.value, strides)
             if not space.is_whole(write.form):
                 parts, size, apart = tiling.partials(strides)
                 summed = [axis for axis, stride in zip(("rows", "columns"), strides[1:], strict=True) if not stride]
-                access = access._replace(
-                    strides=apart, sums=" ".join(summed), takes_root=write.takes_root and parts == 1
-                )
+                takes_root, fold = write.takes_root and parts == 1, size if tiling.repeats(strides) else None
+                access = Access(access.tensor, write.value, apart, " ".join(summed), takes_root, fold)
                 if parts > 1:
                     partials = Buffer.flat(parts * size, torch.float32, place)
                     combine = _combination(parts, size, len(self._combined), write, place)
@@ -69,7 +71,8 @@ class Pass:
         self._launch = Launch(
             compiled(name, self.source), place, (tiling.samples * tiling.splits * tiling.strips,),
             warps=tiling.tile.warps, **numbers, **strides_by_name,  # type: ignore[arg-type]
-            height=tiling.height, vectors=tiling.width // tiling.vector, splits=tiling.splits, strips=tiling.strips,
+            height=tiling.height, vectors=tiling.width // tiling.vector, channels=tiling.channels,
+            splits=tiling.splits, strips=tiling.strips,
             ROWS=tiling.rows, COLUMNS=tiling.columns, VECTOR=tiling.vector, STAGES=tiling.stages,
             ADMITS=tiling.loops and device.facts(place).overlaps_launches,
         )  # fmt: skip

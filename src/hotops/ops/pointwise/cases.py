@@ -88,6 +88,8 @@ _gelu, _silu = (partial(activation, name=name) for name in ("gelu", "silu"))
 _CASES = [
     _case("scaled residual", FLOATS, residual, 2, 24, 5, 15, cross_compile=True),
     _case("excitation", FP16, excitation, 2, 72, 3, 4, 3),
+    _case("folded excitation", BF16, excitation, 2, 3, 16, 17, cross_compile=True),
+    _case("folded response", FP32, response, 2, 6, 12, 12),
     _case("contiguous excitation", FP32, excitation, 2, 5, 9, 9, contiguous=True),
     _case("squeeze", BF16, squeeze, 1, 8, 12, 12),
     _case("layer scale", BF16, layer_scale, 2, 16, 3, 5, fixed=[3]),

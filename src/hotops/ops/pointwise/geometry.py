@@ -5,7 +5,7 @@ Its axes are put in the order of memory, and neighbours that every tensor treats
 these has a stride of 0 there.
 
 A program takes a *strip* of a sample's columns, and one tile of its rows. If it sums over rows, it loops over a
-*split's* share of them instead.
+*split's* share of them instead. Where rows are awkwardly wide, a *fold* of several counts as one.
 """
 
 import math
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from hotops.ops.core.tiling import LINE, MAX_WASTE, MIN_RUN, Tile
+from hotops.ops.core.tiling import LINE, MAX_WASTE, MIN_RUN, Tile, fold_for
 from hotops.runtime import device
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two, vector_width
 from hotops.runtime.memory import Buffer
@@ -93,11 +93,14 @@ class Tiling:
     def __init__(self, space: Space, forms: Sequence[Form], sums: int, tiles: Sequence[Tile], place: torch.device):
         """The last `sums` of the tensors get sums. `tiles` are for a kernel that has no loop, and for one that has."""
         sizes, strides = _on_three_axes(*space.folded(forms), sums)
-        self.samples, self.height, self.width = sizes
-        self.strides = strides
+        self.samples, height, self.channels = sizes
+        is_plain = all((row, column) == (self.channels, 1) for _, row, column in strides if row)
+        self.fold = fold_for(height, self.channels) if is_plain and self.channels < LONG_ROW else 1
+        self.height, self.width = height // self.fold, self.channels * self.fold
+        self.strides = strides = [[sample, row * self.fold, column] for sample, row, column in strides]
         self.loops = any(not row for _, row, _ in strides[len(forms) - sums :])
         self.tile = tile = tiles[self.loops]
-        runs = [(sample, row) for sample, row, column in strides if column == 1]
+        runs = [(sample, row) for sample, row, column in strides if column == 1 and (row or self.fold == 1)]
         self.vector = vector_width(math.gcd(self.width, *(each for pair in runs for each in pair)))
         """How many elements one aligned access may take."""
 
@@ -112,7 +115,7 @@ class Tiling:
             self.rows = next_power_of_two(self.height)
             self.columns = min(size // self.rows, next_power_of_two(self.width))
         if device.interpreting():
-            self.rows, self.columns = map(min, INTERPRETED_TILE, map(next_power_of_two, sizes[1:]))
+            self.rows, self.columns = map(min, INTERPRETED_TILE, map(next_power_of_two, (self.height, self.width)))
         self.strips, self.splits = ceil_div(self.width, self.columns), ceil_div(self.height, self.rows)
         if self.loops:
             wanted = max(1, facts.processors * tile.programs // (self.samples * self.strips))
@@ -120,13 +123,17 @@ class Tiling:
         # NVIDIA's 16-byte loads can wait in shared memory. All others hold registers while in flight.
         self.stages = tile.stages if facts.nvidia and self.vector == 8 else 1
 
+    def repeats(self, strides: Sequence[int]) -> bool:
+        """Whether a tensor's columns come round again for each of a fold's rows."""
+        return self.fold > 1 and bool(strides[2]) and not strides[1]
+
     def partials(self, strides: Sequence[int]) -> tuple[int, int, list[int]]:
         """For a sum with these strides: how many parts it has, its size, and their strides in a [parts, size] array.
 
-        Along an axis that is summed, they go by the program's sample, split or strip.
+        Along an axis that is summed, they go by the program's sample, split or strip. A fold's rows are innermost.
         """
-        size = math.prod(n for n, kept in zip((self.samples, self.height, self.width), strides, strict=True) if kept)
-        parts, found = 1, []
+        size = math.prod(n for n, kept in zip((self.samples, self.height, self.channels), strides, strict=True) if kept)
+        parts, found = self.fold if strides[2] else 1, []
         for count, stride in zip((self.samples, self.splits, self.strips), strides, strict=True):
             found.append(stride or parts * size)
             parts *= 1 if stride else count

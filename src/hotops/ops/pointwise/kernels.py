@@ -8,7 +8,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, digits, kernel
+from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, digits, kernel, quotient
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -52,6 +52,13 @@ def own_place(splits: int, strips: int) -> tl.tuple:
 @triton.jit
 def indices(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return tl.cast(block, tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def unfolded(column: tl.tensor, channels: int) -> tl.tuple:
+    """Which of a fold's rows a column is from, and its place there."""
+    turn = quotient(column.to(tl.int32), channels)
+    return turn.to(tl.int64), column - turn * channels
 
 
 @triton.jit

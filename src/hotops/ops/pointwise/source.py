@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hotops.ops.pointwise.derivation import Lines, factored, following, pruned
 
 CONSTANTS = "ROWS", "COLUMNS", "VECTOR", "STAGES", "ADMITS"
-SIZES = "height", "vectors", "splits", "strips"
+SIZES = "height", "vectors", "channels", "splits", "strips"
 
 
 class Access(NamedTuple):
@@ -21,6 +21,8 @@ class Access(NamedTuple):
     sums: str = ""
     """Over "rows", "columns" or both, as far as one program has them. The strides there are by split and by strip."""
     takes_root: bool = False
+    fold: int | None = None
+    """In a folded kernel, for a tensor that has columns only: its stride from one of a fold's rows to the next."""
 
     @property
     def has_rows(self) -> bool:
@@ -33,7 +35,7 @@ class Access(NamedTuple):
     @property
     def is_aligned(self) -> bool:
         """If so, its strides are passed in vectors, which tells the compiler how wide an access may be."""
-        return self.has_columns and self.strides[2] == 1
+        return self.has_columns and self.strides[2] == 1 and self.fold is None
 
     def arguments(self, vector: int) -> dict[str, int]:
         sample, row, column = self.strides
@@ -41,19 +43,21 @@ class Access(NamedTuple):
             taken = {"sample": sample // vector, "row": row // vector}
         else:  # a transposed tensor's rows are neighbours, which the compiler has to see
             taken = {"sample": sample, "row": 0 if row == 1 and self.has_columns else row, "column": column}
+        taken["fold"] = self.fold or 0
         return {f"{self.tensor}_{axis}": stride for axis, stride in taken.items() if stride or axis == "sample"}
 
     @property
     def pointers(self) -> str:
         name, passed = self.tensor, self.arguments(1)
         row = "split.to(tl.int64)" if "rows" in self.sums else "row"
-        column = "strip.to(tl.int64)" if "columns" in self.sums else "column"
+        column = "strip.to(tl.int64)" if "columns" in self.sums else "column" if self.fold is None else "channel"
         terms = [f"sample * {name}_sample"]
         terms += [f"{row} * {name}_row" if f"{name}_row" in passed else row] * bool(self.strides[1])
         if self.is_aligned:
             terms = [f"({' + '.join(terms)}) * VECTOR", column]
         elif self.strides[2]:
             terms.append(f"{column} * {name}_column")
+        terms += [f"turn * {name}_fold"] * bool(self.fold)
         return f"{name} + ({' + '.join(terms)})"
 
     @property
@@ -83,11 +87,13 @@ def _body(lines: Lines, reads: Sequence[Access], writes: Sequence[Access]) -> li
     terms = list(dict.fromkeys(term for _, term, _ in looped))
     stored = [each for each in writes if "rows" not in each.sums]
     by_tile = pruned(lines, [*terms, *(each.value for each in stored)])[0]
+    is_folded = any(each.fold is not None for each in (*reads, *writes))
     before = [
         "admit_next_kernel(ADMITS)",
         "sample, split, strip = own_place(splits, strips)",
         "column = indices(strip, COLUMNS)[None, :]",
         "in_width = column < vectors.to(tl.int64) * VECTOR",
+        *["turn, channel = unfolded(column, channels)"] * is_folded,
         *(_load(each) for each in reads if not each.has_rows),
         *(f"{name} = {expression}" for name, expression in lines.items() if name not in varying),
         *(f"{term}_sums = tl.zeros((ROWS, COLUMNS), tl.float32)" for term in terms),
