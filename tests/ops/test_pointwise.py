@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def random_region(draw):
     shape = [draw.choice([1, 2, 3]), draw.choice([2, 5, 8, 72]), *(draw.choice([1, 3, 4]) for _ in range(rank - 2))]
     order = draw.choice([[*range(rank)], [0, *range(2, rank), 1]])
     spans = [range(rank)] * 3 + [[1], [0, 1], [0], [], [0, *range(2, rank)]]
-    dtype, inputs, numbers, steps = draw.choice([torch.float32, torch.float32, torch.float16]), [], [], []
+    dtype, inputs, numbers, steps = draw.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16]), [], [], []
 
     def step(name, *operands, settings=()):
         steps.append(Step(f"t{len(steps)}", name, operands, settings))
@@ -121,6 +122,10 @@ def test_a_random_region(seed, launches, monkeypatch):
     args, order = random_region(draw)
     while isinstance(outcome(POINTWISE.problem, *args), NoKernel):
         args, order = random_region(draw)
+    # PyTorch's own kernels disagree on a clamp's gradient at a NaN.
+    if draw.random() < 0.4 and not re.search("hard|relu6", args.program):
+        x = draw.choice(args.inputs).detach()
+        x[tuple(map(draw.randrange, x.shape))] = draw.choice([math.inf, -math.inf, math.nan])
     outputs = POINTWISE.reference(*args)
     orders = [order if y.dim() == len(order) else [*range(y.dim())] for y in outputs]
     grads = [
