@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from hotops.ops.core import tiling
 from hotops.ops.core.suites import Maker
-from hotops.ops.pointwise import POINTWISE, cases
+from hotops.ops.pointwise import POINTWISE, cases, passes
 from hotops.ops.pointwise.operators import CASTS, OPERATORS, REDUCTIONS
 from hotops.ops.pointwise.program import Args, Program, Step, parsed
 from hotops.runtime.launch import Launch
@@ -40,7 +40,12 @@ def random_region(draw):
     shape = [draw.choice([1, 2, 3]), draw.choice([2, 5, 8, 72]), *(draw.choice([1, 3, 4]) for _ in range(rank - 2))]
     order = draw.choice([[*range(rank)], [0, *range(2, rank), 1]])
     spans = [range(rank)] * 3 + [[1], [0, 1], [0], [], [0, *range(2, rank)]]
-    dtype, inputs, numbers, steps = draw.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16]), [], [], []
+    dtype, inputs, numbers, steps = (
+        draw.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16]),
+        [],
+        [],
+        [],
+    )
 
     def step(name, *operands, settings=()):
         steps.append(Step(f"t{len(steps)}", name, operands, settings))
@@ -171,6 +176,25 @@ def test_the_gradient_of_a_norm_of_zeros_is_zero(launches):
     (norms,) = POINTWISE(*Args([x], "t0 = norm(x0, (2,), True); return t0"))
     assert torch.equal(torch.autograd.grad(norms.sum(), x)[0], x)
     assert launches == ["region_forward", "region_backward"]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:, 8:],
+        lambda x: x.contiguous()[:, 1:],
+        lambda x: x.contiguous()[:, :, 1:],
+        lambda x: x[:, :1].expand_as(x),
+    ],
+    ids=["slice", "transposed", "transposed with gaps", "expanded"],
+)
+def test_a_gradient_is_relaid_by_a_kernel(view, launches, monkeypatch):
+    monkeypatch.setattr(passes, "MIN_COPY", 0)
+    x = view(images(2, 24, 8, 6, dtype=torch.float16))
+    strides = images(*x.shape).stride()
+    copy = passes.relaid(x, strides)
+    assert (copy.stride(), launches) == (strides, ["region_copy"])
+    assert torch.equal(copy, x)
 
 
 def test_a_cast_rounds_and_overflows():

@@ -16,7 +16,7 @@ from hotops.ops.pointwise import POINTWISE
 from hotops.rewrite import layout, weights
 from hotops.rewrite.backend import rewrite
 from hotops.rewrite.capture import Capture
-from hotops.rewrite.patterns import bias, pointwise
+from hotops.rewrite.patterns import bias, pointwise, splits
 from hotops.rewrite.replay import stages
 from tests.support import DEVICE, assert_as_accurate_in_float16, assert_close, assert_same_step, images, outcome
 
@@ -29,6 +29,7 @@ def _as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(bias, "_adds_its_bias_apart", lambda _: True)
     monkeypatch.setattr(bias, "MIN_ELEMENTS", 0)
     monkeypatch.setattr(pointwise, "MIN_ELEMENTS", 100)
+    monkeypatch.setattr(splits, "MIN_ELEMENTS", 100)
 
 
 @pytest.fixture
@@ -129,6 +130,13 @@ def overwrites_an_input_afterwards(m, x):
     return y, x
 
 
+def overwrites_what_only_a_statistic_saved(m, x):
+    y = m.a(x) * 2 + 1
+    statistic = y.abs().mean((2, 3))
+    y.relu_()
+    return y, statistic.detach()
+
+
 REGIONS = {
     squeeze_and_excite: ["mean+fork", "sigmoid+mul"],
     global_response: ["bias+gelu+norm", "add+div+mul+addcmul+add"],
@@ -141,6 +149,7 @@ REGIONS = {
     leaves_grad_mode: ["mul+add+fork", "mul+add", "mul+sub"],
     overwrites_a_result: ["add+leaky_relu"],
     overwrites_an_input_afterwards: ["add+silu"],
+    overwrites_what_only_a_statistic_saved: ["mul+add+abs+mean"],
 }
 
 
@@ -248,6 +257,32 @@ def test_a_value_that_is_let_out_gets_its_whole_gradient(regions):
     assert regions == ["mul+add"]
 
 
+def test_the_other_users_of_a_value_that_is_let_out_share_a_fork(regions):
+    def body(m, x):
+        y = m.a(x)
+        return y, m.a(y) + m.b(y) * m.c(y)
+
+    (stock, ours), x = twins(body), images(2, 8, 4, 5)
+    assert_close(*(torch.autograd.grad(z.sum() + y.sin().sum(), y) for y, z in (stock(x), ours(x))))
+    assert regions == ["fork", "mul+add"]
+    for model in (stock, ours):
+        y, z = model(x)
+        y += 1
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            z.sum().backward()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_kernel_joins_the_gradients_of_chunks(create_graph, launches):
+    def body(m, x):
+        first, second, _unused = m.a(x).split([4, 2, 2], 1)
+        return m.half_wide(first).tanh().sum() + second.tanh().sum()
+
+    x = images(2, 8, 4, 5, grad=True)
+    assert_close(*(torch.autograd.grad(model(x), x, create_graph=create_graph) for model in twins(body)))
+    assert any(name in ("join_columns", "copy_strided") for name in launches) != create_graph
+
+
 def test_sizes_may_change_and_be_wrong(regions):
     stock, ours = twins(lambda m, x: F.silu(m.a(x) / x.shape[2] + x[:2]))
     for shape in ((2, 8, 4, 5), (2, 8, 6, 3), (1, 8, 5, 4)):
@@ -277,6 +312,7 @@ LINES = """
 {a} = m.biased({b})
 {a} = m.linear({b}.movedim(1, -1)).permute(0, 3, 1, 2)
 {a} = torch.cat([{b}[:, 4:], m.half_wide({c}[:, :4])], 1)
+{a} = torch.cat({b}.chunk(2, 1)[::-1], 1) + 1
 {a} = {b}.transpose(2, 3)
 {a} = F.dropout({b}, 0.0)
 {a} = {b}.contiguous()

@@ -16,6 +16,7 @@ from hotops.rewrite.patterns import (
     layer_norm,
     one_for_one,
     pointwise,
+    splits,
     upsample,
 )
 from hotops.rewrite.precompile import precompiling
@@ -37,6 +38,7 @@ PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
     bias.find_forks,
     upsample.find,
     layout.apply,
+    splits.find,
     pointwise.apply,
     batch_norm.fork,
     bias.fork,
@@ -45,6 +47,7 @@ PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
     conv.replace_stems,
     layer_norm.apply,
     upsample.apply,
+    splits.apply,
     one_for_one.replace_pools,
     one_for_one.replace_joins,
     conv.replace_grouped,

@@ -136,9 +136,9 @@ class Writes:
     def __init__(self) -> None:
         self._last_writer, self._changed = cache(_last_writer), cache(_changed_between)
 
-    def is_final(self, value: fx.Node, since: fx.Node) -> bool:
-        """Whether nothing can change a value from that node on, in the graph or after it."""
-        is_known, writer = self._last_writer(value)
+    def is_final(self, value: fx.Node, since: fx.Node, may_leave: bool = False) -> bool:
+        """Whether nothing can change a value from that node on, in the graph or, unless it `may_leave`, after it."""
+        is_known, writer = self._last_writer(value, value if may_leave else None)
         return is_known and (writer is None or writer < since)
 
     def may_change(self, value: fx.Node, first: fx.Node, last: fx.Node) -> bool:
@@ -195,12 +195,13 @@ def follow_writes(graph: fx.Graph) -> None:
             successors[node.all_input_nodes[0]] = node
 
 
-def _last_writer(value: fx.Node) -> tuple[bool, fx.Node | None]:
+def _last_writer(value: fx.Node, leaving: fx.Node | None) -> tuple[bool, fx.Node | None]:
     """Whether all that could write a value's memory is known, and the last node that does."""
     while (source := viewed(value)) is not None:
         value = source
     family = set(aliases(value))
-    written = {user: writes(user) for member in family for user in member.users}
+    uses = ((member, user) for member in family for user in member.users)
+    written = {user: writes(user) for member, user in uses if not (member is leaving and user.op == "output")}
     writers = [user for user, targets in written.items() if targets and not family.isdisjoint(targets)]
     return is_fresh(value) and None not in written.values(), max(writers, default=None)
 

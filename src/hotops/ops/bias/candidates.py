@@ -12,6 +12,7 @@ from hotops.ops.core.activations import RELUS, through
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
 from hotops.ops.core.checks import MAX_PIXELS
 from hotops.ops.core.tiling import Tile, Tiling, column_sums
+from hotops.ops.pointwise.passes import relaid
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import channel_pitch, with_strides
@@ -82,7 +83,7 @@ class Bias(Implementation):
         pitch = 0 if grad is None or tiling.contiguous or tiling.fold > 1 else channel_pitch(grad)
         if pitch and pitch % tiling.vector == 0:
             return grad, pitch
-        return grad if grad is None else with_strides(grad, self._strides), tiling.width
+        return grad if grad is None else relaid(grad, self._strides), tiling.width
 
     def _differentiate(self, *absent: bool) -> Launch:
         """A launch serves one pattern of absent pointers."""

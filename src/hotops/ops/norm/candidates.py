@@ -13,6 +13,7 @@ from hotops.ops.core.autograd import Implementation, Needs, Tensors
 from hotops.ops.norm.geometry import addresses
 from hotops.ops.norm.plan import Problem
 from hotops.ops.norm.schedules import NOTHING_KNOWN, Schedule
+from hotops.ops.pointwise.passes import relaid
 from hotops.runtime.layouts import lies_as, with_strides
 
 State = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
@@ -47,7 +48,7 @@ class Norm(Implementation):
     ) -> Tensors:
         if aux_grad is not None:
             return self.reference_backward(saved, needs, grad, other_grad, aux_grad)
-        if grad is None or (other_grad is not None and _is_squeezed(self.schedule, grad)):
+        if grad is None or (other_grad is not None and _had_better_be_second(self.schedule, grad, other_grad)):
             grad, other_grad = other_grad, grad
         x, _, stats, aux, _ = saved
         return self.launch_backward(needs, (x,), stats, aux, grad, other_grad)
@@ -94,7 +95,7 @@ class Norm(Implementation):
             x = with_strides(x, problem.strides)
         squeezed = other_grad is not None and _is_squeezed(schedule, other_grad)
         if other_grad is not None and not squeezed:
-            other_grad = with_strides(other_grad, problem.strides)
+            other_grad = relaid(other_grad, problem.strides)
         if aux is not None:
             aux = with_strides(aux, schedule.new_aux.strides)  # type: ignore[union-attr]
         if carried is not None:
@@ -206,6 +207,13 @@ def _dense(schedule: Schedule, pieces: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
+def _had_better_be_second(schedule: Schedule, grad: Tensor, other: Tensor) -> bool:
+    """Only the first gradient may have a pitch, and only the second be squeezed."""
+    strides = schedule.problem.strides
+    is_other_sliced = grad.stride() == strides != other.stride() and not _is_squeezed(schedule, other)
+    return is_other_sliced or _is_squeezed(schedule, grad)
+
+
 def _is_squeezed(schedule: Schedule, grad: Tensor) -> bool:
     """Whether it is a matrix of images and channels, expanded over the pixels, that the kernels can read as it is."""
     strides = grad.stride()
@@ -230,7 +238,7 @@ def _pitched(schedule: Schedule, grad: Tensor, strides: tuple[int, ...]) -> tupl
         has_rows = matrix.view == "pixels"
     if has_rows and pitch % matrix.vector == 0 and pitch < 2**31 and lies_as(grad, sliced):
         return grad, pitch
-    return with_strides(grad, strides), matrix.pitch
+    return relaid(grad, strides), matrix.pitch
 
 
 def _gradients_in_pytorch(

@@ -6,7 +6,7 @@
 | `program` | A region as text, and in PyTorch's operators |
 | `plan` | Its values' shapes, strides and dtypes |
 | `derivation` | Forward and backward as lines of code, and what to save |
-| `geometry`, `source` | From lines and strides to tiles, and to a kernel's text |
+| `geometry`, `source`, `passes` | From lines and strides to tiles, to a kernel's text, and to its launches |
 
 Values stay in float32 between steps, and only a cast rounds them. Sums are added in a fixed order.
 """
@@ -20,8 +20,9 @@ from torch import Tensor
 
 from hotops.ops.core.activations import TIE
 from hotops.ops.core.contract import Op, optional
-from hotops.ops.pointwise.candidates import TILES, Region
+from hotops.ops.pointwise.candidates import Region
 from hotops.ops.pointwise.operators import OPERATORS
+from hotops.ops.pointwise.passes import MIN_TILE, TILES
 from hotops.ops.pointwise.plan import Problem, problem_of
 from hotops.ops.pointwise.program import Args, Step, parsed
 from hotops.runtime.device import interpreting
@@ -32,8 +33,6 @@ from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
-
-MIN_TILE = 256
 
 
 class _Pointwise(Op[Problem]):

@@ -2,108 +2,30 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
-from hotops.ops.core.tiling import INTERPRETED_SIDE, Tile
 from hotops.ops.pointwise.derivation import Lines, backward_lines, forward_lines, pruned, to_save
-from hotops.ops.pointwise.geometry import Form, Tiling
+from hotops.ops.pointwise.geometry import Form, Tiles
 from hotops.ops.pointwise.operators import FUNCTIONS
+from hotops.ops.pointwise.passes import Pass, Write
 from hotops.ops.pointwise.plan import Problem
-from hotops.ops.pointwise.source import Access, kernel_source
-from hotops.runtime import device
-from hotops.runtime.launch import Launch
-from hotops.runtime.layouts import ceil_div, with_strides
-from hotops.runtime.memory import Buffer
-
-TILES = {
-    "triton": (Tile(64, warps=4, loads=2), Tile(64, warps=4, loads=2, stages=3, programs=8)),
-    "triton-small": (Tile(64, warps=4, loads=1), Tile(64, warps=4, loads=1, stages=3, programs=16)),
-}
-"""Each candidate's, for a kernel that has no loop and for one that has. The default comes first."""
+from hotops.runtime.layouts import with_strides
 
 
-class Write(NamedTuple):
-    value: str
-    form: Form
-    """If it lacks some of the region's axes, it gets the sum along them."""
-    takes_root: bool = False
-
-
-class Pass:
-    """A generated kernel, and after it a small one for each sum that several programs have shared."""
-
-    def __init__(
-        self, name: str, problem: Problem, tiles: Sequence[Tile], lines: Lines, reads: dict[str, Form],
-        writes: Sequence[Write],
-    ) -> None:  # fmt: skip
-        """The writes that are sums come last."""
-        from hotops.ops.pointwise.kernels import compiled
-
-        place, space = problem.device, problem.space
-        sums = sum(not space.is_whole(each.form) for each in writes)
-        tiling = Tiling(space, [*reads.values(), *(each.form for each in writes)], sums, tiles, place)
-        accesses = [
-            Access(f"{each}_in", each, strides, fold=0 if tiling.repeats(strides) else None)
-            for each, strides in zip(reads, tiling.strides, strict=False)
-        ]
-        self._combined: list[tuple[int, Buffer, Launch]] = []
-        for i, (write, strides) in enumerate(zip(writes, tiling.strides[len(reads) :], strict=True)):
-            access = Access(f"out{i}", write.value, strides)
-            if not space.is_whole(write.form):
-                parts, size, apart = tiling.partials(strides)
-                summed = [axis for axis, stride in zip(("rows", "columns"), strides[1:], strict=True) if not stride]
-                takes_root, fold = write.takes_root and parts == 1, size if tiling.repeats(strides) else None
-                access = Access(access.tensor, write.value, apart, " ".join(summed), takes_root, fold)
-                if parts > 1:
-                    partials = Buffer.flat(parts * size, torch.float32, place)
-                    combine = _combination(parts, size, len(self._combined), write, place)
-                    self._combined.append((len(accesses), partials, combine))
-            accesses.append(access)
-
-        free = pruned(lines, [each.value for each in writes], reads)[1]
-        numbers = {each: problem.numbers[each] for each in free if each in problem.numbers}
-        self.source = kernel_source(name, lines, accesses[: len(reads)], accesses[len(reads) :], [*numbers])
-        strides_by_name = {key: each for access in accesses for key, each in access.arguments(tiling.vector).items()}
-        self._launch = Launch(
-            compiled(name, self.source), place, (tiling.samples * tiling.splits * tiling.strips,),
-            warps=tiling.tile.warps, **numbers, **strides_by_name,  # type: ignore[arg-type]
-            height=tiling.height, vectors=tiling.width // tiling.vector, channels=tiling.channels,
-            splits=tiling.splits, strips=tiling.strips,
-            ROWS=tiling.rows, COLUMNS=tiling.columns, VECTOR=tiling.vector, STAGES=tiling.stages,
-            ADMITS=tiling.loops and device.facts(place).overlaps_launches,
-        )  # fmt: skip
-
-    def __call__(self, tensors: Sequence[Tensor]) -> None:
-        """Those that it reads, and then those that it writes."""
-        if not self._combined:
-            return self._launch(tensors)
-        targets = list(tensors)
-        for position, new_partials, _ in self._combined:
-            targets[position] = new_partials()
-        self._launch(targets)
-        for position, _, combine in self._combined:
-            combine((targets[position], tensors[position]))
-
-
-def _combination(parts: int, size: int, earlier: int, write: Write, place: torch.device) -> Launch:
-    from hotops.ops.pointwise.kernels import combine_parts
-
-    rows, columns = (INTERPRETED_SIDE,) * 2 if device.interpreting() else (256, 8) if parts > 32 else (8, 128)
-    overlap = device.facts(place).overlaps_launches
-    return Launch(
-        combine_parts, place, (ceil_div(size, columns),), warps=4, overlap=overlap,
-        parts=parts, size=size, earlier=earlier, ROWS=rows, COLUMNS=columns, ROOT=write.takes_root, OVERLAP=overlap,
-    )  # fmt: skip
+def _pass_for(
+    name: str, problem: Problem, tiles: Tiles, lines: Lines, reads: dict[str, Form], writes: Sequence[Write]
+) -> Pass | None:
+    return Pass(name, problem.space, problem.device, tiles, lines, problem.numbers, reads, writes) if writes else None
 
 
 class Forward:
     """Its *tensors* are the inputs, and then those that it makes."""
 
-    def __init__(self, problem: Problem, tiles: Sequence[Tile]) -> None:
+    def __init__(self, problem: Problem, tiles: Tiles) -> None:
         forms, outputs = problem.forms, problem.program.outputs
         self.saved = to_save(problem) if problem.learning else []
         # What is saved and has no other use is an output too, or it could not be differentiated again.
@@ -128,7 +50,7 @@ class Forward:
         norms = {step.result for step in problem.program.steps if step.operator == "norm"}
         lines, reads = pruned(forward_lines(problem), made)[0], {name: forms[name] for name in problem.inputs}
         writes = [Write(name, self.forms[name], name in norms) for name in made]
-        self.only_pass = Pass("region_forward", problem, tiles, lines, reads, writes) if made else None
+        self.only_pass = _pass_for("region_forward", problem, tiles, lines, reads, writes)
 
     def __call__(self, inputs: Sequence[Tensor], copies: Sequence[Tensor], spent: Collection[str]) -> tuple[Any, ...]:
         """An output takes the memory of a `spent` input that lies as it does, and that no backward can have saved."""
@@ -148,7 +70,7 @@ class Forward:
 class Backward:
     """For one layout of its *tensors*: the saved ones, the outputs' gradients, and then those that it makes."""
 
-    def __init__(self, problem: Problem, tiles: Sequence[Tile], forward: Forward, tensors: Tensors) -> None:
+    def __init__(self, problem: Problem, tiles: Tiles, forward: Forward, tensors: Tensors) -> None:
         space, given = problem.space, _named(forward, tensors)
         position = {name: i for name, (i, _) in given.items()}
         forms = {name: forward.forms[value]._replace(strides=tensors[i].stride()) for name, (i, value) in given.items()}
@@ -173,7 +95,7 @@ class Backward:
         reads = {name: space.dense(form) for name, form in reads.items()} if is_awkward else reads
         self._moved = [(position[name], form.strides) for name, form in reads.items() if form != forms[name]]
         self._taken = [*map(position.__getitem__, reads), *range(len(tensors), len(tensors) + len(writes))]
-        self.only_pass = Pass("region_backward", problem, tiles, lines, reads, writes) if writes else None
+        self.only_pass = _pass_for("region_backward", problem, tiles, lines, reads, writes)
 
     def __call__(self, given: Tensors) -> list[Tensor | None]:
         tensors = [*given, *[new() for new in self._new]]
@@ -201,7 +123,7 @@ def _is_the_same(write: Write, forms: dict[str, Form]) -> bool:
 
 
 class Region(Implementation):
-    def __init__(self, problem: Problem, tiles: Sequence[Tile]) -> None:
+    def __init__(self, problem: Problem, tiles: Tiles) -> None:
         self.problem, self._tiles, self.differentiable = problem, tiles, bool(problem.learning)
         (first, *_), outputs = problem.program.steps or [None], problem.program.outputs
         self._spreads = first is not None and first.operator in ("mean", "pool") and outputs == (first.result,)

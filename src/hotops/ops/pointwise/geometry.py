@@ -10,6 +10,7 @@ A program takes a *strip* of a sample's columns, and one tile of its rows. If it
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -21,10 +22,17 @@ from hotops.runtime.memory import Buffer
 
 LONG_ROW = 2**13
 """If an axis is to spare, a row as long as this is cut into many."""
-FEW_ROWS = 8
+FEW_ROWS, BRIEF = 8, 256
 INTERPRETED_TILE = 32, 64
 WIDE_TILES = 1024, 256
 """Columns, where tensors have an element for each row: channels of a contiguous image."""
+
+
+class Tiles(NamedTuple):
+    plain: Tile
+    loop: Tile
+    brief: Tile
+    """For a short loop with several sums, where adding up across warps would take as long as the loop."""
 
 
 class Form(NamedTuple):
@@ -90,8 +98,8 @@ class Space(NamedTuple):
 
 
 class Tiling:
-    def __init__(self, space: Space, forms: Sequence[Form], sums: int, tiles: Sequence[Tile], place: torch.device):
-        """The last `sums` of the tensors get sums. `tiles` are for a kernel that has no loop, and for one that has."""
+    def __init__(self, space: Space, forms: Sequence[Form], sums: int, tiles: Tiles, place: torch.device):
+        """The last `sums` of the tensors get sums."""
         sizes, strides = _on_three_axes(*space.folded(forms), sums)
         self.samples, height, self.channels = sizes
         is_plain = all((row, column) == (self.channels, 1) for _, row, column in strides if row)
@@ -99,10 +107,14 @@ class Tiling:
         self.height, self.width = height // self.fold, self.channels * self.fold
         self.strides = strides = [[sample, row * self.fold, column] for sample, row, column in strides]
         self.loops = any(not row for _, row, _ in strides[len(forms) - sums :])
-        self.tile = tile = tiles[self.loops]
+        is_brief = sums > 1 and self.height <= BRIEF
+        self.tile = tile = (tiles.brief if is_brief else tiles.loop) if self.loops else tiles.plain
         runs = [(sample, row) for sample, row, column in strides if column == 1 and (row or self.fold == 1)]
-        self.vector = vector_width(math.gcd(self.width, *(each for pair in runs for each in pair)))
+        self.vector = vector_width(math.gcd(self.width, *chain(*runs)))
         """How many elements one aligned access may take."""
+        transposed = [(sample, column) for sample, row, column in strides if row == 1 and column > 1]
+        self.down = vector_width(math.gcd(self.height, *chain(*transposed))) if transposed else 1
+        """The same, for tensors whose rows are neighbours."""
 
         facts = device.facts(place)
         size = tile.warps * facts.lanes * tile.loads * max(4, self.vector)

@@ -124,6 +124,8 @@ def _require_usual_outputs(problem: Problem) -> None:
         require(problem.is_whole(name) != (name in sums), "an output is broadcast, or a sum of single elements")
         require((name in problem.learning) == bool(problem.learning), "only some outputs take a gradient")
         require(name not in sums or space.lies_in_order(forms[name]), "a sum's axes are in another order")
+    norms = {step.result for step in program.steps if step.operator == "norm"}
+    require(not (problem.learning & problem.volatile & norms), "a norm that backward reads may be overwritten")
     tensors = problem.tensors
     sizes, spans = space.folded([*tensors, *map(space.dense, tensors)])
     require(len(sizes) <= 3, "the tensors' layouts need more than three axes")
@@ -181,8 +183,9 @@ def _enlarged(small: _Miniature, axes: Shape, whole: Shape) -> Form:
 def _rehearsed(
     program: Program, inputs: tuple[_Miniature, ...], numbers: tuple[float, ...], place: torch.device, _modes: object
 ) -> tuple[dict[str, _Miniature], set[str]]:
-    """Every value by name, and the names of those that PyTorch saves for backward."""
+    """Every value by name, and the names of those that PyTorch saves, and would check in any backward."""
     found, memory, saved = dict(zip(INPUTS, inputs, strict=False)), {}, []
+    trunk, checked = program.trunk, []
 
     def watch(step: Step, operands: list[Any], result: Tensor) -> None:
         if step.operator in CASTS and result is operands[0]:
@@ -190,6 +193,8 @@ def _rehearsed(
         require(result.dtype in FLOATS, f"there is no kernel for {result.dtype}")
         found[step.result] = _Miniature(tuple(result.shape), result.stride(), result.dtype, result.requires_grad)
         memory[step.result] = result.untyped_storage()
+        checked.extend(saved * (step.result in trunk))
+        saved.clear()
 
     tensors = [torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=place) for each in inputs]
     for name, tensor, each in zip(INPUTS, tensors, inputs, strict=False):
@@ -203,7 +208,7 @@ def _rehearsed(
         tried(rehearse)
     except (IndexError, TypeError) as error:
         raise NoKernel("PyTorch refuses these arguments") from error
-    return found, {name for name, storage in memory.items() if storage in saved}
+    return found, {name for name, storage in memory.items() if storage in checked}
 
 
 def _never(_: object) -> Tensor:

@@ -58,6 +58,14 @@ class Program:
         forks = len(self.outputs) > len(set(self.outputs)) or any(each in INPUTS for each in self.outputs)
         return "+".join([*(step.operator for step in self.steps), *["fork"] * forks])
 
+    @property
+    def trunk(self) -> set[str]:
+        """The values that every output depends on. Any backward passes through their steps."""
+        sources: dict[str, set[str]] = {name: set() for name in (*INPUTS, *NUMBERS)}
+        for step in self.steps:
+            sources[step.result] = {step.result}.union(*map(sources.__getitem__, step.operands))
+        return set.intersection(*map(sources.__getitem__, self.outputs))
+
     def run(
         self, inputs: Sequence[Tensor], numbers: Sequence[float], spent: Collection[str] = (), *, rounds: bool = True,
         watch: Callable[[Step, list[Any], Tensor], object] | None = None,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hotops.ops.pointwise.derivation import Lines, factored, following, pruned
 
-CONSTANTS = "ROWS", "COLUMNS", "VECTOR", "STAGES", "ADMITS"
+CONSTANTS = "ROWS", "COLUMNS", "VECTOR", "DOWN", "STAGES", "ADMITS"
 SIZES = "height", "vectors", "channels", "splits", "strips"
 
 
@@ -37,22 +37,31 @@ class Access(NamedTuple):
         """If so, its strides are passed in vectors, which tells the compiler how wide an access may be."""
         return self.has_columns and self.strides[2] == 1 and self.fold is None
 
-    def arguments(self, vector: int) -> dict[str, int]:
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its rows are neighbours. Its other strides are then passed in vectors of rows."""
+        return self.has_rows and self.strides[1] == 1 and self.strides[2] > 1 and not self.sums
+
+    def arguments(self, vector: int = 1, down: int = 1) -> dict[str, int]:
         sample, row, column = self.strides
         if self.is_aligned:
             taken = {"sample": sample // vector, "row": row // vector}
-        else:  # a transposed tensor's rows are neighbours, which the compiler has to see
-            taken = {"sample": sample, "row": 0 if row == 1 and self.has_columns else row, "column": column}
+        elif self.is_transposed:
+            taken = {"sample": sample // down, "column": column // down}
+        else:
+            taken = {"sample": sample, "row": row, "column": column}
         taken["fold"] = self.fold or 0
         return {f"{self.tensor}_{axis}": stride for axis, stride in taken.items() if stride or axis == "sample"}
 
     @property
     def pointers(self) -> str:
-        name, passed = self.tensor, self.arguments(1)
+        name = self.tensor
+        if self.is_transposed:
+            return f"{name} + ((sample * {name}_sample + column * {name}_column) * DOWN + row)"
         row = "split.to(tl.int64)" if "rows" in self.sums else "row"
         column = "strip.to(tl.int64)" if "columns" in self.sums else "column" if self.fold is None else "channel"
         terms = [f"sample * {name}_sample"]
-        terms += [f"{row} * {name}_row" if f"{name}_row" in passed else row] * bool(self.strides[1])
+        terms += [f"{row} * {name}_row"] * bool(self.strides[1])
         if self.is_aligned:
             terms = [f"({' + '.join(terms)}) * VECTOR", column]
         elif self.strides[2]:
@@ -73,7 +82,7 @@ def kernel_source(
     parameters = [
         [f"{each.tensor}: Pointer" for each in accesses],
         [f"{each}: float" for each in numbers],
-        *([f"{stride}: int" for stride in each.arguments(1)] for each in accesses),
+        *([f"{stride}: int" for stride in each.arguments()] for each in accesses),
         [f"{each}: int" for each in SIZES],
         [f"{each}: tl.constexpr" for each in CONSTANTS],
     ]
@@ -100,7 +109,7 @@ def _body(lines: Lines, reads: Sequence[Access], writes: Sequence[Access]) -> li
     ]
     tile = [
         f"row = indices({'block' if looped else 'split'}, ROWS)[:, None]",
-        "in_height = row < height",
+        "in_height = row < height // DOWN * DOWN",
         "live = in_height & in_width",
         *(_load(each) for each in reads if each.has_rows),
         *(f"{name} = {expression}" for name, expression in by_tile.items() if name in varying),

@@ -52,8 +52,9 @@ class _Region:
         return [each for each in dict.fromkeys(read) if is_tensor(each) and each not in self.terms]
 
     def readers(self, value: fx.Node) -> list[fx.Node]:
-        """Those outside that come after the region."""
-        return sorted(user for user in value.users if user not in self.terms and user > self.root)
+        """Those outside that come after the region. A lone fork lets out its root, which has the whole gradient."""
+        later = (user for user in value.users if user not in self.terms and user > self.root)
+        return sorted(user for user in later if self.terms or user.op != "output")
 
     @property
     def results(self) -> list[fx.Node]:
@@ -72,7 +73,7 @@ def apply(graph: fx.Graph) -> None:
     home = {node: region for region in regions for node in region.terms}
     forked = {value for region in regions for value in region.forks}
     for node in graph.nodes:
-        if node not in home and node not in forked and _is_worth_a_fork(node, home) and _may_fork(node, writes):
+        if node not in home and node not in forked and _is_worth_a_fork(node, home) and _may_fork(node, writes, True):
             regions.append(_Region(node, forks={node}))
     for region in sorted(regions, key=lambda each: each.root, reverse=True):
         _replace(region)
@@ -225,15 +226,15 @@ def _linear_before(value: fx.Node, region: _Region) -> tuple[fx.Node, int] | Non
 
 def _is_worth_a_fork(node: fx.Node, home: dict[fx.Node, _Region]) -> bool:
     """Autograd adds two dense gradients as fast as a kernel would. A `cat` hands back a slice."""
-    users = {home.get(user, user) for user in node.users if not is_size(user)}
+    users = {home.get(user, user) for user in node.users if not is_size(user) and user.op != "output"}
     has_a_slice = any(nodes.calls(user, nodes.CAT) for user in node.users)
     return len(users) > 2 or (len(users) == 2 and has_a_slice and node.target not in (BATCH_NORM, BIAS))
 
 
-def _may_fork(value: fx.Node, writes: effects.Writes) -> bool:
-    """Whether handles may stand for it: nothing writes it or lets it out. Chains pass gradients on by themselves."""
+def _may_fork(value: fx.Node, writes: effects.Writes, may_leave: bool = False) -> bool:
+    """Whether handles may stand for it: nothing writes it or lets one out. Chains pass gradients on by themselves."""
     is_chained = any(user.target is CHAIN for user in value.users)
-    return _is_large(value) and needs_grad(value) and not is_chained and writes.is_final(value, value.next)
+    return _is_large(value) and needs_grad(value) and not is_chained and writes.is_final(value, value.next, may_leave)
 
 
 class _Writer:

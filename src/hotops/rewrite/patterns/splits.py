@@ -1,0 +1,60 @@
+"""A `chunk` or `split` of an image's channels, whose backward is a `cat`. PyTorch's copies such pieces one by one."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from hotops.ops.cat import CAT
+from hotops.rewrite import effects, nodes
+from hotops.rewrite.patterns import fusing
+from hotops.runtime.dynamo import needs_grad
+from hotops.runtime.hollow import is_rehearsing
+from hotops.runtime.modes import backward_needs_pytorch, direct_apply, is_plain
+from hotops.tuner.host_cost import is_replayed
+from hotops.tuner.settings import current_backend
+
+MIN_ELEMENTS = 2**20
+
+_METHODS = {spelling: name for name in ("chunk", "split") for spelling in nodes.spellings(name)}
+_METHOD = "hotops_split_method"
+
+
+def find(graph: fx.Graph) -> None:
+    """The pieces will not be autograd's views, so nothing may write them or let them out."""
+    writes = effects.Writes()
+    for node in graph.nodes:
+        if nodes.calls(node, _METHODS) and len(node.args) > 1 and nodes.argument(node, 2, "dim", 0) == 1:
+            x: Any = node.args[0]
+            shape = fusing.shape_of(x)
+            if len(shape) > 3 and math.prod(shape) >= MIN_ELEMENTS and needs_grad(x) and writes.is_final(x, node):
+                node.meta[_METHOD] = _METHODS[node.target]
+
+
+def apply(graph: fx.Graph) -> None:
+    """Comes after the steps that must see views as such."""
+    for node in graph.nodes:
+        if method := node.meta.get(_METHOD):
+            nodes.retarget(node, split_channels, {"x": node.args[0], "method": method, "sizes": node.args[1]})
+
+
+def split_channels(x: Tensor, method: str, sizes: Any) -> tuple[Tensor, ...]:
+    """Only a replay repays an autograd node in Python."""
+    backend = current_backend()
+    is_worthwhile = backend == "triton" or (backend != "torch" and is_replayed())
+    return _apply(x, method, sizes) if is_worthwhile and is_plain(x) else getattr(x, method)(sizes, 1)
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, method: str, sizes: Any) -> tuple[Tensor, ...]:
+        return tuple(piece.detach() for piece in getattr(x, method)(sizes, 1))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        is_usual = is_rehearsing() or not any(map(backward_needs_pytorch, grads))
+        return CAT(grads, 1, None) if is_usual else torch.cat(grads, 1), None, None
+
+
+_apply = direct_apply(_Split)
