@@ -149,7 +149,8 @@ class Region(Implementation):
 
     def reference_backward(self, saved: Tensors, needs: Needs, *grads: Tensor | None) -> Tensors:
         """The same lines, in float32. Autograd casts each gradient to its tensor's dtype."""
-        problem, forward, tensors = self.problem, self._forward, (*saved, *grads)
+        problem, forward = self.problem, self._forward
+        tensors: Tensors = *saved, *grads
         shape, aligned, given = problem.space.shape, problem.aligned, _named(forward, tensors)
         values: dict[str, Any] = {name: tensors[i].reshape(aligned(like)).float() for name, (i, like) in given.items()}
         values |= problem.numbers

@@ -79,7 +79,7 @@ def to_save(problem: Problem) -> list[str]:
     lines, gradients = backward_lines(problem, problem.program.outputs)
     sums = {step.result for step in problem.program.steps if step.operator in REDUCTIONS}
     whole = set(filter(problem.is_whole, problem.forms)) - problem.volatile
-    cuts = whole & set(problem.results), set(), whole
+    cuts = whole & set(problem.results), set[str](), whole
     options = (pruned(lines, gradients.values(), cut | sums)[1] for cut in cuts)
     return min(([name for name in each if name in problem.forms] for each in options), key=problem.whole_bytes)
 

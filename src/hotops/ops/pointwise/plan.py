@@ -184,8 +184,8 @@ def _rehearsed(
     program: Program, inputs: tuple[_Miniature, ...], numbers: tuple[float, ...], place: torch.device, _modes: object
 ) -> tuple[dict[str, _Miniature], set[str]]:
     """Every value by name, and the names of those that PyTorch saves, and would check in any backward."""
-    found, memory, saved = dict(zip(INPUTS, inputs, strict=False)), {}, []
-    trunk, checked = program.trunk, []
+    found, memory, trunk = dict(zip(INPUTS, inputs, strict=False)), {}, program.trunk
+    saved, checked = list[object](), list[object]()
 
     def watch(step: Step, operands: list[Any], result: Tensor) -> None:
         if step.operator in CASTS and result is operands[0]:
