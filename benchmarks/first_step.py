@@ -1,7 +1,7 @@
 """Seconds for the first three training steps, each side in a fresh process. They include `import hotops`.
 
 "cold" and "compile" begin with empty caches, and "warm" has what "cold" left. A machine's first process also reads the
-vendor's libraries from disk, so PyTorch runs each model twice, and its second time counts.
+vendor's libraries from disk, so PyTorch runs the first model twice, and its second time counts.
 
 All processes build their models at once. Then they are timed one by one.
 """
@@ -93,7 +93,8 @@ def main() -> None:
     results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {"seconds": {}}
     results["overlapped"] = options.overlap
     wanted = {*options.sides, *["cold"] * ("warm" in options.sides)}
-    sides = [side for side in ("pytorch", *SIDES) if side in wanted]
+    plan = [(name, side) for name in options.models for side in SIDES if side in wanted]
+    plan[:0] = [each for each in plan[:1] if each[1] == "pytorch"]
 
     def measure(lane: list[Run]) -> None:
         for name, side, child in lane:
@@ -112,7 +113,7 @@ def main() -> None:
             wait([child])  # until it has gone
 
     with tempfile.TemporaryDirectory() as caches:
-        runs = [Run.started(name, side, caches) for name in options.models for side in sides]
+        runs = [Run.started(name, side, caches) for name, side in plan]
         for run in runs:
             with suppress(EOFError):
                 run.child.recv()

@@ -43,7 +43,7 @@ def like(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     with torch._C._DisableTorchDispatch():
         device, size = device or tensor.device, tensor.untyped_storage().nbytes()
         if device == _META:
-            storage = torch.UntypedStorage(size, device=device)
+            storage: Any = torch.UntypedStorage(size, device=device)
         else:
             storage = torch._C._construct_storage_from_data_pointer(0, device, size)
         empty = torch.empty(0, dtype=tensor.dtype, device=device)
@@ -58,7 +58,7 @@ def _predict(mode: FakeTensorMode, operator: Any, args: Any, keywords: Any) -> A
         return like(operator(*args, **keywords | {"device": _META}), device)
     if operator is torch.ops.aten._local_scalar_dense.default and args[0].is_cpu and _is_solid(args[0]):
         return operator(*args)  # a number that Dynamo passes as a tensor
-    given: dict[int, Tensor] = {}
+    given: dict[int, Any] = {}
 
     def faked(value: Any) -> Any:
         if not isinstance(value, Tensor):

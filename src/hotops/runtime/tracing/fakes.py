@@ -45,9 +45,9 @@ def of_state(convert: Callable[..., Any], mode: FakeTensorMode, real: Any, **opt
     converter = mode.fake_tensor_converter
     if not is_usual or converter._get_memo(real) is not None:
         return convert(mode, real, **options)
-    fake = _new(mode, _form(real)).requires_grad_(real.requires_grad)
+    fake: Any = _new(mode, _form(real)).requires_grad_(real.requires_grad)
     if type(real) is nn.Parameter:
-        fake._is_param = True  # type: ignore[attr-defined]
+        fake._is_param = True
     converter.meta_converter.describer.get_tensor_id(real)
     converter.set_tensor_memo(real, fake)
     return fake
@@ -127,7 +127,7 @@ def _described(value: Any) -> Hashable:
         if not (value.is_inference() or modes.is_lazy(value)):
             return *map(_formula, shape + strides), *rest, value.requires_grad, value.is_leaf, value._is_view()
     if type(value) in _LITERALS:
-        return type(value), value
+        return repr(value)  # which tells 1 from 1.0
     raise _Unusual
 
 

@@ -68,8 +68,9 @@ class Likeness:
             return trace()
         if key in self._stencils:
             stencil = self._stencils[key]
-            result = stencil and _copy(stencil, tx, layer, x)
-            return trace() if result is None else tx.push(result)
+            if not stencil or (result := _copy(stencil, tx, layer, x)) is None:
+                return trace()
+            return tx.push(result)
         before, self._is_pure = len(_calls(tx)), True
         trace()
         try:
