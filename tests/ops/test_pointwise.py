@@ -197,6 +197,14 @@ def test_a_gradient_is_relaid_by_a_kernel(view, launches, monkeypatch):
     assert torch.equal(copy, x)
 
 
+def test_a_gradient_passes_a_factor_of_one_with_no_kernel(launches):
+    x, other, grad = images(grad=True), images(), images()
+    (y,) = POINTWISE(*Args([x, other], "t0 = add(x0, x1); t1 = div(t0, k0); return t1", (1.0,)))
+    assert torch.equal(y, x + other)
+    assert torch.equal(torch.autograd.grad(y, x, grad)[0], grad)
+    assert launches == ["region_forward"]
+
+
 def test_a_cast_rounds_and_overflows():
     x = torch.tensor([1 + 2**-12, 7e4], device=DEVICE)
     (y,) = POINTWISE(*Args([x], "t0 = float16(x0); t1 = float32(t0); return t1"))

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import hotops
-from hotops.ops.bias import BIAS
 from hotops.ops.group_norm import MODELS_GROUP_NORM
+from hotops.ops.pointwise import POINTWISE
 from hotops.ops.upsample import UPSAMPLE
 from hotops.rewrite import layout
 from hotops.rewrite.patterns import bias
@@ -33,12 +33,13 @@ def _as_on_a_gpu(monkeypatch):
 def calls(monkeypatch):
     """What has run a kernel. One whose input was contiguous says so."""
     seen = []
-    for operator in (BIAS, MODELS_GROUP_NORM, UPSAMPLE):
+    for operator in (POINTWISE, MODELS_GROUP_NORM, UPSAMPLE):
 
         def choose(args, operator=operator, choose=operator.choose):
             choice = choose(args)
             assert choice.name.startswith("triton"), choice.reason
-            seen.append(operator.describe(*args) + " contiguous" * (args[0].stride(1) > 1))
+            x = args[0][0] if operator is POINTWISE else args[0]
+            seen.append(operator.describe(*args) + " contiguous" * (x.stride(1) > 1))
             return choice
 
         monkeypatch.setattr(operator, "choose", choose)

@@ -137,12 +137,18 @@ def overwrites_what_only_a_statistic_saved(m, x):
     return y, statistic.detach()
 
 
+def like_activations(m, x):
+    x = m.a(x)
+    return m.b(F.silu(x)), m.c(F.silu(x)), m.a(F.gelu(x))
+
+
 REGIONS = {
     squeeze_and_excite: ["mean+fork", "sigmoid+mul"],
     global_response: ["bias+gelu+norm", "add+div+mul+addcmul+add"],
     layer_scale: ["bias+mul+div+mul+add"],
     dense_block: ["bias+leaky_relu+fork"],
     scaled_residual: ["bias+mul+add+leaky_relu"],
+    like_activations: ["silu+fork", "gelu"],
     halves: ["clone+fork", "add"],
     overwrites_what_another_reads: ["add+sub"],
     overwrites_an_operand_meanwhile: ["mul+add", "sub+sub"],

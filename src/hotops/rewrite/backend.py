@@ -35,13 +35,11 @@ PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
     conv.find_stems,
     bias.apply,
     group_norm.fuse,
-    bias.find_forks,
     upsample.find,
     layout.apply,
     splits.find,
     pointwise.apply,
     batch_norm.fork,
-    bias.fork,
     # From here on, steps put operators in PyTorch's place that those above would not know.
     conv.fuse_with_norms,
     conv.replace_stems,

@@ -14,6 +14,7 @@ from torch import fx
 
 from hotops.ops.core.contract import Op
 from hotops.ops.norm.candidates import Link
+from hotops.ops.pointwise.operators import biased
 from hotops.rewrite.casts import Casts
 from hotops.rewrite.nodes import CAT, POOL_NAMES, argument, calls, spellings
 from hotops.rewrite.turning import as_image, turned, turned_back
@@ -31,6 +32,7 @@ _ELEMENTWISE_NAMES = *_ARITHMETIC, *(name for name in _INPLACE_AT if "dropout" n
 
 # These four groups return new tensors and do nothing else, unless they are told `inplace`.
 ELEMENTWISE = spellings(*_ELEMENTWISE_NAMES, "softplus", "prelu", "maximum", "minimum", "square", "addcmul", "clone")
+ELEMENTWISE |= {biased}
 CONVOLUTIONS = spellings(*(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)))
 SPATIAL = {*CAT, *spellings(*POOL_NAMES, "interpolate", "pad", "mean", "sum", "amax")}
 CONTIGUOUS = spellings("linear", "layer_norm", "new_empty", "new_zeros", "new_ones", "new_full")

@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from hotops.ops.bias import BIAS
 from hotops.ops.group_norm import MODELS_GROUP_NORM
 from hotops.rewrite import effects, miopen, nodes, weights
 from hotops.rewrite.turning import as_image, turned, turned_back
@@ -276,7 +275,7 @@ def _is_never_turned(value: Any) -> bool:
 
 def _is_elementwise(node: fx.Node) -> bool:
     """As far as layout goes."""
-    is_known = nodes.calls(node, effects.ELEMENTWISE | {BIAS, MODELS_GROUP_NORM}) and bool(node.all_input_nodes)
+    is_known = nodes.calls(node, effects.ELEMENTWISE | {MODELS_GROUP_NORM}) and bool(node.all_input_nodes)
     return is_known and "memory_format" not in node.kwargs and not node.kwargs.get("out")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import fx
 
+from hotops.ops.pointwise.operators import biased
 from hotops.rewrite import effects, nodes
 from hotops.rewrite.casts import Casts
 from hotops.runtime import device
@@ -22,7 +23,7 @@ from hotops.runtime.memory import Buffer
 MAX_TENSORS = 32
 MAX_ELEMENTS = 6 << 20
 
-_PRODUCTS = {F.linear, *effects.CONVOLUTIONS}
+_PRODUCTS = {F.linear, biased, *effects.CONVOLUTIONS}
 
 
 @dataclass
@@ -109,7 +110,7 @@ def _insert(graph: fx.Graph, batch: _Batch) -> list[fx.Node]:
     for node, position in batch.uses:
         parameter: Any = node.args[position]
         node.update_arg(position, handles[parameter])
-        if node.target is F.linear and (value := example(parameter)) is not None:  # later steps ask about its operands
+        if node.target in (F.linear, biased) and (value := example(parameter)) is not None:  # later steps ask for it
             cast = value.detach().to(batch.members[parameter][1].dtype)
             handles[parameter].meta["example_value"] = cast.requires_grad_()
     return list(handles.values())

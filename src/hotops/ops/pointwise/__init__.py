@@ -71,9 +71,9 @@ class _Pointwise(Op[Problem]):
         """The passes that PyTorch makes beyond ours. Its kernels for a single step are taken to be a third slower."""
         steps, ours = problem.program.steps, problem.whole_bytes([*problem.inputs, *problem.results])
         theirs = sum(problem.whole_bytes([*step.operands, step.result]) for step in steps)
-        spared = max(theirs - ours, theirs / 3) * (1 + bool(problem.learning)) + 2 * problem.whole_bytes(
-            _forks(problem)
-        )
+        spared = max(theirs - ours, theirs / 3) * (1 + bool(problem.learning))
+        sums = sum(name in problem.learning and not problem.is_whole(name) for name in problem.inputs)
+        spared += 2 * problem.whole_bytes(_forks(problem)) + sums * problem.whole_bytes(problem.program.outputs[:1])
         return spared / host_cost.BYTES_A_MICROSECOND
 
     def host_time(self, problem: Problem, candidate: str) -> float:

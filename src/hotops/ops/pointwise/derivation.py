@@ -87,4 +87,6 @@ def to_save(problem: Problem) -> list[str]:
 def _filled(formula: str, step: Step, problem: Problem, g: str = "") -> str:
     names = dict(zip("abc", step.operands, strict=False)) | {"y": step.result, "g": g, "share": f"{step.result}_share"}
     names["precise"] = str(problem.forms[step.result].dtype is torch.float32)
-    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), formula)
+    filled = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), formula)
+    # Without a factor of 1, as diffusion models have after each sum, a gradient may pass on with no kernel.
+    return re.sub(r" [*/] (k\d+)", lambda factor: "" if problem.numbers[factor[1]] == 1 else factor[0], filled)

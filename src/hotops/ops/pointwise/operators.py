@@ -31,7 +31,7 @@ class Operator(NamedTuple):
     """Where the derivative jumps, besides at the operator's own bounds."""
 
 
-def _biased(x: Tensor, bias: Tensor, axis: int) -> Tensor:
+def biased(x: Tensor, bias: Tensor, axis: int) -> Tensor:
     """As a convolution or a linear layer adds it, under autocast too."""
     return x + bias.to(x.dtype).view(-1, *[1] * (x.dim() - axis - 1))
 
@@ -63,7 +63,7 @@ OPERATORS = REDUCTIONS | {
     "sub": Operator(operator.sub, "a - b", ("g", "-g"), operator.isub),
     "mul": Operator(operator.mul, "a * b", ("g * b", "g * a"), operator.imul),
     "div": Operator(operator.truediv, "a / b", ("g / b", "-g * (a / b / b)"), operator.itruediv),
-    "bias": Operator(_biased, "a + b", ("g", "g")),
+    "bias": Operator(biased, "a + b", ("g", "g")),
     "addcmul": Operator(torch.addcmul, "a + b * c", ("g", "g * c", "g * b")),
     "clone": Operator(torch.clone, "a", ("g",)),
     "neg": Operator(torch.neg, "-a", ("-g",), torch.neg_),

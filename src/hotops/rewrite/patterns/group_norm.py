@@ -15,8 +15,9 @@ from torch import fx
 from hotops.ops.core.activations import RELUS
 from hotops.ops.group_norm import MODELS_GROUP_NORM, suits_batch_norm
 from hotops.ops.group_norm.plan import Call
+from hotops.ops.pointwise.operators import biased
 from hotops.rewrite import effects, nodes
-from hotops.rewrite.patterns import bias, fusing
+from hotops.rewrite.patterns import fusing
 from hotops.rewrite.patterns.fusing import call_of
 from hotops.rewrite.patterns.layer_norm import rounded_to
 from hotops.runtime import layouts
@@ -76,9 +77,10 @@ def _absorb_inputs(norm: fx.Node, uncertain: set[fx.Node]) -> None:
                 fusing.update(norm, x=x, input_shift=shift)
                 norm.graph.erase_node(add)
                 break
-    if bias.is_alone(biased := call_of(norm).x) and effects.can_wait_for(biased, norm):
-        fusing.update(norm, x=call_of(biased).x, input_bias=call_of(biased).bias)
-        norm.graph.erase_node(biased)
+    x = call_of(norm).x
+    if x.target is biased and len(x.users) == 1 and effects.can_wait_for(x, norm):
+        fusing.update(norm, x=x.args[0], input_bias=x.args[1])
+        norm.graph.erase_node(x)
 
 
 def _may_be_saved_for(x: fx.Node, add: fx.Node) -> bool:

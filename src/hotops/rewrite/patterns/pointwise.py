@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from hotops.ops.bias import BIAS
 from hotops.ops.core.checks import FLOATS
 from hotops.ops.norm import BATCH_NORM, CHAIN
 from hotops.ops.pointwise import POINTWISE
@@ -64,8 +63,9 @@ class _Region:
 def apply(graph: fx.Graph) -> None:
     """All is decided before any region is replaced, as the operator's outputs may share its inputs' memory."""
     _skip_idle_dropouts(graph)
+    _merge_like_activations(graph)
     _prepare_operands(graph)
-    terms = {node: term for node in graph.nodes if node.users and (term := term_of(node)) and not _is_taken(node)}
+    terms = {node: term for node in graph.nodes if node.users and (term := term_of(node))}
     writes, regions = effects.Writes(), _with_tails(_rooted(terms))
     for region in regions:
         _study(region, writes)
@@ -84,6 +84,29 @@ def _skip_idle_dropouts(graph: fx.Graph) -> None:
         if effects.drops_nothing(node) and len(node.all_input_nodes) == 1 and _is_large(node):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
+
+
+def _merge_like_activations(graph: fx.Graph) -> None:
+    """As of an embedding that every block reads. In inference, keeping a large result would take more memory."""
+    writes, first, merged = effects.Writes(), dict[object, fx.Node](), dict[fx.Node, fx.Node]()
+    for node in graph.nodes:
+        if effects.uses_streams(node):
+            first.clear()
+        x = next(iter(node.all_input_nodes), None)
+        fields = x and len(x.users) > 1 and fusing.activation_of(node, x)
+        if (
+            x
+            and fields
+            and fusing.shape_of(node)
+            and not effects.is_in_place(node)
+            and (needs_grad(node) or _is_small(node))
+        ):
+            twin = first.setdefault((x, *fields.values(), needs_grad(node), _dtype(node)), node)
+            if twin is not node and all(writes.is_final(each, twin) for each in (x, twin, node)):
+                merged[node] = twin
+    for node, twin in merged.items():
+        node.replace_all_uses_with(twin)
+        graph.erase_node(node)
 
 
 def _prepare_operands(graph: fx.Graph) -> None:
@@ -120,10 +143,14 @@ def _may_share_a_copy(value: fx.Node, users: list[fx.Node], writes: effects.Writ
 def _rooted(terms: dict[fx.Node, Term]) -> list[_Region]:
     regions, taken = [], set[fx.Node]()
     for root in reversed(terms):
-        if root not in taken and _is_large(terms[root].operands[0] if _sums(terms[root]) else root):
-            regions.append(_Region(root, {root: terms[root]}))
-            _grow(regions[-1], terms)
-            taken.update(regions[-1].terms)
+        if root not in taken:
+            _grow(region := _Region(root, {root: terms[root]}), terms)
+            has_a_bias = any(
+                term.operator == "bias" for term in region.terms.values()
+            )  # whose pattern has a lower limit
+            if has_a_bias or _is_large(terms[root].operands[0] if _sums(terms[root]) else root):
+                regions.append(region)
+                taken.update(region.terms)
     return regions[::-1]
 
 
@@ -184,8 +211,6 @@ def _pays(region: _Region) -> bool:
     (node, term), *others = region.terms.items()
     if others or region.biases or _is_a_squeeze(region):
         return True
-    if node.target is BIAS:  # whose own kernels join two gradients, but never work in place
-        return len(node.users) > 2 if needs_grad(node) else fusing.shape_of(node)[1] % 8 == 0
     if _sums(term):
         return bool(region.forks) or (term.operator in _SLOW_ALONE and needs_grad(node))
     is_regular = all(example(each) is None or fusing.looks_alike(node, each) for each in region.inputs)
@@ -228,7 +253,7 @@ def _is_worth_a_fork(node: fx.Node, home: dict[fx.Node, _Region]) -> bool:
     """Autograd adds two dense gradients as fast as a kernel would. A `cat` hands back a slice."""
     users = {home.get(user, user) for user in node.users if not is_size(user) and user.op != "output"}
     has_a_slice = any(nodes.calls(user, nodes.CAT) for user in node.users)
-    return len(users) > 2 or (len(users) == 2 and has_a_slice and node.target not in (BATCH_NORM, BIAS))
+    return len(users) > 2 or (len(users) == 2 and has_a_slice and node.target is not BATCH_NORM)
 
 
 def _may_fork(value: fx.Node, writes: effects.Writes, may_leave: bool = False) -> bool:
@@ -316,10 +341,6 @@ def _may_be_passed(node: fx.Node) -> bool:
 
 def _takes_memory(node: fx.Node) -> bool:
     return effects.is_fresh(node) and not is_size(node) and not _is_small(node)
-
-
-def _is_taken(node: fx.Node) -> bool:
-    return node.target is BIAS and any(map(conv.has_a_kernel, node.all_input_nodes))
 
 
 def _is_pytorchs_convolution(node: fx.Node) -> bool:

@@ -1,15 +1,14 @@
 """What a graph node computes, in the operators that a pointwise region may have."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
-from hotops.ops.bias import BIAS
 from hotops.ops.core.checks import FLOATS
-from hotops.ops.pointwise.operators import CASTS, OPERATORS
+from hotops.ops.pointwise.operators import CASTS, OPERATORS, biased
 from hotops.rewrite import effects, nodes
 from hotops.rewrite.patterns import fusing
 from hotops.runtime import device
@@ -19,14 +18,9 @@ from hotops.runtime.dynamo import example, is_ordinary, is_size
 class Term(NamedTuple):
     operator: str
     operands: tuple[Any, ...]
-    """Nodes, numbers and other terms."""
+    """Nodes and numbers."""
     settings: tuple[Any, ...] = ()
     in_place: bool = False
-
-    def walk(self) -> Iterator["Term"]:
-        for operand in self.operands:
-            yield from operand.walk() if isinstance(operand, Term) else ()
-        yield self
 
 
 def term_of(node: fx.Node) -> Term | None:
@@ -34,8 +28,6 @@ def term_of(node: fx.Node) -> Term | None:
     value = example(node)
     if value is None or not is_ordinary(value) or value.dtype not in FLOATS or device.obstacle(value.device):
         return None
-    if node.target is BIAS:
-        return _biased(fusing.call_of(node))
     reader = _READERS[node.target] if nodes.calls(node, _READERS) else None
     named = reader and nodes.arguments_if_known(node, reader)
     term = reader(**named) if reader and named else None
@@ -51,20 +43,6 @@ def term_of(node: fx.Node) -> Term | None:
 def is_tensor(operand: object) -> bool:
     """What the layout pass adds has no example."""
     return isinstance(operand, fx.Node) and not is_size(operand)
-
-
-def _biased(call: Any) -> Term:
-    def with_bias(x: fx.Node, bias: fx.Node | None) -> Any:
-        return x if bias is None else Term("bias", (x, bias), (1,))
-
-    term = with_bias(call.x, call.bias)
-    if call.other is not None:
-        term = Term("add", (term, with_bias(call.other, call.other_bias)))
-    if call.divisor != 1:
-        term = Term("div", (term, call.divisor))
-    if call.activation:
-        term = Term(call.activation, (term, call.slope) if call.activation == "leaky_relu" else (term,))
-    return term
 
 
 def _reduction(name: str, input: Any, dim: Any, keepdim: Any) -> Term | None:
@@ -113,6 +91,7 @@ _READERS: dict[object, Callable[..., Term | None]] = {
     F.adaptive_avg_pool2d: lambda input, output_size: (
         Term("pool", (input,)) if output_size in (1, (1, 1), [1, 1]) else None
     ),
+    biased: lambda x, bias, axis: Term("bias", (x, bias), (axis,)),
     "to": _cast,
     "float": lambda input: _cast(input, torch.float32),
     "half": lambda input: _cast(input, torch.float16),
