@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from hotops.ops.core import tiling
 from hotops.ops.core.suites import Maker
-from hotops.ops.pointwise import POINTWISE, cases, passes
+from hotops.ops.pointwise import POINTWISE, cases, geometry, passes
 from hotops.ops.pointwise.operators import CASTS, OPERATORS, REDUCTIONS
 from hotops.ops.pointwise.program import Args, Program, Step, parsed
 from hotops.runtime.launch import Launch
@@ -122,6 +122,7 @@ def assert_as_accurate_as_pytorch(args, grads):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_EXAMPLES", 40))))
 def test_a_random_region(seed, launches, monkeypatch):
     monkeypatch.setattr(tiling, "MIN_FOLDED_ROWS", 1 if seed % 2 else tiling.MIN_FOLDED_ROWS)
+    monkeypatch.setattr(geometry, "MIN_LINED_ROWS", 1 if seed % 3 else geometry.MIN_LINED_ROWS)
     draw = random.Random(seed)
     torch.manual_seed(seed)
     args, order = random_region(draw)

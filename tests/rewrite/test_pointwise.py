@@ -176,16 +176,6 @@ def test_a_contiguous_model_in_training_and_inference(body, regions):
     assert regions and not any(":" in each for each in regions)  # noqa: PT018
 
 
-def test_a_norms_backward_adds_a_squeezes_gradient(regions, launches):
-    def body(m, x):
-        x = F.silu(F.batch_norm(m.a(x), None, None, m.shift, training=True))
-        return x * m.b(x.mean((2, 3), keepdim=True)).sigmoid()
-
-    assert_same_step(*twins(body), images(3, 8, 5, 7))
-    assert regions == ["mean", "sigmoid+mul"]
-    assert launches.count("region_backward") == 1
-
-
 def test_autocasts_dtypes_are_kept_and_its_cast_is_made_on_the_way(regions):
     def body(m, x):
         y = m.scale * m.linear(m.a(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2) + x

@@ -48,7 +48,8 @@ class Norm(Implementation):
     ) -> Tensors:
         if aux_grad is not None:
             return self.reference_backward(saved, needs, grad, other_grad, aux_grad)
-        if grad is None or (other_grad is not None and _had_better_be_second(self.schedule, grad, other_grad)):
+        # Only the first may have a pitch.
+        if grad is None or (other_grad is not None and grad.stride() == self.problem.strides):
             grad, other_grad = other_grad, grad
         x, _, stats, aux, _ = saved
         return self.launch_backward(needs, (x,), stats, aux, grad, other_grad)
@@ -93,8 +94,7 @@ class Norm(Implementation):
             x, places = pieces[0], addresses(pieces)
         elif x is not None:
             x = with_strides(x, problem.strides)
-        squeezed = other_grad is not None and _is_squeezed(schedule, other_grad)
-        if other_grad is not None and not squeezed:
+        if other_grad is not None:
             other_grad = relaid(other_grad, problem.strides)
         if aux is not None:
             aux = with_strides(aux, schedule.new_aux.strides)  # type: ignore[union-attr]
@@ -107,7 +107,7 @@ class Norm(Implementation):
         weight_grad = schedule.new_vector() if needs_weight else None
         bias_grad = schedule.new_vector() if needs_bias else None
         computed = schedule.new_output() if needs_residual and (problem.activation or other_grad is not None) else None
-        step = schedule.backward(needs, other_grad is not None, carried is not None, squeezed)
+        step = schedule.backward(needs, other_grad is not None, carried is not None)
         tensors = x, grad, other_grad, aux, stats, carried, x_grad, weight_grad, bias_grad, computed
         step(tensors, pitch, carried_pitch, places)
         return x_grad, weight_grad, bias_grad, grad if needs_residual and computed is None else computed
@@ -205,23 +205,6 @@ def _dense(schedule: Schedule, pieces: Sequence[Tensor]) -> list[Tensor]:
         else piece.new_empty_strided(piece.shape, strides).copy_(piece)
         for piece, strides in zip(pieces, schedule.piece_strides, strict=True)
     ]
-
-
-def _had_better_be_second(schedule: Schedule, grad: Tensor, other: Tensor) -> bool:
-    """Only the first gradient may have a pitch, and only the second be squeezed."""
-    strides = schedule.problem.strides
-    is_other_sliced = grad.stride() == strides != other.stride() and not _is_squeezed(schedule, other)
-    return is_other_sliced or _is_squeezed(schedule, grad)
-
-
-def _is_squeezed(schedule: Schedule, grad: Tensor) -> bool:
-    """Whether it is a matrix of images and channels, expanded over the pixels, that the kernels can read as it is."""
-    strides = grad.stride()
-    return (
-        strides[-1] == 0
-        and schedule.matrix.view == "pixels"
-        and lies_as(grad, (grad.shape[1], 1, *[0] * (len(strides) - 2)))
-    )
 
 
 def _pitched(schedule: Schedule, grad: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, int]:

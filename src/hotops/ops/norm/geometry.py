@@ -150,8 +150,6 @@ class Config:
     precise: bool = False
     """Whether the input is float32, whose results show their last bits."""
     aux: str = ""
-    squeezed: bool = False
-    """Whether the second gradient has one row for each image, as a mean's has. The extent's run is then its pixels."""
     pool: str = ""
     taps: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
@@ -276,7 +274,6 @@ class Tiling:
         """Each kernel takes what it needs of the problem's sizes and settings."""
         problem, values = self.problem, self.problem.values
         starts = [*_in_slots([0, *accumulate(problem.widths[:-1])]), problem.channels]
-        run = values // problem.shape[0] if config.squeezed else self.matrix.run
         offered: dict[str, Any] = {
             "eps": problem.eps,
             "slope": problem.slope,
@@ -285,7 +282,7 @@ class Tiling:
             "splits": self.splits,
             "starts": hidden(starts) if config.joined else None,
             "images": hidden((*problem.shape[2:], *problem.out_shape[2:])) if config.pool else None,
-            "sizes": hidden((*self.matrix[1:4], run)),
+            "sizes": hidden(self.matrix[1:5]),
             "S": config,
         } | fixed
         # Left alone, the assembler spills these to reach the next occupancy.

@@ -92,15 +92,14 @@ class Schedule(ABC):
             self._forwards[known] = step
         return step
 
-    def backward(self, needs: Sequence[bool], two_grads: bool, carries: bool, squeezed: bool) -> Backward:
+    def backward(self, needs: Sequence[bool], two_grads: bool, carries: bool = False) -> Backward:
         """`needs` tells which of the input, weight, bias and residual take a gradient."""
-        key = *needs, two_grads, carries, squeezed  # a launch serves one pattern of absent pointers
+        key = *needs, two_grads, carries  # a launch serves one pattern of absent pointers
         step = self._backwards.get(key)
         if step is None:
             input, weight, bias, _ = needs
             reduces = weight or bias or (input and self.problem.training)
-            build = self._reducing_backward if reduces else self._elementwise_backward
-            step = self._backwards[key] = build(self._features | {"squeezed": squeezed})
+            step = self._backwards[key] = self._reducing_backward() if reduces else self._elementwise_backward()
         return step
 
     def _elementwise_tiling(self, output: bool) -> Tiling:
@@ -118,10 +117,10 @@ class Schedule(ABC):
         launch = self._elementwise_tiling(output=True).elementwise(normalize, **self._features)
         return lambda tensors, momentum, pieces, earlier: launch(tensors[:6] + tensors[7:], addresses(pieces))
 
-    def _elementwise_backward(self, features: dict[str, Any]) -> Backward:
+    def _elementwise_backward(self) -> Backward:
         from hotops.ops.norm.kernels.backward import input_gradient
 
-        launch = self._elementwise_tiling(output=False).elementwise(input_gradient, **features)
+        launch = self._elementwise_tiling(output=False).elementwise(input_gradient, **self._features)
 
         def step(tensors: Pointers, *scalars: Any) -> None:
             *inputs, x_grad, _, _, residual_grad = tensors
@@ -134,7 +133,7 @@ class Schedule(ABC):
     def _training_forward(self, known: range) -> Forward: ...
 
     @abstractmethod
-    def _reducing_backward(self, features: dict[str, Any]) -> Backward: ...
+    def _reducing_backward(self) -> Backward: ...
 
 
 class OneLaunch(Schedule):
@@ -149,10 +148,10 @@ class OneLaunch(Schedule):
         launch = self.tiling.loop(forward_by_columns, STAGES, {"known": None}, **self._features)
         return lambda tensors, momentum, pieces, earlier: launch((*tensors, None, None), momentum, None)
 
-    def _reducing_backward(self, features: dict[str, Any]) -> Backward:
+    def _reducing_backward(self) -> Backward:
         from hotops.ops.norm.kernels.backward import backward_by_columns
 
-        launch = self.tiling.loop(backward_by_columns, STAGES, training=self.problem.training, **features)
+        launch = self.tiling.loop(backward_by_columns, STAGES, training=self.problem.training, **self._features)
         return lambda tensors, *scalars: launch((*tensors, None), *scalars)
 
 
@@ -193,13 +192,13 @@ class Split(Schedule):
 
         return step
 
-    def _reducing_backward(self, features: dict[str, Any]) -> Backward:
+    def _reducing_backward(self) -> Backward:
         from hotops.ops.norm.kernels.backward import partial_gradient_sums
 
         problem, dense = self.problem, self.matrix.pitch
         tiling = Tiling(problem, cells(problem), CELLS) if problem.pooling else self.tiling
-        reduce = tiling.loop(partial_gradient_sums, STAGES, admits=self._overlap, **features)
-        new_partials, finish = tiling.partials(), self._finish_backward(tiling, features)
+        reduce = tiling.loop(partial_gradient_sums, STAGES, admits=self._overlap, **self._features)
+        new_partials, finish = tiling.partials(), self._finish_backward(tiling, self._features)
         finish_plainly = self._finish_backward(tiling, {})
 
         def step(tensors: Pointers, pitch: int, carried_pitch: int, pieces: tuple[int, ...] | None) -> None:

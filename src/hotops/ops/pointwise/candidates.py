@@ -125,8 +125,6 @@ def _is_the_same(write: Write, forms: dict[str, Form]) -> bool:
 class Region(Implementation):
     def __init__(self, problem: Problem, tiles: Tiles) -> None:
         self.problem, self._tiles, self.differentiable = problem, tiles, bool(problem.learning)
-        (first, *_), outputs = problem.program.steps or [None], problem.program.outputs
-        self._spreads = first is not None and first.operator in ("mean", "pool") and outputs == (first.result,)
         self._count, self._backwards = len(problem.inputs), dict[tuple[Any, ...], Backward]()
 
     def __call__(self, inputs: Sequence[Tensor], *args: Any) -> tuple[Tensor, ...]:
@@ -139,8 +137,6 @@ class Region(Implementation):
         return self._forward(tensors[: self._count], tensors[self._count :], ())
 
     def backward(self, saved: Tensors, needs: Needs, *grads: Tensor | None) -> Tensors:
-        if self._spreads:
-            return [self._spread(grads[0])]
         tensors = *saved, *grads
         layout = tuple([None if each is None else each.stride() for each in tensors])
         if (backward := self._backwards.get(layout)) is None:
@@ -161,15 +157,10 @@ class Region(Implementation):
         shaped = {name: each.reshape(problem.forms[name].shape) for name, each in found.items()}
         return [*map(shaped.get, problem.inputs), *[None] * len(forward.copied)]
 
-    def _spread(self, grad: Any) -> Tensor:
-        """A lone mean's gradient is the same all along its axes, so it takes no pass until something needs it dense."""
-        problem = self.problem
-        return (grad * problem.numbers["t0_share"]).reshape(problem.aligned("t0")).expand(problem.space.shape)
-
     def source(self) -> str:
         """Backward's is for gradients that lie as their outputs do."""
         forward, passes = self._forward, [self._forward.only_pass]
-        if self.differentiable and not self._spreads:
+        if self.differentiable:
             forms = (forward.forms[name] for name in (*forward.saved, *forward.outputs))
             tensors = [form.buffer(torch.device("meta"))() for form in forms]
             arriving = len(forward.saved) + len(self.problem.program.outputs)

@@ -22,7 +22,7 @@ from hotops.runtime.memory import Buffer
 
 LONG_ROW = 2**13
 """If an axis is to spare, a row as long as this is cut into many."""
-FEW_ROWS, BRIEF = 8, 256
+FEW_ROWS, MIN_LINED_ROWS, BRIEF = 8, 128, 256
 INTERPRETED_TILE = 32, 64
 WIDE_TILES = 1024, 256
 """Columns, where tensors have an element for each row: channels of a contiguous image."""
@@ -103,7 +103,7 @@ class Tiling:
         sizes, strides = _on_three_axes(*space.folded(forms), sums)
         self.samples, height, self.channels = sizes
         is_plain = all((row, column) == (self.channels, 1) for _, row, column in strides if row)
-        self.fold = fold_for(height, self.channels) if is_plain and self.channels < LONG_ROW else 1
+        self.fold = _fold(height, self.channels) if is_plain else 1
         self.height, self.width = height // self.fold, self.channels * self.fold
         self.strides = strides = [[sample, row * self.fold, column] for sample, row, column in strides]
         self.loops = any(not row for _, row, _ in strides[len(forms) - sums :])
@@ -150,6 +150,14 @@ class Tiling:
             found.append(stride or parts * size)
             parts *= 1 if stride else count
         return parts, size, found
+
+
+def _fold(height: int, width: int) -> int:
+    """Whole cache lines are fastest. A short column would not repay the partial sums of so many rows."""
+    fold = LINE // math.gcd(width, LINE)
+    if height % fold == 0 and height // fold >= MIN_LINED_ROWS and width * fold <= LONG_ROW:
+        return fold
+    return fold_for(height, width) if width < LONG_ROW else 1
 
 
 def _fits(columns: int, width: int) -> bool:

@@ -40,11 +40,6 @@ def has_a_kernel(convolution: fx.Node) -> bool:
     return bool(is_marked) or is_grouped(convolution.target, convolution.args, convolution.kwargs)
 
 
-def is_paired(convolution: fx.Node) -> bool:
-    """Whether it will become one operator with the norm after it."""
-    return bool(convolution.meta.get(_PAIRED))
-
-
 def find_stems(graph: fx.Graph) -> None:
     """Comes before the steps that give convolutions operands of which Dynamo has no example."""
     for node in graph.nodes:

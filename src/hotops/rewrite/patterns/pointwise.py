@@ -201,7 +201,7 @@ def _study(region: _Region, writes: effects.Writes) -> None:
     region.spent = set(filter(effects.is_private, inputs))
     region.biases = {each: found for each in inputs if (found := _linear_before(each, region))}
     shared = [each for each in results if len(region.readers(each)) > 1]
-    if len(inputs) == 1 and region.readers(inputs[0]) and needs_grad(region.root) and not _is_a_squeeze(region):
+    if len(inputs) == 1 and region.readers(inputs[0]) and needs_grad(region.root):
         shared += inputs
     region.forks = {each for each in shared if _may_fork(each, writes)}
 
@@ -209,22 +209,12 @@ def _study(region: _Region, writes: effects.Writes) -> None:
 def _pays(region: _Region) -> bool:
     """One call has a kernel in PyTorch too, which is as fast unless it has to broadcast, cast or skip gaps."""
     (node, term), *others = region.terms.items()
-    if others or region.biases or _is_a_squeeze(region):
+    if others or region.biases:
         return True
     if _sums(term):
         return bool(region.forks) or (term.operator in _SLOW_ALONE and needs_grad(node))
     is_regular = all(example(each) is None or fusing.looks_alike(node, each) for each in region.inputs)
     return not is_regular or bool(region.forks) or term.operator in _SLOW_ALONE or any(map(_is_a_slice, region.inputs))
-
-
-def _is_a_squeeze(region: _Region) -> bool:
-    """Whether it is the mean of a batch norm's output, whose backward adds that gradient to its other user's."""
-    (node, term), *others = region.terms.items()
-    norm = term.operands[0]
-    if others or term.operator not in ("mean", "pool") or norm.target is not BATCH_NORM or len(norm.users) != 2:
-        return False
-    is_over_pixels = term.operator == "pool" or term.settings[0] == tuple(range(2, len(fusing.shape_of(norm))))
-    return is_over_pixels and needs_grad(node) and not conv.is_paired(norm.args[0])
 
 
 def _linear_before(value: fx.Node, region: _Region) -> tuple[fx.Node, int] | None:

@@ -14,7 +14,7 @@ import triton.language as tl
 from hotops.ops.core.kernels import through, through_cut
 from hotops.ops.norm.kernels import channels, tiles
 from hotops.ops.norm.kernels.tiles import cells
-from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, kernel, quotient
+from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, kernel
 
 
 @triton.jit
@@ -25,9 +25,7 @@ def _before_activation(
     """A tile of `g`, from the output's one or two gradients."""
     tile = tiles.tile_at(first_row, tiles.columns(block, S), extent[0], extent[1], S)
     g = tiles.load(grad, tile, extent, S, pitch)
-    if S.squeezed:
-        g += tiles.load(other_grad, (quotient(tile[0], extent[3]), tile[1], tile[2]), extent, S)
-    elif other_grad is not None:
+    if other_grad is not None:
         g += tiles.load(other_grad, tile, extent, S)
     if S.aux == "bits":
         g = through_cut(g, tiles.load_bits(aux, first_row, block, extent, S), slope, S)
