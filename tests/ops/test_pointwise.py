@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from hotops.ops.core import tiling
 from hotops.ops.core.suites import Maker
-from hotops.ops.pointwise import POINTWISE, cases, geometry, passes
+from hotops.ops.pointwise import POINTWISE, cases, copies, geometry
 from hotops.ops.pointwise.operators import CASTS, OPERATORS, REDUCTIONS
 from hotops.ops.pointwise.program import Args, Program, Step, parsed
 from hotops.runtime.launch import Launch
@@ -190,10 +190,10 @@ def test_the_gradient_of_a_norm_of_zeros_is_zero(launches):
     ids=["slice", "transposed", "transposed with gaps", "expanded"],
 )
 def test_a_gradient_is_relaid_by_a_kernel(view, launches, monkeypatch):
-    monkeypatch.setattr(passes, "MIN_COPY", 0)
+    monkeypatch.setattr(copies, "MIN_ELEMENTS", 0)
     x = view(images(2, 24, 8, 6, dtype=torch.float16))
     strides = images(*x.shape).stride()
-    copy = passes.relaid(x, strides)
+    copy = copies.relaid(x, strides)
     assert (copy.stride(), launches) == (strides, ["region_copy"])
     assert torch.equal(copy, x)
 

@@ -12,7 +12,7 @@ from torch import nn
 from torchvision.ops import stochastic_depth
 
 import hotops
-from hotops.ops.pointwise import POINTWISE
+from hotops.ops.pointwise import POINTWISE, copies
 from hotops.rewrite import layout, weights
 from hotops.rewrite.backend import rewrite
 from hotops.rewrite.capture import Capture
@@ -219,6 +219,14 @@ def test_under_autocast_a_linear_layers_parameters_are_cast_with_the_others(regi
         seen.append([y, *torch.autograd.grad(y.float().sum(), [model.a.weight, *model.linear.parameters()])])
     assert_as_accurate_in_float16(*seen)
     assert regions == ["bias+gelu", "mul+float16"]
+
+
+def test_a_kernel_turns_large_weights_and_their_gradients(launches, monkeypatch):
+    monkeypatch.setattr(copies, "MIN_ELEMENTS", 0)
+    monkeypatch.setattr(copies, "MIN_TILE", 0)
+    stock = nn.Sequential(*(nn.Conv2d(8, 8, 3, padding=1, bias=False) for _ in range(3))).to(DEVICE)
+    assert_same_step(stock, hotops.accelerate(copy.deepcopy(stock)), torch.randn(2, 8, 4, 5, device=DEVICE))
+    assert launches.count("region_copy") == 6
 
 
 def test_replay_never_parts_a_region_from_its_outputs():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotops.ops.pointwise.copies import copied
 from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.layouts import exactly_strided
 from hotops.runtime.memory import Buffer, copy_each
@@ -47,9 +48,10 @@ def _converted(tensors: Sequence[Tensor | None], sources: Sequence[Buffer], targ
             results.append(exactly_strided(tensor.detach(), target.strides))
         else:
             results.append(target())
-            batch = alike if keeps_strides else others
-            batch[0].append(results[-1])
-            batch[1].append(tensor)
+            if keeps_strides or not copied(results[-1], tensor):
+                batch = alike if keeps_strides else others
+                batch[0].append(results[-1])
+                batch[1].append(tensor)
     for batch in (alike, others):
         if batch[0]:
             copy_each(*batch)

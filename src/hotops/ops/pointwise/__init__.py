@@ -7,6 +7,7 @@
 | `plan` | Its values' shapes, strides and dtypes |
 | `derivation` | Forward and backward as lines of code, and what to save |
 | `geometry`, `source`, `passes` | From lines and strides to tiles, to a kernel's text, and to its launches |
+| `copies` | The simplest kernel, which other families use to change a tensor's layout |
 
 Values stay in float32 between steps, and only a cast rounds them. Sums are added in a fixed order.
 """

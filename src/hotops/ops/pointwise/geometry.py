@@ -22,7 +22,7 @@ from hotops.runtime.memory import Buffer
 
 LONG_ROW = 2**13
 """If an axis is to spare, a row as long as this is cut into many."""
-FEW_ROWS, MIN_LINED_ROWS, BRIEF = 8, 128, 256
+FEW_ROWS, MIN_LINED_ROWS, BRIEF = 16, 128, 256
 INTERPRETED_TILE = 32, 64
 WIDE_TILES = 1024, 256
 """Columns, where tensors have an element for each row: channels of a contiguous image."""

@@ -1,27 +1,22 @@
 """One generated kernel over a region's elements, with the launches that finish its sums."""
 
-import functools
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hotops.ops.core.checks import FLOATS, MAX_PIXELS
 from hotops.ops.core.tiling import INTERPRETED_SIDE, Tile
 from hotops.ops.pointwise.derivation import Lines, pruned
 from hotops.ops.pointwise.geometry import Form, Space, Tiles, Tiling
 from hotops.ops.pointwise.source import Access, kernel_source
 from hotops.runtime import device
-from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.launch import Launch
-from hotops.runtime.layouts import Shape, ceil_div, lies_as, with_strides
+from hotops.runtime.layouts import ceil_div
 from hotops.runtime.memory import Buffer
 
 MIN_TILE = 256
-MIN_COPY = 2**20
-"""Elements. Below that, PyTorch's slower copy takes less time than ours would cost the host."""
 
 TILES = {
     "triton": Tiles(Tile(64, 4, loads=2), Tile(64, 4, 2, stages=3, programs=4), Tile(64, 2, 2, stages=3, programs=8)),
@@ -101,32 +96,3 @@ def _combination(parts: int, size: int, earlier: int, write: Write, place: torch
         combine_parts, place, (ceil_div(size, columns),), warps=4, overlap=overlap,
         parts=parts, size=size, earlier=earlier, ROWS=rows, COLUMNS=columns, ROOT=write.takes_root, OVERLAP=overlap,
     )  # fmt: skip
-
-
-def relaid(tensor: Tensor, strides: Shape) -> Tensor:
-    """As `with_strides`, for a kernel's operand. PyTorch copies a slice or a transpose an element at a time."""
-    if tensor.stride() == strides or lies_as(tensor, strides):
-        return tensor
-    is_usual = MIN_COPY <= tensor.numel() <= MAX_PIXELS and tensor.dtype in FLOATS and not tensor.is_neg()
-    build = _copier.__wrapped__ if is_rehearsing() else _copier
-    copy = build(tuple(tensor.shape), tensor.stride(), strides, tensor.dtype, tensor.device) if is_usual else None
-    return copy(tensor) if copy else with_strides(tensor, strides)
-
-
-@functools.lru_cache(1024)
-def _copier(
-    shape: Shape, old: Shape, new: Shape, dtype: torch.dtype, place: torch.device
-) -> Callable[[Tensor], Tensor] | None:
-    axes = tuple(axis for axis, size in enumerate(shape) if size > 1)
-    source, target = Form(shape, old, dtype, axes), Form(shape, new, dtype, axes)
-    space, allocate = Space.like(target, shape), target.buffer(place)
-    sizes, _ = space.folded([source, target])
-    if len(sizes) > 3 or (len(sizes) == 3 and sizes[1] * sizes[2] < MIN_TILE):
-        return None
-    run = Pass("region_copy", space, place, TILES["triton"], {}, {}, {"x0": source}, [Write("x0", target)])
-
-    def copy(tensor: Tensor) -> Tensor:
-        run((tensor, result := allocate()))
-        return result
-
-    return copy
