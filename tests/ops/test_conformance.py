@@ -171,4 +171,4 @@ def test_reference_on_the_device_agrees_with_the_cpu(suite):
     right, wrong = in_chunks.errors(args, grads, [exact, spoiled], Deadline())
 
     assert max(map(max, right.values())) < 1e-12
-    assert wrong[victim] == pytest.approx([0.25, 0.25])
+    assert wrong[victim] == pytest.approx([0.25, 0.25] if exact[victim].is_floating_point() else [1, 1])

@@ -255,7 +255,11 @@ def _route(callee: Any, traces: bool = True) -> Any:
         return lambda *args: _Resumption(function, args)
     if function is checkpoint:
         return _checkpoint
-    if _current.get() is None or not _may_call_layers(module) or code.co_flags & _ASYNC:
+    if _current.get() is None or code.co_flags & _ASYNC:
+        return callee
+    if shortcut := frameworks.shortcut(function, module, _route):
+        return shortcut if owner is None else MethodType(shortcut, owner)
+    if not _may_call_layers(module):
         return callee
     is_method = isinstance(owner, nn.Module) or (owner is None and code.co_varnames[:1] == ("self",))
     if traces and is_method and _is_worth_tracing(code, module):

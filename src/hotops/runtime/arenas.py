@@ -30,7 +30,9 @@ PAGE = 2 << 20
 """The size of a segment for small tensors, and what larger ones are a multiple of."""
 LEAST_HEAP = 20 << 20
 """The allocator would round a smaller segment up to this."""
-MAX_TRIALS = 8
+MAX_SLACK = 1.5
+"""How far the heap may exceed its tensors."""
+MAX_TRIALS = 12
 MAX_VACATED = 64
 
 NO_GPU = "it does not run on a GPU"
@@ -237,6 +239,8 @@ class Arena:
         if self._has_heap and demand.live > self._heap:
             self._heap = max(LEAST_HEAP, _in_pages(demand.live * 1.02))
             self._tail = max(self._tail, demand.small)
+        elif demand.large > self._heap / 4 and 0 < self._heap < MAX_SLACK * demand.live:
+            self._heap = _in_pages(self._heap * 1.125)  # a little more may open a gap for a tensor that had none
         elif self._heap and demand.large > self._heap:  # `max_split_size_mb` keeps the allocator from dividing it
             self._has_heap, self._heap = False, 0
         else:

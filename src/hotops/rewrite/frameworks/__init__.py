@@ -44,6 +44,8 @@ def is_left_to_python(function: FunctionType) -> bool:
     return torchvision.is_box_arithmetic(function) or ultralytics.only_dispatches(function)
 
 
+shortcut = torchvision.shortcut
+
 stand_in = ultralytics.stand_in
 """For a call of a method, one that does the same in fewer graphs, or else the method."""
 
