@@ -381,3 +381,21 @@ def test_a_failed_capture_keeps_no_memory():
     assert "capture failed" in graph_caches(ours)[0].reasons()[0]
     peak(lambda: None)
     assert torch.cuda.memory_reserved() <= before + 24 * MIB
+
+
+def test_an_arena_widens_a_little_for_a_tensor_that_finds_no_gap():
+    arena = arenas.Arena(torch.device("cuda", torch.cuda.current_device()))
+
+    def zeros(mebibytes):
+        tensor = torch.zeros(mebibytes * MIB, dtype=torch.uint8, device="cuda")
+        arena.note_memory()
+        return tensor
+
+    def work(capture):
+        zeros(256)
+        tensors = [zeros(128), zeros(16)]
+        del tensors[0]
+        zeros(144)
+
+    arena.record(work, 0)
+    assert (128 + 16 + 144) * MIB <= arena.nbytes < 320 * MIB

@@ -30,8 +30,7 @@ PAGE = 2 << 20
 """The size of a segment for small tensors, and what larger ones are a multiple of."""
 LEAST_HEAP = 20 << 20
 """The allocator would round a smaller segment up to this."""
-MAX_SLACK = 1.5
-"""How far the heap may exceed its tensors."""
+WIDENINGS = 3
 MAX_TRIALS = 12
 MAX_VACATED = 64
 
@@ -145,7 +144,7 @@ class Arena:
         self._move_out: Callable[[], object] = lambda: None
         self._move_in()
         self._stream = graphs.capture_stream(device, graphs.current_stream(device))
-        self._address = self._heap = self._tail = self._live = self._baseline = 0
+        self._address = self._heap = self._tail = self._live = self._baseline = self._widenings = 0
         self._has_heap, self._is_expandable = True, False
         self._lease: Callable[[], Lease | None] = lambda: None
 
@@ -237,10 +236,11 @@ class Arena:
 
     def _grow(self, demand: _Demand) -> None:
         if self._has_heap and demand.live > self._heap:
-            self._heap = max(LEAST_HEAP, _in_pages(demand.live * 1.02))
+            self._heap, self._widenings = max(LEAST_HEAP, _in_pages(demand.live * 1.02)), WIDENINGS
             self._tail = max(self._tail, demand.small)
-        elif demand.large > self._heap / 4 and 0 < self._heap < MAX_SLACK * demand.live:
-            self._heap = _in_pages(self._heap * 1.125)  # a little more may open a gap for a tensor that had none
+        elif self._widenings and demand.large > self._heap / 4 > 0 and not _limits_splitting(self.device):
+            # A little more may open a gap for what had none, where the tail would have to hold all of that.
+            self._heap, self._widenings = _in_pages(self._heap + demand.large / WIDENINGS), self._widenings - 1
         elif self._heap and demand.large > self._heap:  # `max_split_size_mb` keeps the allocator from dividing it
             self._has_heap, self._heap = False, 0
         else:
@@ -259,6 +259,10 @@ def _in_pages(nbytes: float) -> int:
 
 def _large_tensors(device: torch.device) -> int:
     return int(torch._C._cuda_memoryStats(device.index)["allocated_bytes"]["large_pool"]["current"])
+
+
+def _limits_splitting(device: torch.device) -> bool:
+    return 0 <= torch._C._cuda_memoryStats(device.index)["max_split_size"] < 2**62
 
 
 def end_trials() -> None:
