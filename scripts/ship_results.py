@@ -19,6 +19,7 @@ import torchvision
 from torch import nn
 
 import hotops
+from hotops.ops.nms import NMS
 from hotops.report.check import report_file
 from hotops.report.check.summary import is_for_everyone
 from hotops.runtime import machine
@@ -34,6 +35,7 @@ MODELS = {
     "squeezenet1_1": (256, 64),
     "convnext_tiny": (256,),
     "decoder": (8,),
+    "suppression": (1,),
 }
 """With their batch sizes in training. Inference is tuned at the first."""
 
@@ -42,6 +44,13 @@ def decoder() -> nn.Module:
     """As in diffusion models."""
     first, second = (nn.Conv2d(width, 128, 3, padding=1) for width in (3, 128))
     return nn.Sequential(first, nn.GroupNorm(32, 128), nn.SiLU(), nn.Upsample(scale_factor=2), second, nn.LeakyReLU())
+
+
+class Suppression(nn.Module):
+    """As in a detector's region proposals."""
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return NMS(*NMS.made_realistic((torch.randn(8192, 4, device=images.device), 0.7)))
 
 
 def lines_of(path: Path) -> list[str]:
@@ -93,7 +102,8 @@ def tune_and_ship(names: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HOTOPS_RESULTS"] = fresh = f"{folder}/results.jsonl"
         for name in names or MODELS:
-            model, batches = decoder() if name == "decoder" else torchvision.models.get_model(name), MODELS[name]
+            own = {"decoder": decoder, "suppression": Suppression}.get(name)
+            model, batches = own() if own else torchvision.models.get_model(name), MODELS[name]
             model = model.to(gpu, memory_format=torch.channels_last)
             for batch in batches:
                 images = torch.randn(batch, 3, 224, 224, device=gpu).contiguous(memory_format=torch.channels_last)

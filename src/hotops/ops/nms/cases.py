@@ -23,6 +23,9 @@ def _chain(make: Maker) -> Arguments:
 
 _CASES = [_scattered(150, 0.25, cross_compile=True), _scattered(1, 0.7), Case("a chain", _chain, FP32)]
 
-SUITES = [
-    Suite(NMS, _CASES if find_spec("torchvision") else [], [], lambda args, keep: (args[0].nbytes + keep.nbytes, 0))
-]
+
+def _traffic(args: Arguments, keep: torch.Tensor) -> tuple[int, int]:
+    return args[0].nbytes + keep.nbytes, 0
+
+
+SUITES = [Suite(NMS, _CASES if find_spec("torchvision") else [], [], _traffic, table="nms")]
