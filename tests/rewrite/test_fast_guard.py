@@ -10,6 +10,7 @@ from torch import nn
 
 import hotops
 from hotops.runtime.tracing import fast_guard
+from hotops.runtime.tracing.frames import Tracer
 from tests.support import DEVICE
 
 
@@ -38,7 +39,7 @@ class Model(nn.Module):
 
 @pytest.fixture
 def verdicts(monkeypatch):
-    """Of each shortcut. None where it left a call to Dynamo."""
+    """Of each shortcut. False where it left a call to Dynamo."""
     seen, make = [], fast_guard._shortcut
 
     def watched(*args):
@@ -116,6 +117,19 @@ def test_what_no_trace_has_read_may_change_and_a_layer_may_die(verdicts):
     assert weight() is None
     model(x)
     assert verdicts == [True, True]
+
+
+def test_modes_that_take_turns_keep_their_traces(verdicts, monkeypatch):
+    traces, trace = [], Tracer.trace
+    monkeypatch.setattr(Tracer, "trace", lambda *args: traces.append(None) or trace(*args))
+    model = hotops.accelerate(nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU()).to(DEVICE), graphs=False)
+    x = torch.randn(1, 2, 4, 4, device=DEVICE)
+    for mode in [torch.no_grad, torch.inference_mode] * 3:
+        with mode():
+            for _ in range(4):
+                model(x)
+        assert verdicts[-1]
+    assert len(traces) == 2
 
 
 def test_an_input_may_have_any_size_that_its_trace_serves(verdicts):

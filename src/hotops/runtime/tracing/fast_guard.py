@@ -45,12 +45,12 @@ Manager = Any
 class FastGuard:
     def __init__(self, root: Manager) -> None:
         self._root = root
-        self._shortcut: Callable[[Variables], bool | None] | None = None
+        self._shortcut: Callable[[Variables], bool] | None = None
         self._passes, self._due = 0, WARM_UPS
 
     def __call__(self, variables: Variables) -> bool:
-        if self._shortcut and (verdict := self._shortcut(variables)) is not None:
-            return verdict
+        if self._shortcut and self._shortcut(variables):
+            return True
         if not self._root.check(variables):
             return False
         self._passes += 1
@@ -59,8 +59,8 @@ class FastGuard:
         return True
 
 
-def _shortcut(root: Manager, variables: Variables) -> Callable[[Variables], bool | None] | None:
-    """For a call that has just passed. It answers None where it cannot tell."""
+def _shortcut(root: Manager, variables: Variables) -> Callable[[Variables], bool] | None:
+    """For a call that has just passed. Only its yes is final: a clone's guards see the modes of the root's last call."""
     count = sum("TENSOR_MATCH" in _tests(each) for each in _tree(root))
     if count < LEAST_TENSORS or (native := _native()) is None:
         return None
@@ -71,11 +71,9 @@ def _shortcut(root: Manager, variables: Variables) -> Callable[[Variables], bool
     check_rest = root.clone_manager(lambda manager: manager not in walk.covered).check
     check_tensors = matcher(walk.tensors, walk.of_any_size)  # of them all, as it also sees that no two are one
 
-    def check(variables: Variables) -> bool | None:
-        if not check_rest(variables):
-            return False
-        tensors = match(variables, pattern, trail)
-        return True if tensors and check_tensors(*tensors) else None
+    def check(variables: Variables) -> bool:
+        tensors = check_rest(variables) and match(variables, pattern, trail)
+        return bool(tensors) and check_tensors(*tensors)
 
     return check
 
