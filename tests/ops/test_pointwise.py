@@ -237,6 +237,12 @@ def test_it_saves_the_least_and_nothing_that_may_be_overwritten(steps, volatile,
     assert saved_by(Args([images(grad=True), images(grad=True)], f"{steps}; return t1", (0.5,), volatile)) == expected
 
 
+def test_what_only_one_branch_saves_may_be_overwritten():
+    x, program = images(grad=True), "t0 = mul(x0, k0); t1 = abs(t0); return t0, t1"
+    y, _ = POINTWISE(*Args([x], program, (2.0,), volatile=("t0",)))
+    assert torch.equal(torch.autograd.grad(y.mul_(3).sum(), x)[0], torch.full_like(x, 6))
+
+
 def test_an_output_takes_the_memory_of_a_spent_input_only():
     x, other = images(), images()
     expected, program = F.silu(x + other), "t0 = add_(x0, x1); t1 = silu(t0); return t1"

@@ -88,7 +88,7 @@ def dense_block(m, x):
 
 def scaled_residual(m, x):
     x = x + 0.2 * m.biased(x)
-    return m.b(F.leaky_relu(x, 0.1)), m.a(x)
+    return torch.cat([m.b(F.leaky_relu(x, 0.1)), m.a(x)], 1)
 
 
 def halves(m, x):
@@ -134,12 +134,12 @@ def overwrites_what_only_a_statistic_saved(m, x):
     y = m.a(x) * 2 + 1
     statistic = y.abs().mean((2, 3))
     y.relu_()
-    return y, statistic.detach()
+    return y + statistic.detach()[..., None, None]
 
 
 def like_activations(m, x):
     x = m.a(x)
-    return m.b(F.silu(x)), m.c(F.silu(x)), m.a(F.gelu(x))
+    return torch.cat([m.b(F.silu(x)), m.c(F.silu(x)), m.a(F.gelu(x))], 1)
 
 
 REGIONS = {
@@ -155,7 +155,7 @@ REGIONS = {
     leaves_grad_mode: ["mul+add+fork", "mul+add", "mul+sub"],
     overwrites_a_result: ["add+leaky_relu"],
     overwrites_an_input_afterwards: ["add+silu"],
-    overwrites_what_only_a_statistic_saved: ["mul+add+abs+mean"],
+    overwrites_what_only_a_statistic_saved: ["mul+add", "abs+mean", "add"],
 }
 
 
@@ -259,6 +259,27 @@ def test_a_value_that_is_let_out_gets_its_whole_gradient(regions):
     x = images(2, 8, 4, 5)
     assert_close(*(torch.autograd.grad(z.sum(), y) for y, z in (model(x) for model in twins(body))))
     assert regions == ["mul+add"]
+
+
+def test_a_value_that_is_let_out_stays_the_parent_of_its_mean(regions):
+    def body(m, x):
+        features = F.relu(m.a(x) + x)
+        return features, m.linear(features.mean((2, 3))).sum() + m.b(features).sum()
+
+    x = images(2, 8, 4, 5)
+    assert_close(*(torch.autograd.grad(score, features) for features, score in (model(x) for model in twins(body))))
+    assert regions == ["add+relu"]
+
+
+@pytest.mark.parametrize("has_a_root", [False, True])
+def test_branches_may_be_differentiated_one_after_the_other(has_a_root, regions):
+    def body(m, x):
+        y = x + 1 - m.scale if has_a_root else F.pad(x, (1, 1))
+        return F.silu(y), F.gelu(y)
+
+    x = images(2, 8, 4, 5, grad=True)
+    assert_close(*([torch.autograd.grad(y.sum(), x) for y in model(x)] for model in twins(body)))
+    assert regions[-2:] == ["silu", "gelu"]
 
 
 def test_the_other_users_of_a_value_that_is_let_out_share_a_fork(regions):

@@ -47,7 +47,7 @@ def prepare(graph: fx.Graph, turned: set[fx.Node]) -> set[fx.Node]:
         return set()  # as a recurrent cell's, which runs many times on the one copy that autocast caches
     batches: list[_Batch] = []
     filling: dict[object, _Batch] = {}
-    reached = _outputs_reached(graph)
+    reached = outputs_reached(graph)
     for node in graph.nodes:
         if effects.writes(node) is None and example(node) is None and not is_size(node):
             filling.clear()  # it may change the grad mode, or the stream
@@ -71,10 +71,10 @@ def is_a_cast(value: fx.Node) -> bool:
     return isinstance(casts, Casts) and casts.sources[index].dtype != casts.targets[index].dtype  # type: ignore[index]
 
 
-def _outputs_reached(graph: fx.Graph) -> dict[fx.Node, int]:
+def outputs_reached(graph: fx.Graph) -> dict[fx.Node, int]:
     """A bit for each output whose gradient passes through a node.
 
-    A batch's members must agree in this, or a parameter that a loss leaves out would have its hooks called.
+    Calls that share a backward must agree in this, or a parameter that a loss leaves out would have its hooks called.
     """
     reached = dict.fromkeys(graph.nodes, 0)
     reached |= {node: 1 << i for i, node in enumerate(graph.output_node().all_input_nodes)}

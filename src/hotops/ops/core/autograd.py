@@ -64,7 +64,7 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, *args: Any) -> Any:
         implementation, extras = args[-1]
         results = implementation.forward(*args[:-1] + extras)
-        ctx.implementation, ctx.kept = implementation, results[2:]
+        ctx.implementation, ctx.kept, ctx.saves = implementation, results[2:], bool(results[1])
         ctx.save_for_backward(*results[1])
         ctx.set_materialize_grads(False)
         return results[0]
@@ -82,7 +82,8 @@ class _Function(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         if backward is None or torch.is_grad_enabled() or (interception() and not is_rehearsing()):
             backward = implementation.reference_backward
-        return *backward(ctx.saved_tensors + ctx.kept, implementation.needs(ctx)[:-1], *grads), None
+        saved = ctx.saved_tensors if ctx.saves else ()  # as in PyTorch, a node that saves nothing may run twice
+        return *backward(saved + ctx.kept, implementation.needs(ctx)[:-1], *grads), None
 
 
 _apply = direct_apply(_Function)

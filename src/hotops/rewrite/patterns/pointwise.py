@@ -66,9 +66,10 @@ def apply(graph: fx.Graph) -> None:
     _merge_like_activations(graph)
     _prepare_operands(graph)
     terms = {node: term for node in graph.nodes if node.users and (term := term_of(node))}
-    writes, regions = effects.Writes(), _with_tails(_rooted(terms))
+    writes, reached = effects.Writes(), weights.outputs_reached(graph)
+    regions = _with_tails(_rooted(terms), reached)
     for region in regions:
-        _study(region, writes)
+        _study(region, writes, reached)
     regions = list(filter(_pays, regions))
     home = {node: region for region in regions for node in region.terms}
     forked = {value for region in regions for value in region.forks}
@@ -89,6 +90,7 @@ def _skip_idle_dropouts(graph: fx.Graph) -> None:
 def _merge_like_activations(graph: fx.Graph) -> None:
     """As of an embedding that every block reads. In inference, keeping a large result would take more memory."""
     writes, first, merged = effects.Writes(), dict[object, fx.Node](), dict[fx.Node, fx.Node]()
+    reached = weights.outputs_reached(graph)
     for node in graph.nodes:
         if effects.uses_streams(node):
             first.clear()
@@ -101,7 +103,7 @@ def _merge_like_activations(graph: fx.Graph) -> None:
             and not effects.is_in_place(node)
             and (needs_grad(node) or _is_small(node))
         ):
-            twin = first.setdefault((x, *fields.values(), needs_grad(node), _dtype(node)), node)
+            twin = first.setdefault((x, *fields.values(), needs_grad(node), reached[node], _dtype(node)), node)
             if twin is not node and all(writes.is_final(each, twin) for each in (x, twin, node)):
                 merged[node] = twin
     for node, twin in merged.items():
@@ -172,18 +174,23 @@ def _grow(region: _Region, terms: dict[fx.Node, Term]) -> None:
             return
 
 
-def _with_tails(regions: list[_Region]) -> list[_Region]:
+def _with_tails(regions: list[_Region], reached: dict[fx.Node, int]) -> list[_Region]:
     """A region that reads a single value joins the one that makes it."""
     home: dict[fx.Node, _Region] = {}
     for region in regions:
         inputs = region.inputs
         host = home.get(inputs[0]) if len(inputs) == 1 else None
-        if host and _may_follow(region, host, inputs[0]):
+        if host and _shares_a_backward(region.root, inputs[0], reached) and _may_follow(region, host, inputs[0]):
             host.terms |= region.terms
             home |= dict.fromkeys(region.terms, host)
         else:
             home |= dict.fromkeys(region.terms, region)
     return list(dict.fromkeys(home.values()))
+
+
+def _shares_a_backward(value: fx.Node, source: fx.Node, reached: dict[fx.Node, int]) -> bool:
+    """Whether they may be outputs of one autograd node, where neither is the other's parent, and both are freed."""
+    return not needs_grad(source) or reached[value] == reached[source]
 
 
 def _may_follow(tail: _Region, host: _Region, source: fx.Node) -> bool:
@@ -195,14 +202,14 @@ def _may_follow(tail: _Region, host: _Region, source: fx.Node) -> bool:
     return is_ready and (_sums(tail.terms[tail.root]) or not any(map(_takes_memory, others)))
 
 
-def _study(region: _Region, writes: effects.Writes) -> None:
+def _study(region: _Region, writes: effects.Writes, reached: dict[fx.Node, int]) -> None:
     inputs, results = region.inputs, region.results
     region.volatile = {each for each in (*inputs, *results) if not writes.is_final(each, max(each, region.root).next)}
     region.spent = set(filter(effects.is_private, inputs))
     region.biases = {each: found for each in inputs if (found := _linear_before(each, region))}
     shared = [each for each in results if len(region.readers(each)) > 1]
     if len(inputs) == 1 and region.readers(inputs[0]) and needs_grad(region.root):
-        shared += inputs
+        shared += inputs * _shares_a_backward(region.root, inputs[0], reached)
     region.forks = {each for each in shared if _may_fork(each, writes)}
 
 
