@@ -60,7 +60,7 @@ class FastGuard:
 
 
 def _shortcut(root: Manager, variables: Variables) -> Callable[[Variables], bool] | None:
-    """For a call that has just passed. Only its yes is final: a clone's guards see the modes of the root's last call."""
+    """For a call that has just passed. Only its yes is final, as a clone sees the modes of the root's last call."""
     count = sum("TENSOR_MATCH" in _tests(each) for each in _tree(root))
     if count < LEAST_TENSORS or (native := _native()) is None:
         return None
