@@ -90,7 +90,12 @@ winner)
 - A region has up to 12 calls: arithmetic, casts and activations, and after them a sum, a mean, a 2-norm or global
   average pooling. Any other operator ends it.
 - PyTorch still draws random masks, and runs regions of under 2^17 elements.
+- The bias of a vendor's convolution joins a region, from 2^14 outputs on.
 - A kernel depends on the expression, and on no size or number.
+
+**Non-maximum suppression** (`nms`, under `accelerate` only)
+
+- It is torchvision's `nms` or `batched_nms`, in float32 or under autocast, for 2,048 to 16,384 boxes.
 
 **Resizing** (`upsample`, under `accelerate` only)
 
