@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.conv.config import BandedTile, BandedWork, Filters, Segments, Tile, Work
+from hotops.ops.conv.auxiliary import Layout, combination, hidden_axes, steps_of
+from hotops.ops.conv.bands import BandedTile, BandedWork
+from hotops.ops.conv.config import Filters, Segments, Tile, Work
 from hotops.ops.conv.plan import Geometry, Packing, Problem
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden
@@ -22,14 +24,11 @@ from hotops.runtime.layouts import (
     channels_last_strides,
     contiguous_strides,
     lies_as,
-    vector_width,
     with_strides,
 )
 from hotops.runtime.memory import Buffer
 
-COMBINE_TILE = 2048
 MEND_TILE = 128
-TRANSPOSE_TILE = 64
 PROGRAMS_A_PROCESSOR = 4
 MAX_BOXES_A_SHARE = 128
 """The matrix units truncate, which would bias a longer sum."""
@@ -37,26 +36,8 @@ MAX_BOXES_A_SHARE = 128
 _WHOLE = Segments(1, 1)
 
 
-class _Layout:
-    """Gives tensors of one shape in one layout. From the other it transposes, at a few times the speed of `copy_`."""
-
-    def __init__(self, geometry: Geometry, shape: Shape, contiguous: bool) -> None:
-        strides = contiguous_strides(shape), channels_last_strides(shape)
-        self._contiguous, (self._strides, self._others) = contiguous, strides if contiguous else strides[::-1]
-        self.new = Buffer(shape, self._strides, geometry.dtype, geometry.device)
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if tensor.stride() == self._strides or lies_as(tensor, self._strides):
-            return tensor
-        if not lies_as(tensor, self._others):
-            return with_strides(tensor, self._strides)
-        transposed = self.new()
-        self._transposition((tensor, transposed))
-        return transposed
-
-    @cached_property
-    def _transposition(self) -> Launch:
-        return _transposition(self.new.shape, self._contiguous, self.new.device)
+def _layout(geometry: Geometry, shape: Shape, contiguous: bool) -> Layout:
+    return Layout(shape, contiguous, geometry.dtype, geometry.device)
 
 
 class Convolution:
@@ -87,13 +68,13 @@ class Convolution:
         overlap = device.facts(geometry.device).overlaps_launches
         return Launch(
             mend_input_gradient, geometry.device, (geometry.input_shape[1],), warps=2, overlap=overlap,
-            strides=hidden(_steps(_weight_strides(self._problem, tile))), axes=_axes(geometry), batch=geometry.batch,
-            group_in=geometry.group_in, group_out=geometry.group_out,
+            strides=hidden(steps_of(_weight_strides(self._problem, tile))), axes=hidden_axes(geometry.axes),
+            batch=geometry.batch, group_in=geometry.group_in, group_out=geometry.group_out,
             BLOCK=MEND_TILE, CONTIGUOUS=geometry.runs_contiguous, OVERLAP=overlap,
         )  # fmt: skip
 
     @cached_property
-    def _built(self) -> tuple[Callable[..., None], _Layout, Shape, Buffer, _Layout | None]:
+    def _built(self) -> tuple[Callable[..., None], Layout, Shape, Buffer, Layout | None]:
         geometry, tile, strides = self._problem.geometry, self._tile, _weight_strides(self._problem, self._tile)
         source, target = (geometry.input_shape, geometry.output_shape)[:: -1 if self._transposed else 1]
         launch = (
@@ -102,11 +83,11 @@ class Convolution:
             else _convolution(self._problem, tile, self._transposed, strides)
         )
         contiguous = _runs_contiguous(geometry, tile)
-        as_read, as_returned = _Layout(geometry, source, contiguous), _Layout(geometry, target, geometry.contiguous)
+        as_read, as_returned = _layout(geometry, source, contiguous), _layout(geometry, target, geometry.contiguous)
         # With one pixel, the layouts differ only in the strides of axes of size 1.
         if geometry.contiguous == contiguous or max(target[2:]) == 1:
             return launch, as_read, strides, as_returned.new, None
-        return launch, as_read, strides, _Layout(geometry, target, contiguous).new, as_returned
+        return launch, as_read, strides, _layout(geometry, target, contiguous).new, as_returned
 
 
 def _runs_contiguous(geometry: Geometry, tile: Tile | BandedTile) -> bool:
@@ -134,15 +115,15 @@ class WeightGradient:
         return with_strides(weight_grad, self._problem.weight_grad_strides), bias_grad
 
     @cached_property
-    def _built(self) -> tuple[Callable[..., None], _Layout, _Layout, Buffer, Buffer | None]:
+    def _built(self) -> tuple[Callable[..., None], Layout, Layout, Buffer, Buffer | None]:
         problem, geometry, shape = self._problem, self._problem.geometry, self._problem.weight_shape
         wanted = torch.empty_strided(shape, problem.weight_grad_strides, device="meta")
         strides = problem.weight_grad_strides if lies_as(wanted, problem.weight_strides) else problem.weight_strides
         tile, contiguous = self._tile, _runs_contiguous(geometry, self._tile)
         return (
             _BandedCorrelation(problem, tile) if isinstance(tile, BandedTile) else _Correlation(problem, tile),
-            _Layout(geometry, geometry.input_shape, contiguous),
-            _Layout(geometry, geometry.output_shape, contiguous),
+            _layout(geometry, geometry.input_shape, contiguous),
+            _layout(geometry, geometry.output_shape, contiguous),
             Buffer(shape, strides, geometry.dtype, geometry.device),
             Buffer.flat(shape[0], geometry.dtype, geometry.device) if problem.has_bias else None,
         )
@@ -153,7 +134,7 @@ def _convolution(problem: Problem, tile: Tile, transposed: bool, weight_strides:
     from hotops.ops.conv.kernels.direct import convolve_direct
     from hotops.ops.conv.kernels.sliding_window import convolve_sliding
 
-    geometry, (output_step, _, tap_step) = problem.geometry, _steps(weight_strides)
+    geometry, (output_step, _, tap_step) = problem.geometry, steps_of(weight_strides)
     is_by_tap = output_step == 1 and geometry.group_in * geometry.taps > 1
     filters = Filters(geometry.group_out, geometry.group_in, output_step, 0 if is_by_tap else tap_step)
     work = Work(geometry, "input_grad" if transposed else "forward", tile)
@@ -204,19 +185,15 @@ class _Correlation:
 
 def _combination(
     problem: Problem, tile: Tile | BandedTile, packing: Packing, shares: int, has_bias: bool, overlap: bool
-) -> Launch:
+) -> Callable[[Sequence[Tensor | None]], None]:
     """Takes the weight's and the bias's partial gradients, the whole ones, the input and the output's gradient."""
-    from hotops.ops.conv.kernels.auxiliary import combine_weights
-
-    geometry, at_once = problem.geometry, 4 if shares <= 16 else 64
-    block = COMBINE_TILE // at_once
-    programs = ceil_div(packing.size, block) + has_bias * ceil_div(packing.channels, block)
-    return Launch(
-        combine_weights, geometry.device, (programs,), warps=4, overlap=overlap,
-        packing=hidden(packing), strides=hidden(_steps(problem.weight_strides)), size=packing.size, shares=shares,
-        axes=_axes(geometry), batch=geometry.batch, groups=geometry.groups,
-        SHARES=at_once, BLOCK=block, CONTIGUOUS=_runs_contiguous(geometry, tile), OVERLAP=overlap,
+    geometry = problem.geometry
+    launch = combination(
+        packing, shares, problem.weight_strides, geometry.axes, geometry.batch, geometry.device,
+        groups=geometry.groups, has_bias=has_bias, contiguous=_runs_contiguous(geometry, tile), overlap=overlap,
     )  # fmt: skip
+    pitches = hidden((geometry.input_shape[1], geometry.output_shape[1]))
+    return lambda tensors: launch(tensors, pitches)
 
 
 def _arguments(work: Work, tile: Tile, filters: Filters | None = None) -> dict[str, Any]:
@@ -226,27 +203,6 @@ def _arguments(work: Work, tile: Tile, filters: Filters | None = None) -> dict[s
 
 def _shapes(work: Work | BandedWork) -> dict[str, Any]:
     return {"source_shape": hidden(work.source_shape), "target_shape": hidden(work.target_shape)}
-
-
-def _axes(geometry: Geometry) -> tuple[Shape, ...]:
-    return tuple(hidden((*axis, axis.out)) for axis in geometry.axes)
-
-
-def _steps(strides: Shape) -> Shape:
-    """A weight's, for an output, an input and a tap."""
-    return *strides[:2], strides[-1]
-
-
-def _transposition(shape: Shape, to_contiguous: bool, place: torch.device) -> Launch:
-    from hotops.ops.conv.kernels.auxiliary import transpose
-
-    batch, channels, pixels = *shape[:2], math.prod(shape[2:])
-    rows, columns = (pixels, channels) if to_contiguous else (channels, pixels)
-    programs = batch * ceil_div(rows, TRANSPOSE_TILE) * ceil_div(columns, TRANSPOSE_TILE)
-    return Launch(
-        transpose, place, (programs,), warps=4, rows=rows, columns=columns,
-        ROW_VECTOR=vector_width(rows), COLUMN_VECTOR=vector_width(columns), TILE=TRANSPOSE_TILE,
-    )  # fmt: skip
 
 
 class _BandedLaunches:

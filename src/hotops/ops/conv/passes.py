@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from hotops.ops.conv import tiles
+from hotops.ops.conv.bands import BandedTile
 from hotops.ops.conv.candidates import Convolution, WeightGradient
-from hotops.ops.conv.config import BandedTile, Tile
+from hotops.ops.conv.config import Tile
 from hotops.ops.conv.plan import Geometry, Pass, Problem, Settings, problem_of
 from hotops.ops.core.checks import matches, require
 from hotops.ops.core.contract import Op, window_text
@@ -204,13 +205,13 @@ def checker(problem: Problem, reference: Candidate, baseline: Candidate, weight_
         return reference(*args[:-1], len(args[weight_at]) // geometry.group_out)
 
     if geometry.tf32:  # the vendor may or may not round to TF32, and its error sets the kernels' tolerance
-        baseline = partial(_on_tf32, baseline)
+        baseline = partial(on_tf32, baseline)
     if geometry.output_shape == problem.weight_shape:  # the two could not be told apart
         return Checker(exact, baseline, axis=None)
     return _ByGroups(exact, baseline, groups=geometry.groups, weight_shape=problem.weight_shape)
 
 
-def _on_tf32(run: Candidate, *args: Any) -> Any:
+def on_tf32(run: Candidate, *args: Any) -> Any:
     def rounded(tensor: Tensor) -> Tensor:
         exact = tensor.detach()
         return tensor + (((exact.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32) - exact)

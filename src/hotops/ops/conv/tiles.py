@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from hotops.ops.conv.config import MAX_WHOLE, BandedTile, BandedWork, Tile, Work
+from hotops.ops.conv.bands import MAX_WHOLE, BandedTile, BandedWork
+from hotops.ops.conv.config import Tile, Work
 from hotops.ops.conv.plan import MATRIX, Geometry, Pass, padded
 from hotops.ops.core.checks import MAX_PIXELS
 from hotops.runtime import device

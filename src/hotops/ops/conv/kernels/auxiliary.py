@@ -38,12 +38,12 @@ def transpose(
 @kernel
 def combine_weights(
     partial: Pointer, bias_partial: Pointer, weight_grad: Pointer, bias_grad: Pointer, x: Pointer, grad: Pointer,
-    packing: tl.tuple, strides: tl.tuple, axes: tl.tuple, batch: int, groups: int, size: int, shares: int,
-    SHARES: tl.constexpr, BLOCK: tl.constexpr, CONTIGUOUS: tl.constexpr, OVERLAP: tl.constexpr,
+    pitches: tl.tuple, packing: tl.tuple, strides: tl.tuple, axes: tl.tuple, batch: int, groups: int, size: int,
+    shares: int, SHARES: tl.constexpr, BLOCK: tl.constexpr, CONTIGUOUS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds the shares' sums, always in the same order. The programs after the weight's do the bias.
 
-    `packing` is a `Packing`.
+    `packing` is a `Packing`. `pitches` are the channels of `x` and `grad`, or of the tensors that they are slices of.
     """
     size = size // 16 * 16
     first, programs = tl.program_id(0) * BLOCK, tl.cdiv(size, BLOCK)
@@ -60,8 +60,9 @@ def combine_weights(
 
         is_nan = exists & (total != total)
         if tl.max(is_nan.to(tl.int32)) > 0:
-            inputs = x, (output // (channels // groups) * group_in + input)[None, :], groups * group_in
-            exact = _correlated(inputs, (grad, output[None, :], channels), tap, is_nan, axes, batch, CONTIGUOUS)
+            x_pitch, grad_pitch = revealed_sizes(pitches)
+            inputs = x, (output // (channels // groups) * group_in + input)[None, :], x_pitch
+            exact = _correlated(inputs, (grad, output[None, :], grad_pitch), tap, is_nan, axes, batch, CONTIGUOUS)
             tl.store(weight_grad + offset, exact, is_nan)
     elif bias_grad is not None:
         channel = first - programs * BLOCK + tl.arange(0, BLOCK)

@@ -1,4 +1,4 @@
-"""Large depthwise filters on the matrix units, for contiguous images. `B` is a `config.BandedConfig`.
+"""Large depthwise filters on the matrix units, for contiguous images. `B` is a `bands.BandedConfig`.
 
 Such a filter is bound by multiply-adds. As a banded matrix it is mostly zeros, but the matrix units are 15 times as
 fast. A product covers several rows of output, so that each row of input is read fewer times.

@@ -1,0 +1,73 @@
+"""The launches of `kernels.auxiliary` that grouped and dense convolutions share."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from hotops.ops.conv.plan import Axis, Packing
+from hotops.ops.pointwise.copies import relaid
+from hotops.runtime.launch import Launch, hidden
+from hotops.runtime.layouts import Shape, ceil_div, dense_strides, lies_as, vector_width
+from hotops.runtime.memory import Buffer
+
+COMBINE_TILE = 2048
+TRANSPOSE_TILE = 64
+
+
+class Layout:
+    """Gives tensors of one shape in one layout. From the other it transposes, at a few times the speed of `copy_`."""
+
+    def __init__(self, shape: Shape, contiguous: bool, dtype: torch.dtype, place: torch.device) -> None:
+        self._contiguous, self._others = contiguous, dense_strides(shape, not contiguous)
+        self.new = Buffer(shape, dense_strides(shape, contiguous), dtype, place)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        strides = self.new.strides
+        if tensor.stride() == strides or lies_as(tensor, strides):
+            return tensor
+        if not lies_as(tensor, self._others):
+            return relaid(tensor, strides)
+        transposed = self.new()
+        self._transposition((tensor, transposed))
+        return transposed
+
+    @cached_property
+    def _transposition(self) -> Launch:
+        from hotops.ops.conv.kernels.auxiliary import transpose
+
+        batch, channels, pixels = *self.new.shape[:2], math.prod(self.new.shape[2:])
+        rows, columns = (pixels, channels) if self._contiguous else (channels, pixels)
+        programs = batch * ceil_div(rows, TRANSPOSE_TILE) * ceil_div(columns, TRANSPOSE_TILE)
+        return Launch(
+            transpose, self.new.device, (programs,), warps=4, rows=rows, columns=columns,
+            ROW_VECTOR=vector_width(rows), COLUMN_VECTOR=vector_width(columns), TILE=TRANSPOSE_TILE,
+        )  # fmt: skip
+
+
+def combination(
+    packing: Packing, shares: int, weight_strides: Shape, axes: tuple[Axis, ...], batch: int, place: torch.device,
+    *, groups: int, has_bias: bool, contiguous: bool, overlap: bool,
+) -> Launch:  # fmt: skip
+    """See `combine_weights`."""
+    from hotops.ops.conv.kernels.auxiliary import combine_weights
+
+    at_once = 4 if shares <= 16 else 64
+    block = COMBINE_TILE // at_once
+    programs = ceil_div(packing.size, block) + has_bias * ceil_div(packing.channels, block)
+    return Launch(
+        combine_weights, place, (programs,), warps=4, overlap=overlap,
+        packing=hidden(packing), strides=hidden(steps_of(weight_strides)), size=packing.size, shares=shares,
+        axes=hidden_axes(axes), batch=batch, groups=groups,
+        SHARES=at_once, BLOCK=block, CONTIGUOUS=contiguous, OVERLAP=overlap,
+    )  # fmt: skip
+
+
+def hidden_axes(axes: tuple[Axis, ...]) -> tuple[Shape, ...]:
+    return tuple(hidden((*axis, axis.out)) for axis in axes)
+
+
+def steps_of(weight_strides: Shape) -> Shape:
+    """For an output, an input and a tap."""
+    return *weight_strides[:2], weight_strides[-1]
