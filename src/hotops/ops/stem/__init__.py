@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from hotops.ops.conv.plan import DenseArgs
+from hotops.ops.core.activations import ACTIVATIONS
 from hotops.ops.core.contract import Op, window_text
 from hotops.ops.stem.candidates import StemConv
-from hotops.ops.stem.plan import Problem, problem_of
+from hotops.ops.stem.plan import Call, Problem, problem_of
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype, convolution_switches
 from hotops.tuner.arguments import Candidate
@@ -23,10 +23,14 @@ HOST_TIME = 80.0
 
 class _StemConv(Op[Problem]):
     name, version, is_optional = "stem_conv", 1, True
-    Args, reference = DenseArgs, staticmethod(torch.conv2d)
+    Args = Call
+
+    def reference(self, *args: Any) -> torch.Tensor:
+        call, z = Call(*args), torch.conv2d(*args[:6])
+        return ACTIVATIONS[call.activation](z, call.slope) if call.activation else z
 
     def describe(self, *args: Any) -> str:
-        return "conv2d"
+        return "+".join(filter(None, ("conv2d", Call(*args).activation)))
 
     def key(self, *args: Any) -> tuple[Any, ...]:
         autocast = any_autocast() and autocast_dtype(args[0])
@@ -35,7 +39,7 @@ class _StemConv(Op[Problem]):
         return fingerprints(*args[:3]), *window, torch.is_grad_enabled(), autocast, convolution_switches()
 
     def problem(self, *args: Any) -> Problem:
-        return problem_of(*args)
+        return problem_of(Call(*args))
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
         return {"triton": StemConv(problem), PYTORCH: self.reference}
@@ -49,7 +53,8 @@ class _StemConv(Op[Problem]):
     def family(self, problem: Problem, signature: Signature) -> list[str]:
         (batch, outputs, *sizes), (_, *columns, _) = problem.output_shape, zip(*problem.axes, strict=True)
         window = window_text("ksp", columns)
-        kind = [window, "bias" * problem.has_bias, dtype_name(problem.dtype), "grad" * problem.is_differentiable]
+        kind = [window, "bias" * problem.has_bias, problem.activation, dtype_name(problem.dtype)]
+        kind += ["grad" * problem.is_differentiable]
         return [*kind, f"{problem.input_shape[1]} to {outputs} channels, ~{near(batch * math.prod(sizes))} pixels"]
 
 

@@ -17,6 +17,8 @@ from hotops.runtime.memory import Buffer
 from hotops.runtime.modes import gradients_in_use
 
 PACK_BLOCK = 512
+FORWARD, BACKWARD = (64, 2, 3), (32, 1, 4)
+"""Lanes, cells and stages."""
 MAX_TERMS = 1 << 14
 """Pixels to a program. The matrix units truncate as they add, which would bias a longer sum."""
 
@@ -77,8 +79,8 @@ class StemConv(Implementation):
         from hotops.ops.stem.kernels import convolve_packed
 
         problem, dtype = self.problem, self.problem.dtype
-        stages = 1 if problem.span > 4 else 2  # a second stage of long windows would crowd out other programs
-        return self._one_wave(convolve_packed, 64, stages, [dtype, dtype, dtype if problem.has_bias else None, dtype])
+        dtypes = [dtype, dtype, dtype if problem.has_bias else None, dtype]
+        return self._one_wave(convolve_packed, FORWARD, dtypes, slope=float(problem.slope))
 
     @cached_property
     def _correlate(self) -> Launch:
@@ -86,25 +88,26 @@ class StemConv(Implementation):
 
         batch, _, height, width = self.problem.output_shape
         least, dtype = ceil_div(batch * height * width, MAX_TERMS), self.problem.dtype
-        return self._one_wave(correlate_packed, 32, 3, [dtype, dtype, torch.float32], least)
+        return self._one_wave(correlate_packed, BACKWARD, [dtype, dtype, torch.float32], least)
 
     def _one_wave(
-        self, kernel: Any, rows: int, stages: int, dtypes: list[torch.dtype | None], least: int = 1
+        self, kernel: Any, tile: tuple[int, int, int], dtypes: list[torch.dtype | None], least: int = 1, **fixed: Any
     ) -> Launch:
         """A persistent launch: one wave of programs, or as many whole waves as make at least `least` programs."""
         problem, (batch, outputs, height, width) = self.problem, self.problem.output_shape
         facts = device.facts(problem.device)
-        threads = 128
-        if not facts.multiplies_from_shared:  # operands take registers, and those of further stages would spill
-            stages, threads = 1, 256 if problem.span > 4 else 128
+        (lanes, cells, stages), threads = tile, 128
+        # Where operands take registers, those of further cells and stages would spill.
+        if not (facts.multiplies_from_shared or device.interpreting()):
+            cells, stages, threads = 1, 1, 256 if problem.span > 4 else 128
         _, taps, stride, *_ = zip(*problem.axes, strict=True)
         config = KernelConfig(
-            rows, self._columns, CHANNELS * problem.span, stages,
-            problem.input_shape[1], taps, stride, widens=device.interpreting(),
+            lanes, cells, self._columns, CHANNELS * problem.span, stages,
+            problem.input_shape[1], taps, stride, widens=device.interpreting(), activation=problem.activation,
         )  # fmt: skip
-        fixed: dict[str, Any] = {"strides": hidden(problem.weight_strides), "sizes": self._sizes}
+        fixed |= {"strides": hidden(problem.weight_strides), "sizes": self._sizes}
         fixed |= {"S": config, "warps": threads // facts.lanes}
         blocks = ceil_div(outputs, self._columns)
         wave = max(1, Launch(kernel, problem.device, (1,), **fixed).slots(dtypes) // blocks)
-        patches = batch * ceil_div(height, rows // KernelConfig.across) * ceil_div(width, KernelConfig.across)
+        patches = batch * ceil_div(height, config.height) * ceil_div(width, KernelConfig.across)
         return Launch(kernel, problem.device, (blocks, min(patches, wave * ceil_div(least, wave), 65535)), **fixed)

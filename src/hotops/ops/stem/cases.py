@@ -14,12 +14,13 @@ Pair = tuple[int, int]
 
 def arguments(
     make: Maker, shape: Sequence[int], outputs: int, taps: Pair, stride: Pair, padding: Pair, *,
-    bias: bool = False, learns: bool = True, contiguous: str = "",
+    bias: bool = False, learns: bool = True, contiguous: str = "", activation: str = "",
 ) -> Arguments:  # fmt: skip
     """`contiguous` names the operand that is contiguous, if one is."""
     x = make.images(*shape, contiguous=contiguous == "input")
     weight = make.filters(outputs, shape[1], *taps, contiguous=contiguous == "weight").requires_grad_(learns)
-    return x, weight, make.normal(outputs).requires_grad_(learns) if bias else None, stride, padding, (1, 1)
+    call = x, weight, make.normal(outputs).requires_grad_(learns) if bias else None, stride, padding, (1, 1)
+    return (*call, activation) if activation else call
 
 
 def _case(name: str, dtypes: Sequence[torch.dtype], *form: Any, cross_compile: bool = False, **options: Any) -> Case:
@@ -37,6 +38,7 @@ _CASES = [
     _case("patches", FP16, (2, 4, 9, 14), 8, (4, 4), (4, 4), (0, 0), bias=True, contiguous="weight"),
     _case("uneven", FP16, (1, 2, 6, 5), 16, (2, 5), (3, 1), (3, 4)),
     _case("inference", BF16, (2, 3, 7, 9), 16, (1, 1), (2, 3), (0, 1), bias=True, learns=False),
+    _case("activated", FP16, (1, 3, 9, 7), 16, (3, 3), (2, 2), (1, 1), learns=False, activation="silu"),
 ]
 _WORKLOADS = [
     _layer(64, 7, 2, 3),  # resnet50

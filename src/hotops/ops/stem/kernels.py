@@ -10,6 +10,7 @@ in turn, and keep the filter, or its gradient, throughout.
 import triton
 import triton.language as tl
 
+from hotops.ops.core.kernels import activated
 from hotops.runtime.jit import Pointer, factor, kernel, quotient, revealed, revealed_sizes, within
 
 
@@ -35,26 +36,33 @@ def pack_image(
 
 @kernel
 def convolve_packed(
-    packed: Pointer, w: Pointer, bias: Pointer, y: Pointer, strides: tl.tuple, sizes: tl.tuple, S: tl.constexpr
-) -> None:
+    packed: Pointer, w: Pointer, bias: Pointer, y: Pointer, slope: float, strides: tl.tuple, sizes: tl.tuple,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A lane has `S.cells` pixels, one above the other, which share the rows of their windows."""
     _, _, width, outputs, _, _ = _revealed(sizes)
     n, k = tl.program_id(0) * S.columns + tl.arange(0, S.columns)[None, :], tl.arange(0, S.depth)
     filters = ()
     for i in tl.static_range(S.taps[0]):
         at, exists = _of_weight(n, i, k[:, None], strides, outputs, S)
         filters += (factor(tl.load(w + at, exists, other=0), S),)
-    start = tl.zeros((S.rows, S.columns), tl.float32)
+    start = tl.zeros((S.cells * S.lanes, S.columns), tl.float32)
     if bias is not None:
         start += tl.load(bias + n, n < outputs, other=0).to(tl.float32)
 
+    lane, row = tl.arange(0, S.lanes)[:, None], tl.arange(0, S.cells * S.lanes)[:, None]
     is_tap = k[None, :] < 4 * S.taps[1]  # a weight of zero would not hide a pixel that is NaN
     for patch in tl.range(tl.program_id(1), _patches(sizes, S), tl.num_programs(1), num_stages=S.stages):
-        windows, pixels, inside = _place(patch, packed, y, sizes, S)
+        windows, lines = _place(patch, lane, 0, packed, y, sizes, S)[0], ()
+        for i in tl.static_range((S.cells - 1) * S.stride[0] + S.taps[0]):
+            cell = tl.maximum(i - S.taps[0] + S.stride[0], 0) // S.stride[0]  # the first that reads it
+            inside = _place(patch, lane, cell, packed, y, sizes, S)[2]
+            lines += (factor(tl.load(windows + (4 * i * width + k[None, :]), inside & is_tap, other=0), S),)
         z = start
         for i in tl.static_range(S.taps[0]):
-            values = tl.load(windows + (4 * i * width + k[None, :]), inside & is_tap, other=0)
-            z = tl.dot(factor(values, S), filters[i], z)
-        tl.store(pixels + n, z, inside & (n < outputs))
+            z = tl.dot(_stacked(lines, i, S.cells, S), filters[i], z)
+        pixels, inside = _place(patch, row % S.lanes, row // S.lanes, packed, y, sizes, S)[1:]
+        tl.store(pixels + n, activated(z, slope, S), inside & (n < outputs))
 
 
 @kernel
@@ -63,23 +71,28 @@ def correlate_packed(
 ) -> None:
     """`partials` gets this program's share of the weight's gradient, with the weight's strides."""
     _, _, width, outputs, _, _ = _revealed(sizes)
-    n, k = tl.program_id(0) * S.columns + tl.arange(0, S.columns), tl.arange(0, S.depth)[None, :]
-    totals = ()
-    for _ in tl.static_range(S.taps[0]):
-        totals += (tl.zeros((S.columns, S.depth), tl.float32),)
-
+    n, term = tl.program_id(0) * S.columns + tl.arange(0, S.columns), tl.arange(0, S.slots * S.depth)[None, :]
+    i, k = term // S.depth, term % S.depth
+    total = tl.zeros((S.columns, S.slots * S.depth), tl.float32)
     for patch in tl.range(tl.program_id(1), _patches(sizes, S), tl.num_programs(1), num_stages=S.stages):
-        windows, pixels, inside = _place(patch, packed, grad, sizes, S)
+        windows, pixels, inside = _place(patch, tl.arange(0, S.lanes)[:, None], 0, packed, grad, sizes, S)
         g = factor(tl.load(pixels + n[None, :], inside & (n[None, :] < outputs), other=0), S).T
-        summed = ()
-        for i in tl.static_range(S.taps[0]):
-            summed += (tl.dot(g, factor(tl.load(windows + (4 * i * width + k), inside, other=0), S), totals[i]),)
-        totals = summed
+        total = tl.dot(g, factor(tl.load(windows + (4 * i * width + k), inside & (i < S.taps[0]), other=0), S), total)
 
     partials += tl.program_id(1).to(tl.int64) * (outputs * S.inputs * S.taps[0] * S.taps[1])
-    for i in tl.static_range(S.taps[0]):
-        at, exists = _of_weight(n[:, None], i, k, strides, outputs, S)
-        tl.store(partials + at, totals[i], exists)
+    at, exists = _of_weight(n[:, None], i, k, strides, outputs, S)
+    tl.store(partials + at, total, exists & (i < S.taps[0]))
+
+
+@triton.jit
+def _stacked(lines: tl.tuple, FIRST: tl.constexpr, CELLS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """One row of each cell's window, one above the other."""
+    if CELLS == 1:
+        return lines[FIRST]
+    else:
+        upper = _stacked(lines, FIRST, CELLS // 2, S)
+        lower = _stacked(lines, FIRST + CELLS // 2 * S.stride[0], CELLS // 2, S)
+        return tl.join(upper, lower).permute(2, 0, 1).reshape(CELLS * S.lanes, S.depth)
 
 
 @triton.jit
@@ -92,19 +105,20 @@ def _revealed(sizes: tl.tuple) -> tl.tuple:
 @triton.jit
 def _patches(sizes: tl.tuple, S: tl.constexpr) -> tl.tensor:
     batch, _, _, _, out_height, out_width = _revealed(sizes)
-    return batch * tl.cdiv(out_height, S.rows // S.across) * tl.cdiv(out_width, S.across)
+    return batch * tl.cdiv(out_height, S.height) * tl.cdiv(out_width, S.across)
 
 
 @triton.jit
-def _place(patch: tl.tensor, packed: Pointer, out: Pointer, sizes: tl.tuple, S: tl.constexpr) -> tl.tuple:
+def _place(
+    patch: tl.tensor, lane: tl.tensor, cell: tl.tensor, packed: Pointer, out: Pointer, sizes: tl.tuple, S: tl.constexpr
+) -> tl.tuple:
     """For each of a patch's pixels: where its window starts, where it lies in `out`, and whether it exists."""
     _, height, width, outputs, out_height, out_width = _revealed(sizes)
-    down, across = tl.cdiv(out_height, S.rows // S.across), tl.cdiv(out_width, S.across)
+    down, across = tl.cdiv(out_height, S.height), tl.cdiv(out_width, S.across)
     band = quotient(patch, across)
     item = quotient(band, down)
-    pixel = tl.arange(0, S.rows)[:, None]
-    i = (band - item * down) * (S.rows // S.across) + pixel // S.across
-    j = (patch - band * across) * S.across + pixel % S.across
+    i = (band - item * down) * S.height + lane // S.across * S.cells + cell
+    j = (patch - band * across) * S.across + lane % S.across
     packed += item.to(tl.int64) * (4 * height * width)
     out += item.to(tl.int64) * (out_height * out_width * outputs)
     windows = packed + (i * (4 * S.stride[0] * width) + j * (4 * S.stride[1]))
@@ -113,7 +127,7 @@ def _place(patch: tl.tensor, packed: Pointer, out: Pointer, sizes: tl.tuple, S: 
 
 @triton.jit
 def _of_weight(
-    n: tl.tensor, i: tl.constexpr, k: tl.tensor, strides: tl.tuple, outputs: tl.tensor, S: tl.constexpr
+    n: tl.tensor, i: tl.tensor, k: tl.tensor, strides: tl.tuple, outputs: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
     """Where the weights for those outputs and packed values lie, and which exist."""
     index, offset = (n, k % 4, i, k // 4), 0

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,19 @@ MAX_TAPS = 7
 MAX_OUTPUTS = 1024
 
 
+class Call(NamedTuple):
+    """`torch.conv2d`'s arguments without the groups, and the activation after it."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    stride: Any
+    padding: Any
+    dilation: Any
+    activation: str = ""
+    slope: float = 0.01
+
+
 @dataclass(frozen=True)
 class Problem:
     input_shape: Shape
@@ -28,6 +41,8 @@ class Problem:
     weight_strides: Shape
     """The weight's own, if it is dense. Otherwise a contiguous copy's."""
     has_bias: bool
+    activation: str
+    slope: float
     is_differentiable: bool
     dtype: torch.dtype
     device: torch.device
@@ -55,8 +70,9 @@ class Problem:
 
 @dataclass(frozen=True)
 class KernelConfig:
-    rows: int
-    """A patch's pixels."""
+    lanes: int
+    cells: int
+    """A lane's pixels."""
     columns: int
     """Output channels to a program."""
     depth: int
@@ -67,10 +83,21 @@ class KernelConfig:
     stride: Shape
     widens: bool
     """Whether factors become float32, as the interpreter's bfloat16 is wrong."""
+    activation: str
 
     across = 16
     """A patch's width."""
-    precision = "ieee"
+    precision, precise = "ieee", False
+
+    @property
+    def height(self) -> int:
+        """A patch's."""
+        return self.lanes // self.across * self.cells
+
+    @property
+    def slots(self) -> int:
+        """The filter's rows, as the length of a tile."""
+        return next_power_of_two(self.taps[0])
 
 
 def suits(weight_shape: Shape) -> bool:
@@ -78,11 +105,13 @@ def suits(weight_shape: Shape) -> bool:
     return len(taps) == 2 and inputs <= CHANNELS and max(taps) <= MAX_TAPS and outputs in range(8, MAX_OUTPUTS + 1, 8)
 
 
-def problem_of(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any) -> Problem:
+def problem_of(call: Call) -> Problem:
+    x, weight, bias, stride, padding, dilation, activation, slope = call
     dtype = require_half_convolution(x, weight, bias)
     require(suits(weight.shape), "there is no kernel for this filter")
     wants_x, *wanted = (torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias))
     require(not wants_x, "the input needs a gradient")
+    require(not (activation and any(wanted)), "the activation is fused only where no gradient is needed")
 
     axes, settings = window_of(x, weight, Settings(stride, padding, dilation, groups=1))
     require(
@@ -93,8 +122,9 @@ def problem_of(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padd
 
     strides = layouts.gradient_strides(weight)
     problem = Problem(
-        tuple(x.shape), x.stride(), len(weight), axes, strides, bias is not None, any(wanted), dtype, x.device
-    )
+        tuple(x.shape), x.stride(), len(weight), axes, strides,
+        bias is not None, activation, slope, any(wanted), dtype, x.device,
+    )  # fmt: skip
     batch, *packed = problem.packed_shape
     largest = batch * math.prod(packed[:2]), math.prod(packed), math.prod(problem.output_shape[1:])
     require(max(largest) <= MAX_PIXELS, "the images are too large to count in 32 bits")
