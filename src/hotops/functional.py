@@ -128,7 +128,7 @@ winner)
 """
 
 from hotops.ops.cat import cat, stack
-from hotops.ops.conv import conv1d, conv2d, conv3d
+from hotops.ops.convolutions import conv1d, conv2d, conv3d
 from hotops.ops.gemm import addmm, bmm, linear, matmul, mm, scaled_mm
 from hotops.ops.group_norm import group_norm_act, instance_norm_act
 from hotops.ops.layer_norm import layer_norm

@@ -75,8 +75,8 @@ def without_compiling():
     return mock.patch.object(Launch, "slots", lambda launch, _: 2 * device.facts(launch.device).processors)
 
 
-def slots(launch, dtypes):
-    compiled, facts = compile_launch(launch, *dtypes), device.facts(launch.device)
+def slots(launch, dtypes, *scalars):
+    compiled, facts = compile_launch(launch, *dtypes, *scalars), device.facts(launch.device)
     registers = amd_registers(compiled.asm["amdgcn"])["registers"]
     return facts.processors * max(1, facts.resident(compiled.metadata.num_warps, registers, compiled.metadata.shared))
 

@@ -46,6 +46,7 @@ SURVEYS = "norm-forms", "cat-configurations", "timm-layers", "large-kernels", "g
 MATRIX_KERNELS = {
     "multiply", "convolve_normalized", "partial_covariances", "partial_gradient_products", "folded_input_gradient",
     "stream_normalized", "convolve_packed", "correlate_packed", "convolve_banded", "correlate_banded",
+    "convolve_dense", "correlate_dense", "convolve_dense_normalized",
 }  # fmt: skip
 NARROW_LOADS = {
     "pack_image": 0,  # takes any strides

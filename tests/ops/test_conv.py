@@ -210,14 +210,6 @@ def test_operands_of_which_pytorch_saves_a_copy_may_change(triton_backend):
     torch.testing.assert_close(gradient(H), gradient(F), rtol=2e-3, atol=2e-3)
 
 
-def test_dense_convolutions_stay_with_the_vendor(launches):
-    x, weight, bias, _ = operands(SMALL, (8, 8))
-    assert torch.equal(H.conv2d(x, weight, bias), F.conv2d(x, weight, bias))
-    assert not launches
-    with hotops.backend("triton"), pytest.raises(NotImplementedError, match="dense"):
-        H.conv2d(x, weight, bias)
-
-
 BAD_CALLS = {
     "float groups": lambda x, w, b: (x, w, b, 1, 0, 1, 8.0),
     "groups that do not divide": lambda x, w, b: (x, w, b, 1, 0, 1, 3),

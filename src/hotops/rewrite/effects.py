@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from hotops.ops.core.contract import Op
+from hotops.ops.dense.rooms import Room, Slot, join
 from hotops.ops.norm.candidates import Link
 from hotops.ops.pointwise.operators import biased
 from hotops.rewrite.casts import Casts
@@ -37,7 +38,7 @@ CONVOLUTIONS = spellings(*(f"{kind}{rank}d" for kind in ("conv", "conv_transpose
 SPATIAL = {*CAT, *spellings(*POOL_NAMES, "interpolate", "pad", "mean", "sum", "amax")}
 CONTIGUOUS = spellings("linear", "layer_norm", "new_empty", "new_zeros", "new_ones", "new_full")
 """Their results are contiguous, whatever they are given."""
-_FRESH = {*ELEMENTWISE, *CONVOLUTIONS, *SPATIAL, *CONTIGUOUS, torch.stack, torch.linalg.vector_norm}
+_FRESH = {*ELEMENTWISE, *CONVOLUTIONS, *SPATIAL, *CONTIGUOUS, join, torch.stack, torch.linalg.vector_norm}
 _FRESH |= spellings("norm", "empty", "rand", "floor", "matmul", "bmm", "softmax", "scaled_dot_product_attention")
 
 DRAWS_IN_PLACE = spellings("bernoulli_")
@@ -55,7 +56,7 @@ RESHAPES = spellings("view", "reshape", "flatten", "contiguous")
 """They may too, depending on its strides."""
 _ALIASING = VIEWS | RESHAPES | spellings("squeeze", "unsqueeze", "half", "bfloat16")
 _ALIASING |= {turned, turned_back, as_image, contiguous_view}
-_INERT = {Link, *ANNOUNCEMENTS}
+_INERT = {Link, Room, Slot, *ANNOUNCEMENTS}
 _LAYOUT_KEEPERS = ELEMENTWISE | SPATIAL
 
 _STATISTICS_NAMES = (
@@ -129,7 +130,7 @@ def is_private(value: fx.Node) -> bool:
     """Whether its memory is reached through its only user alone."""
     while len(value.users) == 1 and (source := viewed(value)) is not None:
         value = source
-    return len(value.users) == 1 and is_fresh(value)
+    return len(value.users) == 1 and is_fresh(value) and value.target is not join  # whose pieces lie in it
 
 
 class Writes:

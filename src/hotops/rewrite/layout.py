@@ -163,7 +163,7 @@ def _convolve_as_image(node: fx.Node) -> None:
             value = given[0] if isinstance(given, tuple | list) else given
             named[name] = (neutral, value) if axis == 2 else (value, neutral)
     node.target, node.args, node.kwargs = _AS_IMAGES[node.target][0], (), named
-    nodes.followed_by(node, torch.squeeze, axis).meta = {}
+    del nodes.followed_by(node, torch.squeeze, axis).meta["example_value"]
 
 
 def _sequence_arguments(node: fx.Node) -> dict[str, Any]:

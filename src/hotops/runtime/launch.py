@@ -92,13 +92,13 @@ class Launch:
         if is_usual and compiled is not None and direct_launch_works(self.device):
             self._adopt(compiled)
 
-    def slots(self, dtypes: Sequence[torch.dtype | None]) -> int:
+    def slots(self, dtypes: Sequence[torch.dtype | None], *scalars: object) -> int:
         """How many programs the device runs at once, given the pointers' dtypes. It compiles the kernel to see."""
         facts, warps = devices.facts(self.device), self.options["num_warps"]
         if self.device.type != "cuda" or devices.interpreting() or is_dry_run():
             return 2 * facts.processors
         with torch.cuda.device(self.device), toolchain.in_use():
-            compiled = self.kernel.warmup(*dtypes, grid=self.grid, **self.fixed, **self.options)
+            compiled = self.kernel.warmup(*dtypes, *scalars, grid=self.grid, **self.fixed, **self.options)
             compiled._init_handles()
         return facts.processors * max(1, facts.resident(warps, compiled.n_regs, compiled.metadata.shared))
 

@@ -90,7 +90,7 @@ def gradient_strides(weight: Tensor) -> Shape:
 
 
 def convolves_channels_last(
-    x: Tensor, weight: Tensor, stride: Shape, padding: Shape, dilation: Shape, groups: int
+    x: Tensor, weight: Tensor, stride: Shape, padding: Shape, dilation: Shape, groups: int, transposed: bool = False
 ) -> bool:
     """Whether PyTorch's convolution of batched input gives a channels-last output, which depends on its backend."""
     if x.dim() == 3:  # it makes the input contiguous, and adds an axis
@@ -99,7 +99,7 @@ def convolves_channels_last(
     if not (suggests_channels_last(x) or suggests_channels_last(weight)):
         return False
     backend = torch._C._select_conv_backend(
-        x, weight, None, stride, padding, dilation, False, (0,) * len(stride), groups
+        x, weight, None, stride, padding, dilation, transposed, (0,) * len(stride), groups
     )
     return torch._C._conv_determine_backend_memory_format(x, weight, backend) != torch.contiguous_format
 

@@ -1,6 +1,6 @@
 """Grouped and depthwise convolution. A call is up to three `passes`, each of which has its own winner."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -32,38 +32,12 @@ from hotops.tuner.settings import current_backend
 HOST_TRAINING, HOST_INFERENCE = 200, 5
 """Microseconds that running the passes from Python adds, with a backward and without."""
 
-Sizes = int | Sequence[int]
-
-
-def conv1d(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None,
-    stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1,
-) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv1d`."""
-    return CONV1D(input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv2d(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None,
-    stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1,
-) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv2d`."""
-    return CONV2D(input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv3d(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None,
-    stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1,
-) -> Tensor:  # fmt: skip
-    """`torch.nn.functional.conv3d`."""
-    return CONV3D(input, weight, bias, stride, padding, dilation, groups)
-
 
 class Conv(PerPass[Call], Lowerable[Call]):
     Args = FORWARD.Args
 
     def __init__(self, function: Candidate, rank: int) -> None:
-        self.name, self.reference, self._rank = function.__name__, function, rank
+        self.name, self.reference, self.rank = function.__name__, function, rank
         super().__init__()
 
     def fast_key(self, args: Arguments) -> Hashable:
@@ -87,7 +61,7 @@ class Conv(PerPass[Call], Lowerable[Call]):
         for tensor in args[: 2 if bias is None else 3]:
             require_floats(tensor)
         require_grouped(settings.groups, x.device)
-        require(weight.dim() == self._rank + 2 and x.dim() - self._rank in (1, 2), "a tensor has the wrong rank")
+        require(weight.dim() == self.rank + 2 and x.dim() - self.rank in (1, 2), "a tensor has the wrong rank")
         padding, ends = padding_of(settings, weight.shape[2:])
         prepare = Preparation(autocast_dtype(x), x.dim() == weight.dim(), ends)
         gradients = tuple(torch.is_grad_enabled() and each is not None and each.requires_grad for each in args[:3])

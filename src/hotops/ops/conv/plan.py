@@ -199,7 +199,7 @@ def window_of(x: Tensor, weight: Tensor, settings: Settings) -> tuple[tuple[Axis
 
 def require_grouped(groups: Any, place: torch.device) -> None:
     require(type(groups) is int and groups > 0, "groups is not a positive number")
-    require(groups > 1, "dense convolutions stay with the vendor's library")
+    require(groups > 1, "these kernels are for several groups")
     require_kernels(place)
 
 

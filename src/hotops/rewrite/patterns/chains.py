@@ -14,7 +14,7 @@ from torch import fx
 
 from hotops.ops import pool as pools
 from hotops.ops.cat import cat
-from hotops.ops.conv import conv2d
+from hotops.ops.convolutions import conv2d
 from hotops.ops.core.checks import each_axis
 from hotops.ops.norm import CHAIN
 from hotops.ops.norm.candidates import Link

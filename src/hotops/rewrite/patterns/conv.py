@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from hotops.ops.conv import CONV1D, CONV2D, CONV3D, conv2d
+from hotops.ops.conv import CONV1D, CONV2D, CONV3D
 from hotops.ops.conv_norm import CONV_BATCH_NORM
 from hotops.ops.conv_norm.plan import may_pay
+from hotops.ops.convolutions import conv2d
 from hotops.ops.norm import BATCH_NORM
 from hotops.ops.stem import STEM_CONV
 from hotops.ops.stem.plan import suits
 from hotops.rewrite import effects, nodes
+from hotops.rewrite.patterns import fusing
 from hotops.rewrite.patterns.batch_norm import call_of, norms
 from hotops.runtime import device
 from hotops.runtime.dynamo import example, example_geometry, needs_grad
 
 GROUPED = {torch.conv1d: CONV1D, torch.conv2d: CONV2D, torch.conv3d: CONV3D}
-_STEM, _PAIRED = "hotops_stem", "hotops_paired"
+_STEM, _PAIRED, DENSE = "hotops_stem", "hotops_paired", "hotops_dense"
 
 
 def replace_grouped(graph: fx.Graph) -> None:
@@ -35,9 +37,9 @@ def is_grouped(function: object, args: tuple[Any, ...], keywords: dict[str, Any]
 
 
 def has_a_kernel(convolution: fx.Node) -> bool:
-    """Whether one of the steps here will replace it."""
-    is_marked = convolution.meta.get(_STEM) or convolution.meta.get(_PAIRED)
-    return bool(is_marked) or is_grouped(convolution.target, convolution.args, convolution.kwargs)
+    """Whether one of the steps here or in `dense` will replace it."""
+    is_marked = any(convolution.meta.get(mark) for mark in (_STEM, _PAIRED, DENSE))
+    return is_marked or is_grouped(convolution.target, convolution.args, convolution.kwargs)
 
 
 def find_stems(graph: fx.Graph) -> None:
@@ -50,12 +52,27 @@ def find_stems(graph: fx.Graph) -> None:
                 node.meta[_STEM] = output.dtype.itemsize == 2 and suits(example_geometry(weight)[0])
 
 
+def activate_stems(graph: fx.Graph) -> None:
+    """In inference, a stem takes its activation before a pointwise region does."""
+    for node in list(graph.nodes):
+        user = nodes.only_user(node) if node.meta.get(_STEM) and nodes.calls(node, {torch.conv2d}) else None
+        if user is not node.next or needs_grad(node) or not fusing.looks_alike(node, user):
+            continue
+        if fields := fusing.activation_of(user, node):
+            _replace_stem(node)
+            fusing.update(fusing.take_over(node, user), **fields)
+
+
 def replace_stems(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.meta.get(_STEM) and nodes.calls(node, {torch.conv2d}):
-            named = nodes.arguments(node, conv2d)
-            del named["groups"]
-            nodes.retarget(node, STEM_CONV, named)
+            _replace_stem(node)
+
+
+def _replace_stem(node: fx.Node) -> None:
+    named = nodes.arguments(node, conv2d)
+    del named["groups"]
+    nodes.retarget(node, STEM_CONV, named)
 
 
 def pair_with_norms(graph: fx.Graph) -> None:

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from hotops.ops.core.checks import FLOATS
+from hotops.ops.dense import MODELS_DENSE_CONV
 from hotops.ops.norm import BATCH_NORM, CHAIN
 from hotops.ops.pointwise import POINTWISE
 from hotops.ops.pointwise.operators import REDUCTIONS
@@ -114,7 +115,7 @@ def _merge_like_activations(graph: fx.Graph) -> None:
 def _prepare_operands(graph: fx.Graph) -> None:
     """Spells out the copies that products would make of their input, so that a region can make them on its way."""
     writes = effects.Writes()
-    products = {F.linear, *effects.CONVOLUTIONS}
+    products = {F.linear, MODELS_DENSE_CONV, *effects.CONVOLUTIONS}
     wanted: list[tuple[fx.Node, list[fx.Node], tuple[Any, ...]]] = []
     for node in filter(_is_large, graph.nodes):
         users = [user for user in sorted(node.users) if nodes.calls(user, products) and user.args[:1] == (node,)]

@@ -1,0 +1,1 @@
+"""Dense convolution's device code. Importing its modules imports Triton."""
