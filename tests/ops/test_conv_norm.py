@@ -324,10 +324,12 @@ INFERENCE = {"training": False, "grads": ()}
         ((128, 256, 14, 14), 1024, {}, False, False),
         ((256, 512, 14, 14), 1024, {}, False, False),
         ((1, 64, 7, 7), 64, INFERENCE, True, True),
-        ((256, 1024, 14, 14), 256, INFERENCE, True, False),
-        ((1, 1024, 14, 14), 256, INFERENCE, False, False),
+        ((256, 512, 28, 28), 256, INFERENCE, True, False),
+        ((256, 1024, 14, 14), 256, INFERENCE, False, False),
+        ((1, 1024, 14, 14), 256, INFERENCE, True, False),
         ((256, 2048, 7, 7), 512, INFERENCE, False, False),
-        ((32, 64, 56, 56), 64, INFERENCE | {"taps": (3, 3)}, False, False),
+        ((32, 64, 56, 56), 64, INFERENCE | {"taps": (3, 3)}, True, True),
+        ((256, 256, 14, 14), 256, INFERENCE | {"taps": (3, 3)}, False, False),
     ],
 )
 def test_the_default_rule(shape, outputs, options, on_hopper, elsewhere, h200, monkeypatch):

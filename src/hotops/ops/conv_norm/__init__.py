@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotops.ops.conv_norm import patches
 from hotops.ops.conv_norm.candidates import ConvNorm
 from hotops.ops.conv_norm.plan import FIELDS, Args, Problem, convolved, is_roomy, offers, problem_of, read, streams
 from hotops.ops.core.contract import APART, Fusion, Op, gradients_text, window_text
+from hotops.ops.dense import rule
 from hotops.ops.norm import BATCH_NORM
 from hotops.ops.norm.reference import ill_conditioned, make_realistic
 from hotops.runtime import device
@@ -23,10 +25,12 @@ from hotops.tuner.signature import Signature, dtype_name, near
 
 OUTPUTS_AN_INPUT = 1 << 17
 """Values of output for each input channel, from which training repays its small launches."""
-DEEPEST = 1024
+DEEPEST = 512
 """Input channels, above which the vendor's product gains more than a pass of the norm costs."""
 FILLS_THE_DEVICE = 1 << 22
 """Values of output. With fewer, the vendor splits a deep product to keep the processors busy."""
+FEW_OUTPUTS = 1 << 20
+"""With fewer, a program that keeps its weights has no second tile to use them on."""
 NEARER = 1.0
 """The norm's own data has means up to 4 deviations from zero. Less this, they lie within 2."""
 FURTHER = 4.0
@@ -36,7 +40,7 @@ FURTHER = 4.0
 class _ConvBatchNorm(Fusion[Problem]):
     """Its candidates are the fused kernels, and its two steps apart."""
 
-    name, version, baseline = "conv_batch_norm", 1, APART
+    name, version, baseline = "conv_batch_norm", 2, APART
     Args = Args
     mutates, keeps_layout = BATCH_NORM.mutates, True
 
@@ -60,18 +64,21 @@ class _ConvBatchNorm(Fusion[Problem]):
         return problem_of(args)
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
-        kernels = {name: ConvNorm(problem, tiles) for name, tiles in offers(problem).items()}
+        kernels: dict[str, Candidate] = {name: ConvNorm(problem, tiles) for name, tiles in offers(problem).items()}
+        dense = patches.candidates(problem)
+        kernels = dense | kernels if _is_dense_faster(problem) else kernels | dense
         return {**kernels, APART: self.apart, PYTORCH: self.reference}
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
         """The limits come from ResNet's and MobileNet's layers on an H100."""
-        if device.interpreting():
+        if device.interpreting() or _is_dense_faster(problem):
             return None
         pixels, outputs, inputs = problem.extent
         if problem.has_window:
             return "the vendor's convolution is faster for a filter with a window"
         if not streams(problem):
-            pays = is_roomy(problem) and inputs <= DEEPEST and pixels * outputs >= FILLS_THE_DEVICE
+            is_shallow = inputs <= DEEPEST and not problem.norm.residual
+            pays = is_roomy(problem) and is_shallow and pixels * outputs >= FILLS_THE_DEVICE
             return None if pays and not problem.norm.training else "the vendor's product is faster for so many inputs"
         if problem.norm.training and pixels * outputs < OUTPUTS_AN_INPUT * max(inputs, 128):
             return "the output is too small to repay the covariances"
@@ -111,6 +118,13 @@ class _ConvBatchNorm(Fusion[Problem]):
             axis=None,
             ill_conditioned=lambda *args: ill_conditioned(convolved(args), None, dtype),
         )
+
+
+def _is_dense_faster(problem: Problem) -> bool:
+    pixels, outputs, _ = problem.extent
+    is_short = pixels * outputs < (FEW_OUTPUTS if streams(problem) else FILLS_THE_DEVICE)
+    dense = patches.as_dense(problem) if problem.has_window or is_short else None
+    return dense is not None and rule.convolving(dense, may_fuse=False) > 0
 
 
 def make_dependent(x: Tensor, weight: Tensor, gap: float = 2**-5) -> None:

@@ -8,9 +8,10 @@ import triton.language as tl
 
 from hotops.ops.conv_norm.kernels import tiles
 from hotops.ops.core.kernels import activated, is_cut
+from hotops.ops.dense.kernels import epilogue, patches
 from hotops.ops.norm.kernels import channels
 from hotops.ops.norm.kernels.tiles import last_tile_first
-from hotops.runtime.jit import Pointer, kernel
+from hotops.runtime.jit import Pointer, await_previous_kernel, kernel
 
 
 @kernel
@@ -56,6 +57,25 @@ def convolve_normalized(
     if residual is not None:
         z += shortcut.to(tl.float32)
     _store(y, bits, z, slope, row, block * S.columns, M, N, S)
+
+
+@kernel
+def convolve_dense_normalized(
+    x: Pointer, w: Pointer, residual: Pointer, y: Pointer,
+    conv_bias: Pointer, weight: Pointer, bias: Pointer, running_mean: Pointer, running_var: Pointer,
+    eps: float, slope: float, sizes: tl.tuple, routes: tl.tuple, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """For running statistics. `sizes`, `routes` and `S` are dense convolution's."""
+    n, outputs = patches.outputs_of(sizes, S)
+    if S.splits > 1:  # so short a program would wait for these, and it has registers to spare
+        await_previous_kernel(S.overlap)
+        scale, shift = _affine(None, conv_bias, weight, bias, running_mean, running_var, eps, n, outputs)
+    totals, pixels = patches.convolved(x, w, sizes[1], sizes, routes, S)
+    if S.splits == 1:
+        scale, shift = _affine(None, conv_bias, weight, bias, running_mean, running_var, eps, n, outputs)
+    z = tl.fma(totals[0], scale, shift)
+    z = epilogue.finished(z, None, residual, None, sizes[2], slope, 1, pixels[0], n, outputs, S)
+    epilogue.store(y, sizes[2], z, pixels[0], n, outputs, S)
 
 
 @triton.jit
