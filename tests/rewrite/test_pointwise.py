@@ -16,7 +16,7 @@ from hotops.ops.pointwise import POINTWISE, copies
 from hotops.rewrite import layout, weights
 from hotops.rewrite.backend import rewrite
 from hotops.rewrite.capture import Capture
-from hotops.rewrite.patterns import bias, pointwise, splits
+from hotops.rewrite.patterns import bias, splits, terms
 from hotops.rewrite.replay import stages
 from tests.support import DEVICE, assert_as_accurate_in_float16, assert_close, assert_same_step, images, outcome
 
@@ -28,7 +28,7 @@ def _as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(layout, "_is_faster_turned", lambda _: True)
     monkeypatch.setattr(bias, "_adds_its_bias_apart", lambda _: True)
     monkeypatch.setattr(bias, "MIN_ELEMENTS", 0)
-    monkeypatch.setattr(pointwise, "MIN_ELEMENTS", 100)
+    monkeypatch.setattr(terms, "MIN_ELEMENTS", 100)
     monkeypatch.setattr(splits, "MIN_ELEMENTS", 100)
 
 
@@ -142,6 +142,11 @@ def like_activations(m, x):
     return torch.cat([m.b(F.silu(x)), m.c(F.silu(x)), m.a(F.gelu(x))], 1)
 
 
+def reciprocals(m, x):
+    y = m.a(x).abs() + 1
+    return torch.div(2, y) * 3 + 2 / y
+
+
 REGIONS = {
     squeeze_and_excite: ["mean+fork", "sigmoid+mul"],
     global_response: ["bias+gelu+norm", "add+div+mul+addcmul+add"],
@@ -149,6 +154,7 @@ REGIONS = {
     dense_block: ["bias+leaky_relu+fork"],
     scaled_residual: ["bias+mul+add+leaky_relu"],
     like_activations: ["silu+fork", "gelu"],
+    reciprocals: ["abs+add+fork", "mul+div+add"],
     halves: ["clone+fork", "add"],
     overwrites_what_another_reads: ["add+sub"],
     overwrites_an_operand_meanwhile: ["mul+add", "sub+sub"],

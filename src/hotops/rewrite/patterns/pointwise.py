@@ -6,28 +6,22 @@ run early. So every output depends on every input, and autograd visits no node t
 A value with several users gets a *handle* for each, so that a backward kernel adds their gradients.
 """
 
-import math
 import operator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import fx
 
-from hotops.ops.core.checks import FLOATS
-from hotops.ops.dense import MODELS_DENSE_CONV
 from hotops.ops.norm import BATCH_NORM, CHAIN
 from hotops.ops.pointwise import POINTWISE
 from hotops.ops.pointwise.operators import REDUCTIONS
 from hotops.ops.pointwise.program import Program, Step
 from hotops.rewrite import effects, nodes, weights
-from hotops.rewrite.patterns import conv, fusing
-from hotops.rewrite.patterns.terms import Term, is_tensor, term_of
-from hotops.runtime.dynamo import example, example_geometry, inherit, is_size, needs_grad
+from hotops.rewrite.patterns import fusing, operands
+from hotops.rewrite.patterns.terms import Term, is_a_slice, is_large, is_small, is_tensor, strides_of, term_of
+from hotops.runtime.dynamo import example, is_size, needs_grad
 
-MIN_ELEMENTS = 2**17
-"""A smaller region's pass takes no longer than its launch, and would not repay its compilation."""
 MAX_CALLS, MAX_HANDLES = 12, 6
 
 _SLOW_ALONE = {"gelu", "gelu_tanh", "silu", "norm"}
@@ -63,9 +57,7 @@ class _Region:
 
 def apply(graph: fx.Graph) -> None:
     """All is decided before any region is replaced, as the operator's outputs may share its inputs' memory."""
-    _skip_idle_dropouts(graph)
-    _merge_like_activations(graph)
-    _prepare_operands(graph)
+    operands.prepare(graph)
     terms = {node: term for node in graph.nodes if node.users and (term := term_of(node))}
     writes, reached = effects.Writes(), weights.outputs_reached(graph)
     regions = _with_tails(_rooted(terms), reached)
@@ -81,68 +73,6 @@ def apply(graph: fx.Graph) -> None:
         _replace(region)
 
 
-def _skip_idle_dropouts(graph: fx.Graph) -> None:
-    for node in graph.nodes:
-        if effects.drops_nothing(node) and len(node.all_input_nodes) == 1 and _is_large(node):
-            node.replace_all_uses_with(node.all_input_nodes[0])
-            graph.erase_node(node)
-
-
-def _merge_like_activations(graph: fx.Graph) -> None:
-    """As of an embedding that every block reads. In inference, keeping a large result would take more memory."""
-    writes, first, merged = effects.Writes(), dict[object, fx.Node](), dict[fx.Node, fx.Node]()
-    reached = weights.outputs_reached(graph)
-    for node in graph.nodes:
-        if effects.uses_streams(node):
-            first.clear()
-        x = next(iter(node.all_input_nodes), None)
-        fields = x and len(x.users) > 1 and fusing.activation_of(node, x)
-        if (
-            x
-            and fields
-            and fusing.shape_of(node)
-            and not effects.is_in_place(node)
-            and (needs_grad(node) or _is_small(node))
-        ):
-            twin = first.setdefault((x, *fields.values(), needs_grad(node), reached[node], _dtype(node)), node)
-            if twin is not node and all(writes.is_final(each, twin) for each in (x, twin, node)):
-                merged[node] = twin
-    for node, twin in merged.items():
-        node.replace_all_uses_with(twin)
-        graph.erase_node(node)
-
-
-def _prepare_operands(graph: fx.Graph) -> None:
-    """Spells out the copies that products would make of their input, so that a region can make them on its way."""
-    writes = effects.Writes()
-    products = {F.linear, MODELS_DENSE_CONV, *effects.CONVOLUTIONS}
-    wanted: list[tuple[fx.Node, list[fx.Node], tuple[Any, ...]]] = []
-    for node in filter(_is_large, graph.nodes):
-        users = [user for user in sorted(node.users) if nodes.calls(user, products) and user.args[:1] == (node,)]
-        dtypes = {result.dtype if (result := example(user)) is not None else None for user in users}
-        if len(dtypes) != 1 or (len(users) > 1 and not _may_share_a_copy(node, users, writes)):
-            continue
-        is_narrowed = _dtype(node) is torch.float32 and dtypes < {torch.float16, torch.bfloat16}
-        has_company = term_of(node) or (needs_grad(node) and len(node.users) > len(users))
-        # Several products' gradients would be added in 16 bits, where PyTorch adds them in 32.
-        if is_narrowed and has_company and not (len(users) > 1 and needs_grad(node)):
-            wanted.append((node, users, ("to", *dtypes)))
-        elif dtypes == {_dtype(node)} and _is_a_slice(node) and all(map(_is_pytorchs_convolution, users)):
-            wanted.append((node, users, ("clone",)))
-    for node, users, (method, *arguments) in wanted:
-        with graph.inserting_before(users[0]):
-            copy = graph.call_method(method, (node, *arguments))
-        inherit(copy, node)
-        for user in users:
-            user.update_arg(0, copy)
-
-
-def _may_share_a_copy(value: fx.Node, users: list[fx.Node], writes: effects.Writes) -> bool:
-    """An unknown call between them could change the grad mode, or the stream."""
-    is_known = all(effects.writes(node) is not None for node in effects.between(users[0], users[-1]))
-    return is_known and writes.is_final(value, value.next)
-
-
 def _rooted(terms: dict[fx.Node, Term]) -> list[_Region]:
     regions, taken = [], set[fx.Node]()
     for root in reversed(terms):
@@ -151,7 +81,7 @@ def _rooted(terms: dict[fx.Node, Term]) -> list[_Region]:
             has_a_bias = any(
                 term.operator == "bias" for term in region.terms.values()
             )  # whose pattern has a lower limit
-            if has_a_bias or _is_large(terms[root].operands[0] if _sums(terms[root]) else root):
+            if has_a_bias or is_large(terms[root].operands[0] if _sums(terms[root]) else root):
                 regions.append(region)
                 taken.update(region.terms)
     return regions[::-1]
@@ -166,7 +96,7 @@ def _grow(region: _Region, terms: dict[fx.Node, Term]) -> None:
         awaited.discard(node)
         joins = node in terms and not _sums(terms[node]) and members.keys() >= node.users.keys()
         # Waiting keeps its operands in memory, where it would have kept its result.
-        if joins and not (is_far and sum(is_tensor(each) and not _is_small(each) for each in node.all_input_nodes) > 1):
+        if joins and not (is_far and sum(is_tensor(each) and not is_small(each) for each in node.all_input_nodes) > 1):
             members[node] = terms[node]
             awaited.update(each for each in node.all_input_nodes if each in terms)
         elif _may_be_passed(node):
@@ -222,13 +152,13 @@ def _pays(region: _Region) -> bool:
     if _sums(term):
         return bool(region.forks) or (term.operator in _SLOW_ALONE and needs_grad(node))
     is_regular = all(example(each) is None or fusing.looks_alike(node, each) for each in region.inputs)
-    return not is_regular or bool(region.forks) or term.operator in _SLOW_ALONE or any(map(_is_a_slice, region.inputs))
+    return not is_regular or bool(region.forks) or term.operator in _SLOW_ALONE or any(map(is_a_slice, region.inputs))
 
 
 def _linear_before(value: fx.Node, region: _Region) -> tuple[fx.Node, int] | None:
     """The region has its input's gradient at hand, which the layer would read once more to sum it."""
     source, shape = value, fusing.shape_of(value)
-    if not (region.terms.keys() >= value.users.keys() and _is_large(value) and 1 not in shape[1:]):
+    if not (region.terms.keys() >= value.users.keys() and is_large(value) and 1 not in shape[1:]):
         return None
     while nodes.calls(source, nodes.spellings("permute", "transpose")) and nodes.only_user(source.all_input_nodes[0]):
         source = source.all_input_nodes[0]
@@ -244,7 +174,7 @@ def _linear_before(value: fx.Node, region: _Region) -> tuple[fx.Node, int] | Non
         return None
     if not all(node in region.terms or _may_be_passed(node) for node in effects.between(source, region.root)):
         return None
-    return next(((source, axis) for axis, step in enumerate(_strides(value)) if step == 1 and shape[axis] > 1), None)
+    return next(((source, axis) for axis, step in enumerate(strides_of(value)) if step == 1 and shape[axis] > 1), None)
 
 
 def _is_worth_a_fork(node: fx.Node, home: dict[fx.Node, _Region]) -> bool:
@@ -257,7 +187,7 @@ def _is_worth_a_fork(node: fx.Node, home: dict[fx.Node, _Region]) -> bool:
 def _may_fork(value: fx.Node, writes: effects.Writes, may_leave: bool = False) -> bool:
     """Whether handles may stand for it: nothing writes it or lets one out. Chains pass gradients on by themselves."""
     is_chained = any(user.target is CHAIN for user in value.users)
-    return _is_large(value) and needs_grad(value) and not is_chained and writes.is_final(value, value.next, may_leave)
+    return is_large(value) and needs_grad(value) and not is_chained and writes.is_final(value, value.next, may_leave)
 
 
 class _Writer:
@@ -274,8 +204,8 @@ class _Writer:
     def name(self, value: Any) -> str:
         if isinstance(value, Term):
             read = [self.name, self._bias if value.operator == "bias" else self.name, self.name]
-            operands = tuple(reader(each) for reader, each in zip(read, value.operands, strict=False))
-            self.steps.append(Step(f"t{len(self.steps)}", value.operator, operands, value.settings, value.in_place))
+            names = tuple(reader(each) for reader, each in zip(read, value.operands, strict=False))
+            self.steps.append(Step(f"t{len(self.steps)}", value.operator, names, value.settings, value.in_place))
             return self.steps[-1].result
         if not is_tensor(value):
             self.numbers.append(value)
@@ -338,36 +268,8 @@ def _may_be_passed(node: fx.Node) -> bool:
 
 
 def _takes_memory(node: fx.Node) -> bool:
-    return effects.is_fresh(node) and not is_size(node) and not _is_small(node)
-
-
-def _is_pytorchs_convolution(node: fx.Node) -> bool:
-    return nodes.calls(node, effects.CONVOLUTIONS) and not conv.has_a_kernel(node)
-
-
-def _is_a_slice(node: fx.Node) -> bool:
-    """Of a channels-last image's channels."""
-    shape = fusing.shape_of(node)
-    return len(shape) > 3 and min(shape[1:]) > 1 and _strides(node)[1] == 1 and _strides(node)[-1] > shape[1]
+    return effects.is_fresh(node) and not is_size(node) and not is_small(node)
 
 
 def _sums(term: Term) -> bool:
     return term.operator in REDUCTIONS
-
-
-def _is_large(node: fx.Node) -> bool:
-    shape = fusing.shape_of(node)
-    return bool(shape) and _dtype(node) in FLOATS and math.prod(shape) >= MIN_ELEMENTS
-
-
-def _is_small(node: fx.Node) -> bool:
-    """Beside the images around it."""
-    return example(node) is not None and (math.prod(shape := fusing.shape_of(node)) < MIN_ELEMENTS or 1 in shape[2:])
-
-
-def _dtype(node: fx.Node) -> torch.dtype | None:
-    return None if (value := example(node)) is None else value.dtype
-
-
-def _strides(node: fx.Node) -> tuple[int, ...]:
-    return () if (value := example(node)) is None else example_geometry(value)[1]

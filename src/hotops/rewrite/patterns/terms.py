@@ -1,5 +1,7 @@
 """What a graph node computes, in the operators that a pointwise region may have."""
 
+import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +14,10 @@ from hotops.ops.pointwise.operators import CASTS, OPERATORS, biased
 from hotops.rewrite import effects, nodes
 from hotops.rewrite.patterns import fusing
 from hotops.runtime import device
-from hotops.runtime.dynamo import example, is_ordinary, is_size
+from hotops.runtime.dynamo import example, example_geometry, is_ordinary, is_size
+
+MIN_ELEMENTS = 2**17
+"""A smaller region's pass takes no longer than its launch, and would not repay its compilation."""
 
 
 class Term(NamedTuple):
@@ -33,6 +38,8 @@ def term_of(node: fx.Node) -> Term | None:
     term = reader(**named) if reader and named else None
     if term is None or not all(isinstance(each, fx.Node) or type(each) in (int, float) for each in term.operands):
         return None
+    if term.operator == "div" and not is_tensor(term.operands[0]) and node.target is not operator.truediv:
+        return None  # autocast widens `2 / x`, as it does any reciprocal, but not `torch.div(2, x)`
     if not effects.is_in_place(node):
         return term
     target = term.operands[0]
@@ -43,6 +50,30 @@ def term_of(node: fx.Node) -> Term | None:
 def is_tensor(operand: object) -> bool:
     """What the layout pass adds has no example."""
     return isinstance(operand, fx.Node) and not is_size(operand)
+
+
+def is_large(node: fx.Node) -> bool:
+    shape = fusing.shape_of(node)
+    return bool(shape) and dtype_of(node) in FLOATS and math.prod(shape) >= MIN_ELEMENTS
+
+
+def is_small(node: fx.Node) -> bool:
+    """Beside the images around it."""
+    return example(node) is not None and (math.prod(shape := fusing.shape_of(node)) < MIN_ELEMENTS or 1 in shape[2:])
+
+
+def is_a_slice(node: fx.Node) -> bool:
+    """Of a channels-last image's channels."""
+    shape = fusing.shape_of(node)
+    return len(shape) > 3 and min(shape[1:]) > 1 and strides_of(node)[1] == 1 and strides_of(node)[-1] > shape[1]
+
+
+def dtype_of(node: fx.Node) -> torch.dtype | None:
+    return None if (value := example(node)) is None else value.dtype
+
+
+def strides_of(node: fx.Node) -> tuple[int, ...]:
+    return () if (value := example(node)) is None else example_geometry(value)[1]
 
 
 def _reduction(name: str, input: Any, dim: Any, keepdim: Any) -> Term | None:
