@@ -131,7 +131,7 @@ LARGE = {
 
 
 @needs_gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("name", LARGE)
 def test_errors_are_at_most_twice_pytorchs_and_results_repeat(name, dtype, launches):
     call = arguments(Maker(DEVICE, dtype), *LARGE[name], bias=True)

@@ -133,6 +133,30 @@ def test_a_program_cannot_tell(program, launches):
     assert CONVOLVE in launches
 
 
+def chunk_escapes(x, first, inner, last):
+    a, b = first(x).chunk(2, 1)
+    return b, last(torch.cat([a, b, inner(b)], 1))
+
+
+def cat_escapes(x, first, inner, last):
+    whole = torch.cat([x, y := inner(x)], 1)
+    return whole, last(torch.cat([x, y, first(x)[:, :8] + whole[:, 8:]], 1))
+
+
+def shared_input_escapes(x, first, inner, last):
+    y = inner(x)
+    return y, last(torch.cat([y, first(y)], 1))
+
+
+@pytest.mark.parametrize("program", [chunk_escapes, cat_escapes, shared_input_escapes])
+def test_a_value_that_leaves_the_graph_gets_all_its_gradient(program, launches):
+    x = images(1, 8, 3, 4)
+    outputs = [model(x) for model in twins(Program(program, (8, 16), (8, 8), (24, 8)))]
+    expected, found = (torch.autograd.grad(y.sum(), inner)[0] for inner, y in outputs)
+    assert_close(found, expected)
+    assert CONVOLVE in launches
+
+
 def test_a_loss_that_leaves_a_convolution_out_does_not_reach_its_parameters():
     def program(x, a, b):
         y = a(x)

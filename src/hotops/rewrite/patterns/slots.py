@@ -58,11 +58,18 @@ def _unsplit(pieces: list[fx.Node]) -> list[fx.Node]:
         count = len(split.meta.get("example_value", ())) if is_split else 0
         chunks = [(each.target, *each.args) for each in rest[:count]]
         is_whole = count and chunks == [(operator.getitem, split, i) for i in range(count)]
-        if is_whole and needs_grad(rest[0]) == needs_grad(whole := split.all_input_nodes[0]):
+        if is_whole and _may_stand_for(whole := split.all_input_nodes[0], rest[:count]):
             found, rest = [*found, whole], rest[count:]
         else:
             found.append(rest.pop(0))
     return found
+
+
+def _may_stand_for(whole: fx.Node, chunks: list[fx.Node]) -> bool:
+    """The cat's gradient will then bypass the chunks, so the program must get hold of none."""
+    uses = [(user, chunk) for chunk in chunks for user in chunk.users]
+    is_hidden = all(effects.writes(user) == [] and effects.viewed(user) is not chunk for user, chunk in uses)
+    return needs_grad(chunks[0]) == needs_grad(whole) and (is_hidden or not needs_grad(whole))
 
 
 def _may_share_memory(cat: fx.Node, pieces: list[fx.Node], writes: effects.Writes) -> bool:
