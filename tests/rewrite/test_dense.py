@@ -1,5 +1,7 @@
 """Dense convolutions take in what follows them, and make a cat's pieces in place, as far as nobody could tell."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ import hotops
 import hotops.functional as H
 from hotops.ops.dense import rule
 from hotops.rewrite import layout
-from tests.support import DEVICE, assert_close, assert_same_step, images, twins
+from tests.support import DEVICE, assert_as_accurate_in_float16, assert_close, assert_same_step, images, twins
 
 CONVOLVE, COPY = "convolve_dense", "apply_epilogue"
 
@@ -238,3 +240,16 @@ def test_a_stem_takes_its_activation_in_inference(launches):
     with torch.no_grad():
         torch.testing.assert_close(ours(x), stock(x), rtol=2e-3, atol=2e-3)
     assert launches == ["pack_image", "convolve_packed"]
+
+
+def test_a_sequence_is_not_turned_back_for_a_kernel(launches, monkeypatch):
+    monkeypatch.setattr(layout, "_is_faster_turned", lambda _: True)
+    monkeypatch.setattr(layout, "turned_back", lambda _: pytest.fail("it was turned back"))
+    wide = [nn.Conv1d(8, 8, 3) for _ in range(2)]
+    stock = nn.Sequential(*wide, nn.Tanh(), nn.Conv1d(8, 2, 3)).to(DEVICE, torch.float16)
+    x, seen = torch.randn(2, 8, 40, device=DEVICE).half(), []
+    for model in (copy.deepcopy(stock).double(), hotops.accelerate(copy.deepcopy(stock)), stock):
+        y = model(leaf := x.to(model[0].weight.dtype, copy=True).requires_grad_())
+        seen.append([y, *torch.autograd.grad(y.double().square().sum(), [leaf, *model.parameters()])])
+    assert_as_accurate_in_float16(*seen)
+    assert launches.count(CONVOLVE) == 6

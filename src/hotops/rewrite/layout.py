@@ -19,9 +19,10 @@ from torch import Tensor, fx
 
 from hotops.ops.group_norm import MODELS_GROUP_NORM
 from hotops.rewrite import effects, miopen, nodes, weights
+from hotops.rewrite.patterns import conv
 from hotops.rewrite.turning import as_image, turned, turned_back
 from hotops.runtime import device, layouts
-from hotops.runtime.dynamo import example, example_geometry, inherit, is_size, needs_grad
+from hotops.runtime.dynamo import example, example_geometry, inherit, is_module_state, is_size, needs_grad
 from hotops.runtime.modes import convolutions_may_use_tf32
 
 SAVING = 3
@@ -236,7 +237,7 @@ def _cannot_tell(user: fx.Node, is_doubted: bool, writes: effects.Writes) -> boo
         gathers = user.target is operator.getitem and not all(map(is_size, user.all_input_nodes[1:]))
         return not gathers and "memory_format" not in user.kwargs
     is_blind = nodes.calls(user, {*effects.CONTIGUOUS, "size"}) or effects.is_in_place(user)
-    if is_blind or _is_turned_anyway(user) or _follows_its_first_operand(user):
+    if is_blind or _takes_any_sequence(user) or _is_turned_anyway(user) or _follows_its_first_operand(user):
         return True
     return not is_doubted and (_is_convolution(user) or _passes_layout_on(user))
 
@@ -256,6 +257,12 @@ def _is_turned_anyway(user: fx.Node) -> bool:
     """Whether it is a convolution whose weight makes it channels-last."""
     is_convolution = nodes.calls(user, effects.CONVOLUTIONS) and not nodes.calls(user, _AS_IMAGES)
     return is_convolution and len(user.args) > 1 and _is_channels_last(user) and _is_never_turned(user.args[1])
+
+
+def _takes_any_sequence(user: fx.Node) -> bool:
+    """Whether it stays a sequence's convolution, and so gives a contiguous result, but has a channels-last kernel."""
+    is_dense = nodes.calls(user, _AS_IMAGES) and bool(user.meta.get(conv.DENSE)) and not _is_convolution(user)
+    return is_dense and len(user.args) > 1 and is_module_state(user.args[1])
 
 
 def _follows_its_first_operand(user: fx.Node) -> bool:
