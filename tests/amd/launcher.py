@@ -72,7 +72,7 @@ def compile_launch(launch, *arguments):
 
 def without_compiling():
     """For a rehearsal. A plan that asks how many programs fit gets a guess."""
-    return mock.patch.object(Launch, "slots", lambda launch, _: 2 * device.facts(launch.device).processors)
+    return mock.patch.object(Launch, "slots", lambda launch, *_: 2 * device.facts(launch.device).processors)
 
 
 def slots(launch, dtypes, *scalars):
