@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import io
 import pickle
 import types
@@ -14,8 +15,10 @@ from torch.utils.checkpoint import checkpoint
 
 import hotops
 from hotops.rewrite import backend
-from hotops.rewrite.model import aside, graph_caches, is_accelerated
+from hotops.rewrite.model import aside, graph_caches, is_accelerated, state_of
 from hotops.runtime import device, dynamo
+from hotops.tuner.limits import Deadline
+from hotops.tuner.profiling import profiling
 from tests.support import DEVICE, NET_BACKWARD, NET_FORWARD, Block, Net, assert_close, assert_same_step, images, twins
 
 pytestmark = pytest.mark.filterwarnings("error:hotops")
@@ -64,6 +67,27 @@ def test_a_method_that_takes_a_tensor_to_a_layer(name, duplicate, launches, grap
     assert_same_step(stock, duplicate(ours), images(2, 8, 4, 4), lambda model, x: getattr(model, name)(x))
     assert (launches, len(graphs)) == (ONE_NORM, 1)
     assert not any(node.target == "relu" for node in graphs[0].nodes)
+
+
+def test_methods_look_as_they_did():
+    class Served(Codec):
+        async def predict(self, x):
+            return self.decoder(x)
+
+        def forward_stages(self, x):
+            yield self.decoder(x)
+
+    model = hotops.accelerate(Served())
+    assert inspect.iscoroutinefunction(model.predict)
+    assert inspect.isgeneratorfunction(model.forward_stages)
+    assert inspect.getfullargspec(model.sample).args == ["self", "x", "steps"]
+
+
+@pytest.mark.parametrize("new", [staticmethod(abs), classmethod(lambda _, x: abs(x)), functools.partial(abs).__call__])
+def test_a_method_may_be_replaced_by_what_is_not_one(new, monkeypatch):
+    model = hotops.accelerate(Codec())
+    monkeypatch.setattr(Codec, "decode", new)
+    assert model.decode(-torch.ones(1)).tolist() == [1]
 
 
 def test_forward_is_still_one_graph(launches, graphs, triton_backend):
@@ -261,6 +285,13 @@ def test_a_model_with_no_kernel_says_why_once():
 def test_a_model_with_a_kernel_says_nothing(launches, triton_backend):
     assert_same_step(*twins(Net()), images())
     assert launches == NET_FORWARD + NET_BACKWARD
+
+
+def test_a_profiling_run_says_nothing_of_kernels():
+    model = hotops.accelerate(Block().to(DEVICE))
+    with profiling(Deadline()):
+        model(images(2, 8, 4, 4))
+    assert state_of(model).expects_kernels
 
 
 def test_on_the_cpu_it_says_so_once_and_traces_nothing(graphs, monkeypatch):

@@ -1,10 +1,12 @@
 """From a call of an accelerated model's method to its graphs, or else to one warning that says why not."""
 
 import functools
+import inspect
 import itertools
 import sys
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -18,6 +20,7 @@ from hotops.rewrite.replay.cache import GraphCache, replaying_from
 from hotops.runtime import device, dynamo, modes
 from hotops.tuner.dispatch import Choice, witnessing
 from hotops.tuner.log import one_line
+from hotops.tuner.profiling import current_profiling_run
 from hotops.tuner.settings import current_backend
 from hotops.tuner.task import is_kernel
 
@@ -105,7 +108,7 @@ class State:
     def run(self, captured: Captured, method: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         choices: list[Choice] | None = None
         with replaying_from(self.cache):
-            if self.expects_kernels and current_backend() != "torch":
+            if self.expects_kernels and current_backend() != "torch" and not current_profiling_run():
                 with witnessing(until=self._is_kernel) as choices:
                     output = captured(method, model, *args, **kwargs)
             else:
@@ -141,17 +144,21 @@ def state_of(model: nn.Module) -> State:
 
 def entry_point(original: type, name: str) -> Callable[..., Any]:
     """It serves any instance of the class, as a library's wrapper may keep it for a copy, or after `restore`."""
-    is_a_forward = is_forward(name)
+    is_a_forward, first = is_forward(name), getattr(original, name)
 
     def captured(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(original, name)  # the program may replace it
+        if method is not first and not inspect.isfunction(member := inspect.getattr_static(original, name)):
+            return (member.__get__(self, type(self)) if hasattr(type(member), "__get__") else member)(*args, **kwargs)
         state = None if modes.interception() else getattr(type(self), STATE, None)
         run = state and state.route(is_a_forward, self, args, kwargs)
         return run(method, self, *args, **kwargs) if run else method(self, *args, **kwargs)
 
     # The program's own compiler starts here, and counts its limit on graphs by the code object and its name.
     captured.__code__ = captured.__code__.replace(co_name=f"captured_{next(_serial)}")
-    return functools.wraps(getattr(original, name))(captured)
+    with suppress(TypeError, ValueError):  # `getfullargspec` does not look inside a wrapper
+        vars(captured)["__signature__"] = inspect.signature(first)
+    return functools.wraps(first)(captured)
 
 
 _serial = itertools.count()

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+_DEFERRED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
 
 class Survey(NamedTuple):
     """Of the methods other than the forwards."""
@@ -28,7 +30,7 @@ def is_forward(name: str) -> bool:
 
 def forwards(cls: type) -> list[str]:
     others = (name for name in dir(cls) if name.startswith("forward_"))
-    return ["forward", *(name for name in others if inspect.isfunction(inspect.getattr_static(cls, name)))]
+    return ["forward", *(name for name in others if _runs_when_called(cls, name))]
 
 
 def survey(cls: type, children: Collection[str]) -> Survey:
@@ -50,7 +52,7 @@ def survey(cls: type, children: Collection[str]) -> Survey:
     reaching = with_callers({name for name in names if not names[name].isdisjoint(children)})
     traced = reaching - with_callers(loops & reaching)
     return Survey(
-        [name for name in reaching if name[0] != "_" and inspect.isfunction(inspect.getattr_static(cls, name))],
+        [name for name in reaching if name[0] != "_" and _runs_when_called(cls, name)],
         {each for name in functions.keys() - traced for each in functions[name]},
     )
 
@@ -61,6 +63,12 @@ def wrapped(function: Any) -> list[Any]:
     while (inner := getattr(chain[-1], "__wrapped__", None)) is not None and all(inner is not each for each in chain):
         chain.append(inner)
     return chain
+
+
+def _runs_when_called(cls: type, name: str) -> bool:
+    """Whether it is a plain method. A generator's body, or a coroutine's, runs after any capture has ended."""
+    member = inspect.getattr_static(cls, name)
+    return inspect.isfunction(member) and not member.__code__.co_flags & _DEFERRED
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
