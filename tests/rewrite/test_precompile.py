@@ -15,6 +15,7 @@ import hotops
 from hotops.ops.core.suites import Maker, suites
 from hotops.rewrite import precompile
 from hotops.runtime import compiling, hollow
+from hotops.runtime.lazy import cached_property
 from hotops.tuner import dispatch
 from hotops.tuner.arguments import replace_each
 from tests.ops.cross_compile import kernel_candidates, launches_of
@@ -121,6 +122,20 @@ def test_progress_shows_on_the_first_ranks_terminal_alone(is_terminal, rank, sho
     assert sorted(os.listdir(tmp_path)) == ["0", "1", "2"]
     assert "hotops: compiling" in stream.getvalue() if shows else not stream.getvalue()
     assert set(threading.enumerate()) <= threads
+
+
+def test_a_launch_that_is_being_built_may_wait_for_a_rehearsal():
+    class Candidate:
+        @cached_property
+        def launch(self):
+            if self is real:
+                (thread := threading.Thread(target=lambda: rehearsed.launch, daemon=True)).start()
+                thread.join(10)
+            return list(vars(rehearsed))
+
+    real, rehearsed = Candidate(), Candidate()
+    assert real.launch == ["launch"]
+    assert real.launch is real.launch
 
 
 def test_a_setting_forbids_forking(monkeypatch):

@@ -5,11 +5,11 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import torch
 
+from hotops.runtime.lazy import cached_property
 from hotops.tuner import revision
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker

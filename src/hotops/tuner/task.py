@@ -1,9 +1,9 @@
 """One problem on one device, with all that is needed to tune it."""
 
-from functools import cached_property
 from typing import Any
 
 from hotops.runtime import machine
+from hotops.runtime.lazy import cached_property
 from hotops.tuner import host_cost, scratch
 from hotops.tuner.arguments import Arguments, device_of
 from hotops.tuner.entry import Entry, Key

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from types import NoneType
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hotops.runtime import dynamo
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.modes import direct_apply, is_plain, scratch_buffers
 from hotops.runtime.randomness import private_randomness
 from hotops.tuner import revision

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -14,6 +14,7 @@ from hotops.ops.core.autograd import Implementation, Needs, Tensors
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import ceil_div, next_power_of_two
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 from hotops.tuner.signature import dtype_name
 

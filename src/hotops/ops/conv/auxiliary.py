@@ -1,7 +1,6 @@
 """The launches of `kernels.auxiliary` that grouped and dense convolutions share."""
 
 import math
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from hotops.ops.conv.plan import Axis, Packing
 from hotops.ops.pointwise.copies import relaid
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import Shape, ceil_div, dense_strides, lies_as, vector_width
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
 COMBINE_TILE = 2048

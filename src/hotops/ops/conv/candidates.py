@@ -6,7 +6,6 @@ Most are offered and never run, so they build nothing until their first call.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from hotops.runtime.layouts import (
     lies_as,
     with_strides,
 )
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
 MEND_TILE = 128

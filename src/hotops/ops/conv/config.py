@@ -7,7 +7,6 @@ transposed one. A *lane* owns a strip of neighbouring target columns. A config's
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from hotops.ops.conv.stencil import Stencil
 from hotops.ops.core.checks import MAX_PIXELS
 from hotops.runtime import device
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two, vector_width
+from hotops.runtime.lazy import cached_property
 
 MAX_SEGMENTS = 64
 

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from hotops.runtime.layouts import next_power_of_two
+from hotops.runtime.lazy import cached_property
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The fused kernel candidates: the launches of a forward and a backward pass, and what they allocate."""
 
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from hotops.ops.core.autograd import Implementation, Needs, Tensors
 from hotops.ops.norm.candidates import State
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import ceil_div, channels_last_strides, exactly_strided, with_strides
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
 COMBINE_TILE = 2048

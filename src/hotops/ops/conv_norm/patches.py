@@ -1,7 +1,6 @@
 """Inference on dense convolution's kernel, which has tiles for windows and for few pixels."""
 
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from hotops.ops.conv_norm.plan import FIELDS, Problem
@@ -9,6 +8,7 @@ from hotops.ops.dense import plan, tiles
 from hotops.ops.dense.config import Tile, Work
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import Shape, channels_last_strides, with_strides
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 from hotops.tuner.arguments import Candidate
 from hotops.tuner.operator import NoKernel

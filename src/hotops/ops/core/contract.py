@@ -7,7 +7,6 @@ candidates are each an `autograd.Implementation`. To be seen by a compiler, it i
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property
 from itertools import compress
 from typing import Any, TypeVar, get_args, get_type_hints
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hotops.runtime.layouts import fingerprints
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.modes import any_autocast, autocast_dtype, is_deterministic
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.dispatch import Choice, Dispatcher, Parts

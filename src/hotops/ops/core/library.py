@@ -16,6 +16,7 @@ from hotops.ops.core.autograd import Implementation, Needs, Tensors
 from hotops.ops.core.contract import BY_NAME, Op
 from hotops.runtime import compilers, device, dynamo, memory
 from hotops.runtime.layouts import Shape
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.modes import apart, is_plain
 from hotops.tuner import log, scratch
 from hotops.tuner.arguments import Arguments, device_of, flatten, replace_each, tensors
@@ -101,7 +102,7 @@ class Lowering(Implementation):
         """A compiler traces it, and takes no second derivative."""
         return self.backward(saved, needs, *grads)
 
-    @functools.cached_property
+    @cached_property
     def text(self) -> str:
         """The fields, as one argument for the registered operators."""
         return Signature(astuple(self)).text()

@@ -1,7 +1,7 @@
 """Dense convolution, plain or transposed, with what follows it: see `Call`. Each of its `passes` has its own winner."""
 
 from collections.abc import Hashable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from hotops.ops.dense.epilogue import EpilogueGradient, Pixels
 from hotops.ops.dense.passes import CONVOLVE, CORRELATE
 from hotops.ops.dense.plan import Call, Problem, problem_of
 from hotops.runtime.layouts import dense_strides, fingerprints
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.modes import (
     ORDINARY,
     any_autocast,

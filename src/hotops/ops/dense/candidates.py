@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from hotops.ops.dense.rooms import Slot
 from hotops.ops.norm.candidates import Link
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import aligned, ceil_div, channels_last_strides, exactly_strided, with_strides
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
 MAX_TERMS = 1 << 15

@@ -7,7 +7,7 @@ many taps, those of its *phase*, and a patch's *cell* is then one pixel of each 
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from hotops.ops.dense.plan import Geometry, Problem, Span
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import Shape, ceil_div, vector_width
+from hotops.runtime.lazy import cached_property
 
 
 class Tile(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from hotops.ops.dense.plan import Epilogue
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import Shape, ceil_div, channel_pitch, vector_width
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 from hotops.tuner.dispatch import MAX_CHOICES
 

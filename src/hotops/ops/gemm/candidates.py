@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from hotops.ops.gemm.plan import (
 from hotops.runtime import blas, device
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import Shape, ceil_div, contiguous_strides, next_power_of_two, vector_width
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 from hotops.tuner.arguments import Candidate
 from hotops.tuner.signature import ALIGNMENT

@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from hotops.ops.group_norm.plan import OPERANDS, Call, Problem
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import ceil_div, contiguous_strides, next_power_of_two, with_strides
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
 TILES = {

@@ -1,6 +1,5 @@
 """Layer norm's kernel candidates, which differ in their tiles."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from hotops.ops.layer_norm.plan import Problem, Tile, tiled
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import Shape, ceil_div, contiguous_strides
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
 COMBINED_SHARES, COMBINED_COLUMNS = 512, 8

@@ -1,7 +1,5 @@
 """The kernel candidate: all pairs at once, and then one sweep."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from hotops.ops.nms.plan import MAX_BOXES, WORD, Problem
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import ceil_div
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
 ROWS = 128

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from hotops.ops.norm.plan import Problem
 from hotops.runtime import device
 from hotops.runtime.launch import hidden
 from hotops.runtime.layouts import Shape
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
 ELEMENTWISE = {

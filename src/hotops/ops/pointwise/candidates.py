@@ -1,7 +1,6 @@
 """A region's kernel candidates, which differ in their tiles. Each direction is one `Pass` over its elements."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from hotops.ops.pointwise.operators import FUNCTIONS
 from hotops.ops.pointwise.passes import Pass, Write
 from hotops.ops.pointwise.plan import Problem
 from hotops.runtime.layouts import with_strides
+from hotops.runtime.lazy import cached_property
 
 
 def _pass_for(

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from hotops.ops.core.library import Lowering
 from hotops.ops.pool.plan import Layout, Pass, Problem, chains
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import Shape, contiguous_view, dense_strides, exactly_dense, new_dense, with_strides
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 from hotops.tuner.arguments import Candidate
 from hotops.tuner.dispatch import MAX_CHOICES

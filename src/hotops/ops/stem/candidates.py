@@ -1,7 +1,6 @@
 """The stem's kernel candidate."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from hotops.ops.stem.plan import CHANNELS, KernelConfig, Problem
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import ceil_div, channels_last_strides, next_power_of_two, with_strides
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 from hotops.runtime.modes import gradients_in_use
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +13,7 @@ from hotops.ops.core.tiling import Images, Tile, Tiling
 from hotops.ops.upsample.plan import Call, Problem
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import channel_pitch, with_strides
+from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
 TILES = {

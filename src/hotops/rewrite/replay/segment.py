@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from hotops.rewrite.replay import views
 from hotops.rewrite.replay.copies import picker
 from hotops.runtime import arenas, device, dynamo, graphs, switches
 from hotops.runtime.layouts import fingerprints
+from hotops.runtime.lazy import cached_property
 from hotops.tuner.settings import current_backend
 
 HOST_MICROSECONDS = 15
