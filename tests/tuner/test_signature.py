@@ -16,7 +16,8 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("suite", suites(), ids=lambda suite: suite.operator.name)
 def test_every_case_comes_back_from_its_text_as_the_same_problem(suite):
     for case in suite.cases:
-        args, names = case.build(Maker(DEVICE, case.dtypes[0])), suite.operator.Args._fields
+        names = suite.operator.Args._fields
+        args = case.build(Maker(DEVICE, case.dtypes[0]))[: len(names)]  # what follows is no part of the problem
         signature = Signature.of(args, DEVICE, names)
         assert Signature.parse(signature.text()) == signature
         again = scratch.made_up(signature, DEVICE)
