@@ -140,6 +140,10 @@ def _fitted(problem: Problem, tile: Tile, correlates: bool = False) -> Tile:
     if not is_roomy:
         tile = tile._replace(lanes=min(tile.lanes, 64), rows=min(tile.rows, 2), warps=4, registers=0)
         tile = tile._replace(terms=min(tile.terms, 64), outputs=min(tile.outputs, 64))
+    if facts.lanes == 64 and tile.lanes * tile.terms < 8 * 4 * 64:  # or a thread would load fewer than 8 channels
+        tile = tile._replace(lanes=32) if tile.lanes < 32 else tile._replace(warps=2)
+    if facts.doubles_operands and geometry.is_strided:
+        tile = tile._replace(rows=min(tile.rows, 1))
     if itemsize == 4 and not problem.tf32:  # each multiply-add is an instruction to compile
         tile = tile._replace(rows=min(tile.rows, 1), terms=16, outputs=min(tile.outputs, 32))
     if Work(problem, tile).config.source_vector * itemsize < 4:  # too narrow for asynchronous copies
