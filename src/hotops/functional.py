@@ -71,6 +71,18 @@ winner)
 - PyTorch is the default for wide groups, where cuDNN keeps up, and eagerly where kernels would save less than they cost
   the host. A new input size costs the host a few milliseconds a layer, once.
 
+**Dense convolution** (`dense_convolve`, for forward and the input's gradient, and `dense_correlate`, for the weight's)
+
+- It has 1 to 3 dimensions and strides up to 8, and under `accelerate` may be transposed. There is no kernel for an axis
+  that is both strided and dilated, a 3-D filter of more than 7 rows, or 2^31 elements.
+- The rule weighs each pass against the vendor's, and chooses kernels only in 16 bits: usually up to 32 channels on
+  either side, at 64 with something fused, and on few pixels. In float32, tuning or the backend must choose them.
+- `accelerate` fuses the bias, an activation (in training, a ReLU of any kind), `x + k * conv`, and for large outputs a
+  batch norm's statistics. A piece of a `cat` is written in place if its channels are a multiple of 8. A norm is never
+  folded into the weights, as that would round them again.
+- `triton-short`, `triton-small` and `triton-split` have other tiles than `triton`, and `triton-sliding` is grouped
+  convolution's sliding window. `triton-epilogue` follows the vendor's call with one kernel for all that is fused.
+
 **The first convolution** (`stem_conv`, under `accelerate` only)
 
 - It takes 16-bit images of up to 4 channels that need no gradient, undilated filters up to 7 x 7, strides up to 8, and
@@ -82,8 +94,9 @@ winner)
 - Inference takes any filter, and reads the norm's tensors on every call. Training takes 1 x 1 filters that at least
   double up to 512 channels, with no padding or bias, and ReLU, ReLU6, leaky ReLU or no activation. Backward keeps the
   input, the weight, a bit an output and two matrices no larger than the weight.
-- `triton-wide`, `triton-narrow` and `triton-small` have other tiles than `triton`, and `apart` runs the two in turn.
-  The rule weighs memory too, but tuning weighs time alone, so it may part a pair.
+- `triton-wide`, `triton-narrow` and `triton-small` have other tiles than `triton`, `triton-dense` is dense
+  convolution's kernel, and `apart` runs the two in turn. The rule weighs memory too, but tuning weighs time alone, so
+  it may part a pair.
 
 **Pointwise regions** (`pointwise`, under `accelerate` only)
 
