@@ -81,7 +81,8 @@ winner)
   batch norm's statistics. A piece of a `cat` is written in place if its channels are a multiple of 8. A norm is never
   folded into the weights, as that would round them again.
 - `triton-short`, `triton-small` and `triton-split` have other tiles than `triton`, and `triton-sliding` is grouped
-  convolution's sliding window. `triton-epilogue` follows the vendor's call with one kernel for all that is fused.
+  convolution's sliding window. `triton-epilogue` follows the vendor's call with one kernel for all that is fused,
+  and `cudnn-fused` leaves a bias and a ReLU to cuDNN.
 
 **The first convolution** (`stem_conv`, under `accelerate` only)
 
