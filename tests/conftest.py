@@ -53,6 +53,13 @@ def _fast_guards_at_once(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_rehearsal(request, monkeypatch):
+    """It runs only where Triton's cache lacks a kernel, so a test's spies would see its calls on some runs."""
+    if not request.node.get_closest_marker("rehearsed"):
+        monkeypatch.setattr("hotops.rewrite.precompile._precompile", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
 
@@ -106,7 +113,6 @@ def _sharing_the_gpu(request, tmp_path_factory):
 def plain_by_default(monkeypatch):
     """For tests that count calls from Python, which a replay does not make. `graphs=True` still replays."""
     monkeypatch.setattr(Segment, "why_not_worthwhile", lambda *_: TOO_SHORT)
-    monkeypatch.setattr("hotops.rewrite.precompile._precompile", lambda *_: None)  # a rehearsal makes more
 
 
 @pytest.fixture

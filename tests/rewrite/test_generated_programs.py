@@ -11,6 +11,7 @@ import torch
 
 import hotops
 from hotops.rewrite import backend
+from hotops.rewrite.model import aside
 from tests.rewrite.programs import program
 from tests.support import outcome
 
@@ -53,6 +54,7 @@ def observe(source, prepare):
 def test_a_generated_program(seed, monkeypatch):
     graphs, source = [], program(seed)
     monkeypatch.setattr(backend, "PATTERNS", (*backend.PATTERNS, graphs.append))
+    monkeypatch.setattr(aside, "device_without_kernels", lambda *_: None)  # beside a GPU, the CPU has none
     expected, found = (observe(source, prepare) for prepare in (lambda model: model, hotops.accelerate))
     assert found[1] == expected[1], source
     torch.testing.assert_close(found[0], expected[0], equal_nan=True)

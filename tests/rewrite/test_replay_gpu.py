@@ -18,7 +18,7 @@ from hotops.rewrite.model import graph_caches
 from hotops.runtime import arenas
 from tests.support import DEVICE, Block, assert_close, images, needs_gpu, python, twins
 
-pytestmark = needs_gpu
+pytestmark = [needs_gpu, pytest.mark.rehearsed]
 either = pytest.mark.parametrize("graphs", [None, True], ids=repr)
 
 MIB = 1 << 20

@@ -164,6 +164,7 @@ def test_a_bare_layer_with_a_cumulative_average():
         assert_step_matches(ours, exact)
 
 
+@pytest.mark.filterwarnings("ignore:hotops.*it is on the CPU")
 def test_the_cpu_is_refused_as_by_pytorch(monkeypatch):
     monkeypatch.setattr(nn.SyncBatchNorm.forward, "__code__", STOCK_FORWARD)
     with pytest.raises(ValueError, match="expected input tensor to be on GPU"):
