@@ -4,6 +4,7 @@ import ast
 import copy
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -310,7 +311,9 @@ def test_a_kernel_joins_the_gradients_of_chunks(create_graph, launches):
         return m.half_wide(first).tanh().sum() + second.tanh().sum()
 
     x = images(2, 8, 4, 5, grad=True)
-    assert_close(*(torch.autograd.grad(model(x), x, create_graph=create_graph) for model in twins(body)))
+    with ThreadPoolExecutor(1) as thread:  # as on a GPU, where backward cannot see the backend
+        grads = [thread.submit(torch.autograd.grad, model(x), x, create_graph=create_graph) for model in twins(body)]
+    assert_close(*(each.result() for each in grads))
     assert any(name in ("join_columns", "copy_strided") for name in launches) != create_graph
 
 

@@ -22,6 +22,8 @@ _META = torch.device("meta")
 
 _rehearsing = ContextVar("hotops.rehearsing", default=False)
 is_rehearsing = _rehearsing.get
+for_real = torch._C._DisableTorchDispatch
+"""Inside it, a rehearsal computes. New tensors get memory, and no hollow one may be read."""
 
 
 @contextmanager

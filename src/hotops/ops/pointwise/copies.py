@@ -1,4 +1,4 @@
-"""Copies between layouts. PyTorch moves a slice or a transpose an element at a time, in 2 to 4 times as long."""
+"""Copies between layouts. PyTorch moves a slice or a transpose an element at a time, in up to 4 times as long."""
 
 import functools
 

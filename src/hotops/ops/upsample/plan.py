@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hotops.ops.core.checks import FLOATS, is_list, require, require_floats, require_kernels, tried
 from hotops.ops.core.tiling import Images
+from hotops.runtime import hollow
 from hotops.runtime.layouts import Shape, dense_strides, suggests_channels_last
 
 LINEAR = "linear", "bilinear", "trilinear"
@@ -129,5 +130,7 @@ def _trial(call: Call, is_channels_last: bool) -> Tensor:
         shape = 1, min(piece.shape[1], 16), *[side] * (piece.dim() - 2)
         return piece.new_empty_strided(shape, dense_strides(shape, not is_channels_last))
 
-    before, after = ([small(each, 3) for each in pieces] for pieces in (call.before, call.after))
-    return tried(Call(small(call.x, 2), 3, None, call.mode, call.align_corners, None, before, after, call.dtype).result)
+    with hollow.for_real():  # fake tensors drop channels-last below 16 channels, which CUDA's kernels keep
+        before, after = ([small(each, 3) for each in pieces] for pieces in (call.before, call.after))
+        trial = Call(small(call.x, 2), 3, None, call.mode, call.align_corners, None, before, after, call.dtype)
+        return tried(trial.result)

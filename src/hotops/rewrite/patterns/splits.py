@@ -13,7 +13,7 @@ from hotops.runtime.dynamo import needs_grad
 from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply, is_plain
 from hotops.tuner.host_cost import is_replayed
-from hotops.tuner.settings import current_backend
+from hotops.tuner.settings import current_backend, keeping_backend
 
 MIN_ELEMENTS = 2**20
 
@@ -49,12 +49,13 @@ def split_channels(x: Tensor, method: str, sizes: Any) -> tuple[Tensor, ...]:
 class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, method: str, sizes: Any) -> tuple[Tensor, ...]:
+        ctx.join = keeping_backend(CAT)  # backward has a thread of its own on a GPU
         return tuple(piece.detach() for piece in getattr(x, method)(sizes, 1))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         is_usual = is_rehearsing() or not any(map(backward_needs_pytorch, grads))
-        return CAT(grads, 1, None) if is_usual else torch.cat(grads, 1), None, None
+        return ctx.join(grads, 1, None) if is_usual else torch.cat(grads, 1), None, None
 
 
 _apply = direct_apply(_Split)
