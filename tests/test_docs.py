@@ -5,6 +5,7 @@ import pydoc
 import re
 import shlex
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import click
@@ -62,6 +63,9 @@ def one_rank():
 @pytest.mark.filterwarnings("error:hotops")
 def test_the_examples_run_and_leave_the_model_right(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    needs_entry_point = any('backend="hotops"' in code for code in blocks(page, "python"))
+    if needs_entry_point and not metadata.entry_points(group="torch_dynamo_backends", name="hotops"):
+        pytest.skip("hotops is not installed")
     if any("torch.distributed" in code for code in blocks(page, "python")):
         request.getfixturevalue("one_rank")
     names = {"torch": torch, "hotops": hotops, "Path": Path}
