@@ -7,7 +7,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from hotops.rewrite.model.calls import Captured
 from hotops.runtime import dynamo, toolchain
@@ -65,6 +67,16 @@ def test_quick_fakes_are_those_that_dynamo_would_make(layout, mode, monkeypatch)
         monkeypatch.setattr(fakes.Results, "of", lambda *args: args[-1]())
         assert quick == traced(model, *inputs)
     assert count == len(made) > 25
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_a_fake_on_the_gpu_is_resized_into_the_real_layout(mode, layout):
+    real, keywords = torch.empty(2, 3, 4, 4, device=DEVICE, memory_format=layout), {"size": 8, "mode": mode}
+    with FakeTensorMode():
+        x = torch.empty_strided(real.shape, real.stride(), device="cuda")
+        found = fakes.Results().of(F.interpolate, (x,), keywords, lambda: F.interpolate(x, **keywords))
+    assert found.stride() == F.interpolate(real, **keywords).stride()
 
 
 class Repeats(nn.Module):

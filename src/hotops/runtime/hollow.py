@@ -19,6 +19,8 @@ from hotops.runtime import quiet
 from hotops.runtime.modes import Interceptor
 
 _META = torch.device("meta")
+_RESIZES = "upsample_", "_upsample_"
+"""With few channels, a fake on the GPU would lose the layout, which the real kernels keep."""
 
 _rehearsing = ContextVar("hotops.rehearsing", default=False)
 is_rehearsing = _rehearsing.get
@@ -60,6 +62,8 @@ def _predict(mode: FakeTensorMode, operator: Any, args: Any, keywords: Any) -> A
         return like(operator(*args, **keywords | {"device": _META}), device)
     if operator is torch.ops.aten._local_scalar_dense.default and args[0].is_cpu and _is_solid(args[0]):
         return operator(*args)  # a number that Dynamo passes as a tensor
+    if operator.__name__.startswith(_RESIZES):
+        return like(operator(like(args[0], _META), *args[1:], **keywords), args[0].device)
     given: dict[int, Any] = {}
 
     def faked(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
@@ -61,6 +62,8 @@ class Results:
         """With whether it takes a gradient. None for a call that is in place."""
 
     def of(self, function: Any, args: Any, keywords: Any, derive: Callable[[], Any]) -> Any:
+        if function is F.interpolate:
+            return _laid_as_in_eager(derive(), *args, **keywords)
         if function not in _REPEATED or not args or type(x := args[0]) is not FakeTensor:
             return derive()
         try:
@@ -90,6 +93,17 @@ class Results:
         elif type(result) is FakeTensor and not (result._is_view() or _formula(result.storage_offset())):
             self._known[key] = _form(result), result.requires_grad
         return result
+
+
+def _laid_as_in_eager(
+    result: Any, input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *_: Any, **__: Any
+) -> Any:
+    """With few channels on a GPU, PyTorch's decomposition of resizing drops channels-last. Its kernels do not."""
+    runs_a_kernel = mode.startswith("nearest") or (mode.endswith("linear") and not modes.is_deterministic())
+    if not (runs_a_kernel and input.is_cuda and type(result) is FakeTensor):
+        return result
+    layout = suggest_memory_format(input)
+    return result if suggest_memory_format(result) == layout else result.clone(memory_format=layout)
 
 
 class _Derived(torch.autograd.Function):
