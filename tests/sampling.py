@@ -1,4 +1,7 @@
-"""Which tests run by default, and in what order. `TEST_ALL=1` runs every one."""
+"""Which tests run by default, and in what order. `TEST_ALL=1` runs every one.
+
+With `on="cpu"`, a `grid` or `slow` marker counts only where there is no GPU.
+"""
 
 import itertools
 import os
@@ -7,6 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import torch
 
 EVERYTHING = os.environ.get("TEST_ALL") == "1"
 AMD_TESTS = Path(__file__).parent / "amd"
@@ -34,11 +38,16 @@ def facets_of(item):
     return {(name, repr(value)) for name, value in item.callspec.params.items()}
 
 
+def is_marked(item, name):
+    here = "cuda" if torch.cuda.is_available() else "cpu"
+    return any(marker.kwargs.get("on", here) == here for marker in item.iter_markers(name))
+
+
 def sample(items):
-    quick = [item for item in items if not item.get_closest_marker("slow")]
+    quick = [item for item in items if not is_marked(item, "slow")]
     grids = defaultdict(dict)
     for item in quick:
-        if item.get_closest_marker("grid"):
+        if is_marked(item, "grid"):
             grids[item.path, item.originalname][item.nodeid] = facets_of(item)
     spare = {case for grid in grids.values() for case in grid.keys() - cover(grid)}
     return [item for item in quick if item.nodeid not in spare]

@@ -182,7 +182,12 @@ def test_without_the_means_to_build_pytorch_runs_with_one_warning(remove, reason
 
 
 @pytest.mark.parametrize(
-    "source", ["", "raise ImportError('a symbol is missing')", "raise OSError('a library is missing')"]
+    "source",
+    [
+        "",
+        pytest.param("raise ImportError('a symbol is missing')", marks=pytest.mark.slow(on="cpu")),
+        "raise OSError('a library is missing')",
+    ],
 )
 def test_with_a_triton_that_cannot_be_imported_pytorch_runs(source, tmp_path):
     (tmp_path / "triton.py").write_text(source)

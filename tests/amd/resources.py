@@ -27,7 +27,7 @@ def workloads():
 def build(workload):
     """Describes its kernels."""
     suite, case = workloads()[workload]
-    args = case.build(cross_compile.Blanks("cpu", case.dtypes[0]))
+    args = cross_compile.blank_arguments(case)
     runs = cross_compile.kernel_candidates(suite.operator, args)
     launches = cross_compile.launches_of(runs[0], args) if runs else []
     is_aligned = suite.table not in cross_compile.SURVEYS and cross_compile.is_aligned(case.name)

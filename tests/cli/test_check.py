@@ -1,12 +1,14 @@
 """`hotops check`. A fault that must strike in its second process is planted there by `tampered`."""
 
 import json
+import multiprocessing
 import os
 import signal
 import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from hotops.ops.pool import MAX_POOL1D
 from hotops.report.check import plan, report_file, supervisor, system, trials, worker
 from hotops.report.check.summary import entries_to_ship, summarize
 from hotops.report.check.trials import Finding, Timing
+from hotops.report.check.worker import work
 from hotops.runtime import compiling, machine
 from hotops.tuner import results, state
 from hotops.tuner.entry import Entry
@@ -49,7 +52,7 @@ def altered(operator, change):
 def tampered(tamper, *args):
     plan.suites = tiny_suites
     tamper()
-    worker.work(*args)
+    work(*args)
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +69,9 @@ def check(hotops, monkeypatch):
         monkeypatch.setattr(worker, "work", partial(tampered, tamper))
         monkeypatch.setattr(plan, "interpreting", lambda: not workloads)
         monkeypatch.setattr(plan, "PROBES", {})
+        if DEVICE.type == "cpu":  # where a fork works too, and has nothing to import
+            forking = SimpleNamespace(get_context=lambda _: multiprocessing.get_context("fork"))
+            monkeypatch.setattr(supervisor, "multiprocessing", forking)
         status, out, _ = hotops("check", "--json", "--budget", 600, *args)
         return status, json.loads(out)
 

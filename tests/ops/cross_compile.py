@@ -133,6 +133,11 @@ def pretend(name):
     torch.backends.mkldnn.enabled = name != "gfx942"  # on some CPUs it takes the product, and refuses that GPU's float8
 
 
+def count_only():
+    """Whatever Triton would compile gets its source's hash, and is not built."""
+    triton.compiler.compile = lambda source, options, **_: SimpleNamespace(hash=(source.hash(), repr(options)))
+
+
 class SilentPeers(Peers):
     def gather(self, message):
         return message.new_empty(self.size, len(message))
@@ -162,10 +167,21 @@ class Blanks(Maker):
         return torch.empty(shape, dtype=dtype or self.dtype)
 
 
+def without_filling(*methods):
+    """Makes those in-place methods do nothing. A workload's gigabytes would take seconds."""
+    return mock.patch.multiple(torch.Tensor, **dict.fromkeys(methods, lambda tensor, *_: tensor))
+
+
+def blank_arguments(case):
+    with without_filling("add_", "mul_"):
+        return case.build(Blanks("cpu", case.dtypes[0]))
+
+
 def launches_of(run, args):
     """Each launch that the call and its backward would make, with its tensors and scalars."""
     made = []
-    with mock.patch.object(Launch, "__call__", lambda launch, tensors, *rest: made.append((launch, tensors, rest))):
+    noting = mock.patch.object(Launch, "__call__", lambda launch, tensors, *rest: made.append((launch, tensors, rest)))
+    with noting, without_filling("zero_"):
         if outputs := list(differentiable(run(*args)).values()):
             inputs, grads = list(differentiable(args).values()), list(map(torch.empty_like, outputs))
             torch.autograd.grad(outputs, inputs, grads, allow_unused=True)
@@ -191,7 +207,7 @@ def kernel_candidates(operator, args):
 
 
 def default_kernels(suite, workload, is_wanted=lambda *_: True):
-    args = workload.build(Blanks("cpu", workload.dtypes[0]))
+    args = blank_arguments(workload)
     runs = kernel_candidates(suite.operator, args)
     return args, built_by(runs[0], args, is_wanted) if runs else {}
 

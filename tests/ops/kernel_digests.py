@@ -1,6 +1,6 @@
 """Digests of what each operator compiles and launches, which may change only on purpose.
 
-    python -m tests.ops.kernel_digests [--record [--same-speed]] [OPERATOR ...]
+    python -m tests.ops.kernel_digests [--sample | --record [--same-speed]] [OPERATOR ...]
 
 A change raises the operator's `version`, which discards its stored results. A fix that leaves its candidates' speeds in
 the same order is recorded with `--same-speed` instead.
@@ -25,7 +25,7 @@ from triton.compiler import make_backend
 from hotops.ops.core.contract import PerPass
 from hotops.ops.core.suites import Maker, suites
 from hotops.tuner.arguments import tensors
-from tests.ops.cross_compile import SURVEYS, Blanks, kernel_candidates, launches_of, pretend
+from tests.ops.cross_compile import SURVEYS, blank_arguments, kernel_candidates, launches_of, pretend
 
 RECORD = Path(__file__).parent / "digests" / f"triton-{'.'.join(triton.__version__.split('.')[:2])}.json"
 
@@ -64,24 +64,53 @@ def tuned_parts(operator, args):
     return operator.parts(operator.problem(*args), args) if isinstance(operator, PerPass) else {"": (operator, args)}
 
 
-def current(names):
-    """By operator: its version, and a digest for each case."""
-    found = defaultdict(lambda: {"cases": {}})
+def calls(names):
+    """Each tuned call's operator and label, whether its IR counts, and the launches of each of its candidates."""
     for suite in suites():
         workloads = [] if suite.table in SURVEYS else suite.workloads
-        for case, maker in [(case, Maker) for case in suite.cases] + [(case, Blanks) for case in workloads]:
-            args = case.build(maker("cpu", case.dtypes[0]))
+        for case, is_workload in [(case, False) for case in suite.cases] + [(case, True) for case in workloads]:
+            args = blank_arguments(case) if is_workload else case.build(Maker("cpu", case.dtypes[0]))
             shape = "x".join(map(str, next(iter(tensors(args).values())).shape))
             for role, (operator, operands) in tuned_parts(suite.operator, args).items():
-                if names and operator.name not in names:
-                    continue
-                launches = [
-                    [described(*each, case.cross_compile) for each in launches_of(run, operands)]
-                    for run in kernel_candidates(operator, operands)
-                ]
-                label = " ".join(filter(None, [suite.operator.name, case.name, shape, role]))
-                found[operator.name]["version"], cases = operator.version, found[operator.name]["cases"]
-                cases[label] = digest((cases.get(label), launches))
+                if not names or operator.name in names:
+                    label = " ".join(filter(None, [suite.operator.name, case.name, shape, role]))
+                    launches = [launches_of(run, operands) for run in kernel_candidates(operator, operands)]
+                    yield operator, label, case.cross_compile, launches
+
+
+def spare_labels(traced):
+    """Of these calls, all but a few with few launches, which together reach every kernel."""
+    kernels = defaultdict(list)
+    for _, label, _, launches in traced:
+        kernels[label] += [launch.kernel.__name__ for candidate in launches for launch, _, _ in candidate]
+    missing = set().union(*kernels.values())
+    while missing:
+        best = max(kernels, key=lambda label: len(missing.intersection(kernels[label])) / (len(kernels[label]) + 1))
+        missing.difference_update(kernels.pop(best))
+    return set(kernels)
+
+
+def current(names, trusted):
+    """By operator: its version, and a digest for each case. Spare cases keep the one that `trusted` has, if any."""
+    found, traced = defaultdict(lambda: {"cases": {}}), []
+
+    def add(operator, label, with_ir, launches):
+        cases = found[operator.name]["cases"]
+        cases[label] = digest((cases.get(label), [[described(*each, with_ir) for each in run] for run in launches]))
+
+    for call in calls(names):
+        operator, _, with_ir, _ = call
+        found[operator.name]["version"] = operator.version
+        if with_ir:
+            traced.append(call)
+        else:
+            add(*call)
+    spare = spare_labels(traced)
+    for operator, label, with_ir, launches in traced:
+        if label in spare and (known := trusted.get(operator.name, {}).get("cases", {}).get(label)):
+            found[operator.name]["cases"][label] = known
+        else:
+            add(operator, label, with_ir, launches)
     return found
 
 
@@ -97,14 +126,17 @@ def unannounced_changes(recorded, found):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--record", action="store_true", help="write the digests of new versions and new cases")
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument("--sample", action="store_true", help="build the IR of just enough cases to reach each kernel")
+    extent.add_argument("--record", action="store_true", help="write the digests of new versions and new cases")
     parser.add_argument("--same-speed", action="store_true", help="accept changes that leave stored choices right")
     parser.add_argument("operators", nargs="*", help="their names in results files; all by default")
     options = parser.parse_args()
     pretend("sm_90")
     triton.compiler.compile = digest_of_ir
 
-    recorded, found = json.loads(RECORD.read_text()) if RECORD.exists() else {}, current(options.operators)
+    recorded = json.loads(RECORD.read_text()) if RECORD.exists() else {}
+    found = current(options.operators, trusted=recorded if options.sample else {})
     if unknown := set(options.operators) - set(found):
         parser.error(f"no results are stored under {', '.join(sorted(unknown))}")
     if options.same_speed and not (options.record and options.operators):

@@ -71,6 +71,7 @@ def dead_channel(x, weight):
     weight[70] = 0
 
 
+@pytest.mark.grid(on="cpu")
 @HALVES
 @pytest.mark.parametrize("alter", [far_means, constant_input, outlier, dead_channel])
 def test_hard_inputs_need_no_second_look(alter, dtype, doubts):
@@ -85,6 +86,7 @@ def test_far_means_in_one_block_of_inputs_alone(doubts):
     assert doubts == [[False] * 2]
 
 
+@pytest.mark.grid(on="cpu")
 @HALVES
 @pytest.mark.parametrize(("gap", "mean"), [(2**-4, 0), (2**-7, 10), (2**-10, 0), (0, 10)])
 def test_cancelling_weights_are_found_in_their_group_alone(gap, mean, dtype, doubts):

@@ -85,6 +85,7 @@ def test_slices_of_channels_are_read_where_they_lie(start, launches):
     assert launches == PASSES
 
 
+@pytest.mark.grid(on="cpu")
 @pytest.mark.parametrize("where", [(0, 0), (4, 3), (2, 1)])
 @pytest.mark.parametrize("channels", [(8, 16), (64, 16)], ids=["widening", "narrowing"])
 def test_a_nan_in_a_slice_reaches_only_what_it_is_a_term_of(channels, where):

@@ -46,6 +46,7 @@ CALLS = {
     "conv2d": ("conv", lambda x, weight, *_: H.conv2d(x, weight, weight.sum((1, 2, 3)), padding="same", groups=8)),
     "conv1d": ("conv", lambda x, weight, *_: H.conv1d(x[0, :, 0], weight[:, :, 0], None, 2, groups=8)),
 }
+CONTIGUOUS = "add relu", "indices"
 
 
 @pytest.fixture(autouse=True)
@@ -104,10 +105,11 @@ def test_a_full_graph_runs_the_kernels(name, contiguous, launches):
         assert len(launches) >= len(calls) > (operator != "join")
 
 
+@pytest.mark.grid(on="cpu", facets=lambda name: [name if name in CONTIGUOUS else CALLS[name][0]])
 @pytest.mark.parametrize("name", CALLS)
 def test_opcheck(name):
     calls = []
-    step(compiled(CALLS[name][1], calls), operands(contiguous=name in ("add relu", "indices")))
+    step(compiled(CALLS[name][1], calls), operands(contiguous=name in CONTIGUOUS))
     (forward, (first, *rest), keywords), *backward = calls
     learning = tree_map_only(torch.Tensor, torch.Tensor.requires_grad_, first)
     for call in [(forward, (learning, *rest), keywords), *backward]:

@@ -1,12 +1,14 @@
 import pytest
 
 from tests.ops.kernel_digests import RECORD, unannounced_changes
+from tests.sampling import EVERYTHING
 from tests.support import python
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not RECORD.exists(), reason=f"no digests are recorded for this Triton: there is no {RECORD.name}")
 def test_kernels_change_only_with_their_operators_version():
-    run = python("-m", "tests.ops.kernel_digests")
+    run = python("-m", "tests.ops.kernel_digests", *([] if EVERYTHING else ["--sample"]))
     assert run.returncode == 0, run.stderr
 
 

@@ -189,6 +189,7 @@ def timms():
     return model, [FP16] * 5
 
 
+@pytest.mark.grid(on="cpu")
 @pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format], ids=str)
 @pytest.mark.parametrize("make", [torchvisions, timms])
 def test_convnext(make, memory_format, written, monkeypatch):

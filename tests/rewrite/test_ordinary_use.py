@@ -127,6 +127,7 @@ def watch_by_tensor_hook(layer, seen):
     layer.register_forward_hook(hook)
 
 
+@pytest.mark.grid(on="cpu")
 @pytest.mark.parametrize("hooks_first", [True, False])
 @pytest.mark.parametrize(("layer", "norms"), [("block", 2), ("block.conv", 2), ("stem.2", 1)])
 @pytest.mark.parametrize("watch", [watch_by_module_hooks, watch_by_tensor_hook])

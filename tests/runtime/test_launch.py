@@ -159,9 +159,10 @@ def test_varying_sizes_compile_nothing_new():
 import torch, triton, hotops, hotops.functional as H
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
-from tests.ops.cross_compile import pretend
+from tests.ops.cross_compile import count_only, pretend
 
 pretend("sm_90")
+count_only()
 kernels = set()
 Launch.__call__ = lambda self, tensors, *scalars: kernels.add(
     self.kernel.warmup(*tensors, *scalars, grid=self.grid, **self.fixed, **self.options).hash)
@@ -184,9 +185,10 @@ def test_cat_compiles_a_bounded_number_of_kernels():
     script = """
 import random, torch, hotops, hotops.functional as H
 from hotops.runtime.launch import Launch
-from tests.ops.cross_compile import pretend
+from tests.ops.cross_compile import count_only, pretend
 
 pretend("sm_90")
+count_only()
 kernels, draw = set(), random.Random(0).randint
 Launch.__call__ = lambda self, tensors, *scalars: kernels.add(
     self.kernel.warmup(*tensors, *scalars, grid=self.grid, **self.fixed, **self.options).hash)

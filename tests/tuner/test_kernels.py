@@ -21,6 +21,7 @@ from hotops.tuner.limits import Deadline, Limits
 from hotops.tuner.results_file import ResultsFile
 from hotops.tuner.task import Task
 from hotops.tuner.trial import Trial
+from tests.sampling import EVERYTHING
 from tests.support import DEVICE, Net, assert_close, assert_same_step, images, needs_gpu, python, twins
 from tests.tuner.support import entries, slowly
 
@@ -119,7 +120,8 @@ def test_a_stored_choice_runs_at_near_sizes(results_path, launches):
 
 @pytest.mark.parametrize("suite", [suite for suite in suites() if suite.cases], ids=lambda suite: suite.operator.name)
 def test_every_candidate_passes_the_tuners_check(suite, launches):
-    for case in [case for case in suite.cases if case.cross_compile] or suite.cases[-1:]:
+    cases = [case for case in suite.cases if case.cross_compile] or suite.cases[-1:]
+    for case in cases if EVERYTHING or DEVICE.type == "cuda" else cases[:1]:
         trial = Trial(Task(suite.operator, case.build(Maker(DEVICE, case.dtypes[0]))), Limits())
         assert {name: trial.fault(name, Deadline()) for name in trial.candidates} == dict.fromkeys(trial.candidates)
     assert launches

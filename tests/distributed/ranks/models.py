@@ -78,6 +78,7 @@ def test_one_graph_of_fused_norms(form, converts_first, graphs, launches, collec
     assert names == ["all_gather"] * ResNet.NORMS + ["all_reduce"] * ResNet.NORMS
 
 
+@pytest.mark.grid(on="cpu", facets=lambda form: ["autocast"])
 @pytest.mark.parametrize("form", FORMATS)
 def test_autocast_is_as_accurate_as_one_stock_process(form, launches):
     stock, sizes = resnet(form), (5, 3)
