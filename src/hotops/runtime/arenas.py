@@ -238,7 +238,7 @@ class Arena:
         if self._has_heap and demand.live > self._heap:
             self._heap, self._widenings = max(LEAST_HEAP, _in_pages(demand.live * 1.02)), WIDENINGS
             self._tail = max(self._tail, demand.small)
-        elif self._widenings and demand.large > self._heap / 4 > 0 and not _limits_splitting(self.device):
+        elif self._widenings and demand.large > self._heap / 8 > 0 and not _limits_splitting(self.device):
             # A little more may open a gap for what had none, where the tail would have to hold all of that.
             self._heap, self._widenings = _in_pages(self._heap + demand.large / WIDENINGS), self._widenings - 1
         elif self._heap and demand.large > self._heap:  # `max_split_size_mb` keeps the allocator from dividing it
