@@ -13,6 +13,8 @@ from filelock import FileLock
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("HOTOPS_BACKEND", None)
+# On recent Xeons, PyTorch's float16 convolution on the CPU does not return for some of the cases.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
 
 import hotops
 from hotops.rewrite.model import calls
