@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", default=list(tables()), help="in the order of timing")
     parser.add_argument("--workers", type=int, default=min(cores(), 16))
     parser.add_argument("--start-on", type=Path, help="begin timing when this file exists")
-    options, start, failed = parser.parse_args(), time.perf_counter(), []
+    options, start, failed = parser.parse_intermixed_args(), time.perf_counter(), []
     if unknown := set(options.tables) - tables().keys():
         parser.error(f"there is no table {', '.join(sorted(unknown))}; choose from {', '.join(tables())}")
     options.folder.mkdir(parents=True, exist_ok=True)

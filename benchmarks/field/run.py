@@ -37,6 +37,8 @@ ROUNDS, ROUND_SECONDS, WARM_UPS = 3, 0.12, 4
 NAME_LENGTH = 200
 POINTWISE = re.compile("elementwise_kernel|CatArrayBatchedCopy|Memcpy")
 """PyTorch's pointwise and copy kernels."""
+OUT_OF_MEMORY = re.compile("out of memory|_STATUS_ALLOC_FAILED")
+"""From PyTorch's allocator, the driver or a library."""
 LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 OPTIONS: dict[str, dict[str, bool]] = {"hotops": {}, "graphs": {"graphs": True}, "no-graphs": {"graphs": False}}
 SIDES = "eager", "compile", *OPTIONS
@@ -120,8 +122,9 @@ def patiently(work: Callable[[], Any]) -> Any:
     while True:
         try:
             return work()
-        except torch.OutOfMemoryError:
-            pass
+        except RuntimeError as error:
+            if not OUT_OF_MEMORY.search(str(error)):
+                raise
         finally:
             gc.collect()
             torch.cuda.empty_cache()
@@ -140,7 +143,7 @@ def warmed(job: str, default_sides: str) -> tuple[dict[str, Side], dict[str, dic
         start = time.perf_counter()
         first = patiently(lambda side=side: side.step()[0].detach().float().cpu())
         expected = first if expected is None else expected
-        difference = ((first - expected).norm() / expected.norm()).item()
+        difference = ((first - expected).norm() / expected.norm().clamp_min(1e-30)).item()
         rows[each] = {"first_step_s": time.perf_counter() - start, "difference": difference}
         patiently(lambda side=side: side.milliseconds(len(side.batches)))
     return sides, rows
