@@ -61,7 +61,8 @@ class Launch:
         self.device = device
         self.grid = (*grid, 1, 1)[:3]
         self.fixed = {name: constants(value) if is_dataclass(value) else value for name, value in fixed.items()}
-        self.options = {"num_warps": warps} | ({"launch_pdl": True} if overlap else {})
+        # Triton 3.9 warns unless told to fuse multiplies with adds, and announces that 3.10 will not fuse them.
+        self.options = {"num_warps": warps, "enable_fp_fusion": True} | ({"launch_pdl": True} if overlap else {})
         if stages:
             self.options["num_stages"] = stages
         facts = devices.facts(device)
