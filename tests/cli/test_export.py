@@ -27,14 +27,14 @@ class OnMeta(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if func is torch._scaled_mm:
-            rest = kwargs["scale_a"], kwargs["scale_b"], kwargs.get("bias"), kwargs["out_dtype"]
-            return self.products.append(described(*args, *rest))
         if func is F.linear:
             self.products.append(described(args[0], args[1].t(), args[2]))
         elif func in (torch.mm, torch.bmm):
             self.products.append(described(*args, None, tf32=args[0].dtype is torch.float32 and is_tf32()))
         return func(*args, **kwargs | {"device": "meta"} if "device" in kwargs else kwargs)
+
+    def scaled(self, a, b, scale_a, scale_b, bias=None, out_dtype=None, output_dtype=None, **_):
+        self.products.append(described(a, b, scale_a, scale_b, bias, out_dtype or output_dtype))
 
 
 def is_tf32():
@@ -56,6 +56,8 @@ def rebuilt(monkeypatch):
         with monkeypatch.context() as patch, OnMeta() as device, warnings.catch_warnings():
             patch.setattr(torch.cuda, "current_device", lambda: 0)
             patch.setattr(torch.cuda, "set_device", lambda _: None)
+            patch.setattr(torch, "_scaled_mm", device.scaled)
+            patch.setattr(F, "scaled_mm", device.scaled)  # the reader's choice from 2.15
             warnings.simplefilter("error")
             with Precision.current()._replace(products=True).applied():  # it leaves TF32 as its last line has it
                 tunable.tune_gemm_in_file(str(path))

@@ -59,7 +59,8 @@ def test_a_saved_copy_reads_the_same(lines, copy, tmp_path):
 
 
 @needs_public_files
-def test_the_public_files_and_their_copies_are_read_whole(tmp_path):
+def test_the_public_files_and_their_copies_are_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.14.0")
     paths = sorted(PUBLIC.glob("*.csv"))
     assert paths
     for path in paths:
@@ -71,6 +72,37 @@ def test_the_public_files_and_their_copies_are_read_whole(tmp_path):
         for row, gemm in read(path).gemms.items():
             assert gemm.nbytes < 8 << 30
             assert gemm.fields == row.key or "_ld_" not in row.params
+
+
+CUDA_SCALED = (
+    "tn_48_16_32_ld_32_32_48_a_Float8_e5m2_b_Float8_e4m3fn_c_BFloat16"
+    "_as_Float_bs_Float_ast_1_bst_1_dscale_0_fast_0_bias_BFloat16"
+)
+
+
+@pytest.mark.parametrize(
+    ("version", "hip", "is_cuda_form"),
+    [
+        ("2.14.1+cu130", None, False),
+        ("2.15.0+cu132", None, True),
+        ("2.15.0a0+git1", None, True),
+        ("2.15.0", "7", False),
+    ],
+)
+def test_a_scaled_gemm_is_read_in_either_form_and_written_in_this_pytorchs(version, hip, is_cuda_form, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    op, params = SCALED.split(",")
+    gemm = Gemm.parse(op, params)
+    assert Gemm.parse(op, CUDA_SCALED) == gemm
+    assert gemm.fields == (op, CUDA_SCALED if is_cuda_form else params)
+    assert Gemm.parse(op, CUDA_SCALED.replace("fast_0", "fast_1")).fast_accum
+
+
+@pytest.mark.parametrize("change", [("ast_1_bst_1", "ast_3_bst_3"), ("bst_1", "bst_0"), ("dscale_0", "dscale_1")])
+def test_other_scalings_are_not_taken_for_ours(change):
+    with pytest.raises(ValueError, match="not scaled by one factor"):
+        Gemm.parse(SCALED.split(",")[0], CUDA_SCALED.replace(*change))
 
 
 @pytest.mark.parametrize("leads", ["_ld_40_40_24", ""])

@@ -53,7 +53,8 @@ def entry_for(gemm: Gemm, has_gpu: bool) -> Entry:
     named: dict[str, Any] = {"a": operand(gemm.a), "b": operand(gemm.b), "bias": gemm.bias and dense(gemm.bias, n)}
     if gemm.kind == SCALED:
         scales = [dense(torch.float32, *shape) for shape in ([(m, 1), (1, n)] if gemm.rowwise else [(), ()])]
-        named |= {"scale_a": scales[0], "scale_b": scales[1], "out_dtype": gemm.c.dtype, "use_fast_accum": False}
+        named |= {"scale_a": scales[0], "scale_b": scales[1], "out_dtype": gemm.c.dtype}
+        named |= {"use_fast_accum": gemm.fast_accum}
     call = Signature(tuple(named.values()), names=tuple(named))
     problem = ", ".join(gemm.fields) + f", {TF32}" * gemm.tf32
     return Entry(operator_name(gemm), problem, "", "", OURS, UNTUNED, call.text())
@@ -75,8 +76,8 @@ def gemm_of(entry: Entry) -> Gemm:
         raise ValueError("these are not the arguments of a GEMM")
     gemm = _product(a, b, out_dtype or a.dtype)
     if scales:
-        rowwise = max(scale.span for scale in scales) > 1
-        return replace(gemm, kind=SCALED, bias=bias.dtype if bias else None, rowwise=rowwise)
+        rowwise, fast_accum = max(scale.span for scale in scales) > 1, bool(named.get("use_fast_accum"))
+        return replace(gemm, kind=SCALED, bias=bias.dtype if bias else None, rowwise=rowwise, fast_accum=fast_accum)
     gemm = replace(gemm, tf32=a.dtype is torch.float32 and names_dtype(entry, TF32))
     # Otherwise PyTorch copies the bias into the result, and has a plain GEMM add to that.
     is_fused = gemm.kind == PLAIN and min(gemm.b.rows, gemm.b.columns) > 1

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 
 import torch
+from torch.torch_version import TorchVersion
 
 from hotops.runtime.layouts import Shape
 
@@ -36,11 +37,20 @@ _DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | {"tf32": torch.f
 
 _SIZES = r"(?P<layout>[ntc]{2})_(?P<n>-?\d+)_(?P<m>-?\d+)_(?P<k>-?\d+)"
 _LEADS = r"(?:_ld_(?P<ldb>\d+)_(?P<lda>\d+)_(?P<ldc>\d+))?"  # absent in PyTorch 2.5 and before
+_SCALING = r"(?:_rw_(?P<rw>[01]))?"
+_CUDA_SCALING = (
+    r"_a_(?P<type_b>\w{1,32}?)_b_(?P<type_a>\w{1,32}?)_c_(?P<type_c>\w{1,32}?)_as_\w{1,32}?_bs_\w{1,32}?"
+    r"_ast_(?P<scaling_b>\d)_bst_(?P<scaling_a>\d)_dscale_(?P<dscale>[01])_fast_(?P<fast>[01])"
+)
+"""From 2.15, PyTorch for CUDA writes and reads only this form, and PyTorch for ROCm only the other."""
 _PARAMS = {
     PLAIN: (_SIZES + _LEADS, "tn_M_N_K_ld_A_B_C"),
     WITH_BIAS: (_SIZES + _LEADS, "tn_M_N_K_ld_A_B_C"),
     BATCHED: (_SIZES + r"_B_(?P<batch>-?\d+)" + _LEADS, "tn_M_N_K_B_BATCH_ld_A_B_C"),
-    SCALED: (_SIZES + _LEADS + r"(?:_rw_(?P<rw>[01]))?(?:_bias_(?P<bias>\w+))?", "tn_M_N_K_ld_A_B_C_rw_0_bias_None"),
+    SCALED: (
+        rf"{_SIZES}{_LEADS}(?:{_SCALING}|{_CUDA_SCALING})(?:_bias_(?P<bias>\w+))?",
+        "tn_M_N_K_ld_A_B_C_rw_0_bias_None",
+    ),
 }
 
 
@@ -94,6 +104,7 @@ class Gemm:
     bias: torch.dtype | None = None
     tf32: bool = False
     rowwise: bool = False
+    fast_accum: bool = False
 
     @classmethod
     def parse(cls, op: str, params: str) -> "Gemm":
@@ -107,6 +118,10 @@ class Gemm:
             raise ValueError(f"its operator has the layout {layout}, and its parameters {fields['layout']}")
         m, n, k = (_size(fields[name], least=1) for name in "mnk")
         lda, ldb, ldc = (_size(fields[name], least=0) if fields[name] else None for name in ("lda", "ldb", "ldc"))
+        if fields.get("type_a"):
+            names = [fields[f"type_{matrix}"] for matrix in "abc"]
+            if fields["dscale"] == "1" or fields["scaling_a"] + fields["scaling_b"] not in ("00", "11"):
+                raise ValueError("it is not scaled by one factor for each operand, or for each of their rows")
         a, b, c = map(_dtype, names if kind == SCALED else names * 3)
         bias = names[0] if kind == WITH_BIAS else fields.get("bias") or "None"
         gemm = cls(
@@ -117,7 +132,8 @@ class Gemm:
             batch=_size(fields["batch"], least=1) if kind == BATCHED else None,
             bias=None if bias == "None" else _dtype(bias),
             tf32=names[0] == "tf32",
-            rowwise=fields.get("rw") == "1",
+            rowwise="1" in (fields.get("rw"), fields.get("scaling_a")),
+            fast_accum=fields.get("fast") == "1",
         )
         gemm.require_possible()
         return gemm
@@ -139,16 +155,30 @@ class Gemm:
 
     @property
     def fields(self) -> tuple[str, str]:
-        """The operator and the parameters."""
+        """The operator and the parameters, as the running PyTorch has them."""
         layout = "".join("t" if matrix.transposed else "n" for matrix in (self.b, self.a))
         matrices = (self.a, self.b, self.c) if self.kind == SCALED else (self.a,)
         types = "tf32" if self.tf32 else "_".join(TYPE_NAMES[matrix.dtype] for matrix in matrices)
         params = "{}_{n}_{m}_{k}".format(layout, **self.sizes) + f"_B_{self.batch}" * (self.kind == BATCHED)
         params += f"_ld_{self.b.lead}_{self.a.lead}_{self.c.lead}"
         if self.kind == SCALED:
-            bias = "None" if self.bias is None else "Float" if self.bias is torch.float32 else TYPE_NAMES[self.bias]
-            params += f"_rw_{self.rowwise:d}_bias_{bias}"
+            params += f"{self._scaling}_bias_{_scalar_name(self.bias)}"
         return f"{self.kind}_{types}_{layout.upper()}", params
+
+    @property
+    def _scaling(self) -> str:
+        if not _has_cuda_scaling():
+            return f"_rw_{self.rowwise:d}"
+        types = "_a_{}_b_{}_c_{}".format(*(_scalar_name(matrix.dtype) for matrix in (self.b, self.a, self.c)))
+        return f"{types}_as_Float_bs_Float_ast_{self.rowwise:d}_bst_{self.rowwise:d}_dscale_0_fast_{self.fast_accum:d}"
+
+
+def _has_cuda_scaling() -> bool:
+    return not torch.version.hip and TorchVersion(torch.__version__) >= "2.15.dev0"
+
+
+def _scalar_name(dtype: torch.dtype | None) -> str:
+    return "None" if dtype is None else "Float" if dtype is torch.float32 else TYPE_NAMES[dtype]
 
 
 def shortened(text: str) -> str:
