@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from hotops.ops.core import tiling
+from hotops.ops.core.codegen import copies, geometry
 from hotops.ops.core.suites import Maker
-from hotops.ops.pointwise import POINTWISE, cases, copies, geometry
+from hotops.ops.pointwise import POINTWISE, cases
 from hotops.ops.pointwise.operators import CASTS, OPERATORS, REDUCTIONS
 from hotops.ops.pointwise.program import Args, Program, Step, parsed
 from hotops.runtime.launch import Launch

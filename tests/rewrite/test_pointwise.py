@@ -13,7 +13,8 @@ from torch import nn
 from torchvision.ops import stochastic_depth
 
 import hotops
-from hotops.ops.pointwise import POINTWISE, copies
+from hotops.ops.core.codegen import copies
+from hotops.ops.pointwise import POINTWISE
 from hotops.rewrite import layout, weights
 from hotops.rewrite.backend import rewrite
 from hotops.rewrite.capture import Capture

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.pointwise.copies import copied
+from hotops.ops.core.codegen.copies import copied
 from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.layouts import exactly_strided
 from hotops.runtime.memory import Buffer, copy_each

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hotops.ops.conv.plan import Axis, Packing
-from hotops.ops.pointwise.copies import relaid
+from hotops.ops.core.codegen.copies import relaid
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import Shape, ceil_div, dense_strides, lies_as, vector_width
 from hotops.runtime.lazy import cached_property

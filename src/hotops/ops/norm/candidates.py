@@ -10,10 +10,10 @@ from torch import Tensor
 
 from hotops.ops.core.activations import RELUS, through, through_cut
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
+from hotops.ops.core.codegen.copies import relaid
 from hotops.ops.norm.geometry import addresses
 from hotops.ops.norm.plan import Problem
 from hotops.ops.norm.schedules import NOTHING_KNOWN, Schedule
-from hotops.ops.pointwise.copies import relaid
 from hotops.runtime.layouts import lies_as, with_strides
 
 State = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]

@@ -6,8 +6,7 @@
 | `program` | A region as text, and in PyTorch's operators |
 | `plan` | Its values' shapes, strides and dtypes |
 | `derivation` | Forward and backward as lines of code, and what to save |
-| `geometry`, `source`, `passes` | From lines and strides to tiles, to a kernel's text, and to its launches |
-| `copies` | The simplest kernel, which other families use to change a tensor's layout |
+| `candidates` | A `core.codegen.Pass` for each of those |
 
 Values stay in float32 between steps, and only a cast rounds them. Sums are added in a fixed order.
 """
@@ -20,10 +19,10 @@ import torch
 from torch import Tensor
 
 from hotops.ops.core.activations import TIE
+from hotops.ops.core.codegen import MIN_TILE, TILES
 from hotops.ops.core.contract import Op, optional
 from hotops.ops.pointwise.candidates import Region
 from hotops.ops.pointwise.operators import OPERATORS
-from hotops.ops.pointwise.passes import MIN_TILE, TILES
 from hotops.ops.pointwise.plan import Problem, problem_of
 from hotops.ops.pointwise.program import Args, Step, parsed
 from hotops.runtime.device import interpreting

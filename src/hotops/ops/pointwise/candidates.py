@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
-from hotops.ops.pointwise.derivation import Lines, backward_lines, forward_lines, pruned, to_save
-from hotops.ops.pointwise.geometry import Form, Tiles
+from hotops.ops.core.codegen import Pass, Write
+from hotops.ops.core.codegen.geometry import Form, Tiles
+from hotops.ops.core.codegen.lines import Lines, pruned
+from hotops.ops.pointwise.derivation import backward_lines, forward_lines, to_save
 from hotops.ops.pointwise.operators import FUNCTIONS
-from hotops.ops.pointwise.passes import Pass, Write
 from hotops.ops.pointwise.plan import Problem
 from hotops.runtime.layouts import with_strides
 from hotops.runtime.lazy import cached_property

@@ -2,18 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
+from hotops.ops.core.codegen.lines import NAME, Lines, pruned
 from hotops.ops.pointwise.operators import OPERATORS, REDUCTIONS
 from hotops.ops.pointwise.plan import Problem
 from hotops.ops.pointwise.program import Step
-
-Lines = dict[str, str]
-"""Assignments, in order. Each holds for every element of the region, so a sum's line is only its term."""
-
-_NAME = re.compile(r"\b[xktgd]\d\w*")
 
 
 def forward_lines(problem: Problem) -> Lines:
@@ -27,7 +23,7 @@ def backward_lines(problem: Problem, arriving: Sequence[str | None]) -> tuple[Li
         terms[output].append(f"g{i}")
 
     def assigned(expression: str) -> str:
-        if _NAME.fullmatch(expression):
+        if NAME.fullmatch(expression):
             return expression
         lines[name := f"d{len(lines)}"] = expression
         return name
@@ -39,39 +35,6 @@ def backward_lines(problem: Problem, arriving: Sequence[str | None]) -> tuple[Li
                 if derivative and operand in problem.learning:
                     terms[operand].append(assigned(_filled(derivative, step, problem, g)))
     return lines, {name: assigned(" + ".join(terms[name])) for name in problem.inputs if name in terms}
-
-
-def pruned(lines: Lines, wanted: Iterable[str], given: Collection[str] = ()) -> tuple[Lines, list[str]]:
-    """The lines that `wanted` depends on, and the names that they read from outside."""
-    needed, kept = set(wanted), set()
-    for name, expression in reversed(lines.items()):
-        if name in needed and name not in given:
-            kept.add(name)
-            needed.update(_NAME.findall(expression))
-    return {name: expression for name, expression in lines.items() if name in kept}, sorted(needed - kept)
-
-
-def following(lines: Lines, sources: Iterable[str]) -> set[str]:
-    """Those names, and all that depend on them."""
-    found = set(sources)
-    for name, expression in lines.items():
-        if not found.isdisjoint(_NAME.findall(expression)):
-            found.add(name)
-    return found
-
-
-def factored(lines: Lines, value: str, varying: Collection[str]) -> tuple[str, str]:
-    """For a sum along which only the `varying` values change: its term, and what to do with its total.
-
-    A derivative is linear in the gradient. If its other operands are constant, it can be applied once, to the total.
-    """
-    formula = value
-    while value[0] == "d":
-        term, *others = sorted(set(_NAME.findall(lines[value])), key=lambda name: name[0] not in "dg")
-        if term not in varying or any(name in varying or name[0] in "dg" for name in others):
-            break
-        formula, value = re.sub(rf"\b{value}\b", f"({lines[value]})", formula), term
-    return value, re.sub(rf"\b{value}\b", f"{value}_total", formula)
 
 
 def to_save(problem: Problem) -> list[str]:

@@ -1,7 +1,8 @@
 """The operators that a region may have, each with its formula and its derivatives.
 
 A formula calls its operands `a`, `b` and `c`, its result `y`, and the result's gradient `g`. It is valid both in a
-kernel, with the functions of `kernels`, and in PyTorch, with `FUNCTIONS`. `precise` is whether the result is float32.
+kernel, with the functions of `core.codegen.kernels`, and in PyTorch, with `FUNCTIONS`. `precise` is whether the result
+is float32.
 """
 
 import math

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hotops.ops.core.checks import FLOATS, MAX_PIXELS, require, require_floats, require_kernels, tried
-from hotops.ops.pointwise.geometry import Form, Space
+from hotops.ops.core.codegen.geometry import Form, Space
 from hotops.ops.pointwise.operators import CASTS, OPERATORS, REDUCTIONS
 from hotops.ops.pointwise.program import INPUTS, NUMBERS, Args, Program, Step, parsed
 from hotops.runtime import hollow

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from hotops.ops.core.checks import FLOATS, MAX_PIXELS
-from hotops.ops.pointwise.geometry import Form, Space
-from hotops.ops.pointwise.passes import MIN_TILE, TILES, Pass, Write
+from hotops.ops.core.codegen import MIN_TILE, TILES, Pass, Write
+from hotops.ops.core.codegen.geometry import Form, Space
 from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.layouts import Shape, lies_as
 from hotops.tuner.host_cost import is_replayed

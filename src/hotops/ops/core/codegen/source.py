@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from textwrap import indent
 from typing import NamedTuple
 
-from hotops.ops.pointwise.derivation import Lines, factored, following, pruned
+from hotops.ops.core.codegen.lines import Lines, factored, following, pruned
 
 CONSTANTS = "ROWS", "COLUMNS", "VECTOR", "DOWN", "STAGES", "ADMITS"
 SIZES = "height", "vectors", "channels", "splits", "strips"

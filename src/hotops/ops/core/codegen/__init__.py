@@ -1,4 +1,13 @@
-"""One generated kernel over a region's elements, with the launches that finish its sums."""
+"""Generated kernels. A `Pass` runs lines of code on every element of a region, with broadcasting and sums.
+
+| Module | Job |
+|---|---|
+| `lines` | The code, and its dependencies |
+| `geometry` | From the tensors' strides to tiles |
+| `source` | From lines and tiles to a kernel's text |
+| `kernels` | What that text calls |
+| `copies` | The simplest such kernel, which changes a tensor's layout or dtype |
+"""
 
 from collections import ChainMap
 from collections.abc import Sequence
@@ -7,10 +16,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hotops.ops.core.codegen.geometry import Form, Space, Tiles, Tiling
+from hotops.ops.core.codegen.lines import Lines, pruned
+from hotops.ops.core.codegen.source import Access, kernel_source
 from hotops.ops.core.tiling import INTERPRETED_SIDE, Tile
-from hotops.ops.pointwise.derivation import Lines, pruned
-from hotops.ops.pointwise.geometry import Form, Space, Tiles, Tiling
-from hotops.ops.pointwise.source import Access, kernel_source
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import ceil_div
@@ -40,7 +49,7 @@ class Pass:
         lines: Lines, numbers: dict[str, float], reads: dict[str, Form], writes: Sequence[Write],
     ) -> None:  # fmt: skip
         """The writes that are sums come last."""
-        from hotops.ops.pointwise.kernels import compiled
+        from hotops.ops.core.codegen.kernels import compiled
 
         sums = sum(not space.is_whole(each.form) for each in writes)
         tiling = Tiling(space, [*reads.values(), *(each.form for each in writes)], sums, tiles, place)
@@ -88,7 +97,7 @@ class Pass:
 
 
 def _combination(parts: int, size: int, earlier: int, write: Write, place: torch.device) -> Launch:
-    from hotops.ops.pointwise.kernels import combine_parts
+    from hotops.ops.core.codegen.kernels import combine_parts
 
     rows, columns = (INTERPRETED_SIDE,) * 2 if device.interpreting() else (256, 8) if parts > 32 else (8, 128)
     overlap = device.facts(place).overlaps_launches
