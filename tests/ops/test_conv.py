@@ -11,8 +11,9 @@ import hotops
 import hotops.functional as H
 from hotops.ops.conv import CONV1D, CONV2D, CONV3D
 from hotops.ops.conv.config import Work
-from hotops.ops.conv.plan import Axis, Geometry
+from hotops.ops.conv.plan import Geometry
 from hotops.ops.conv.tiles import strip_tiles
+from hotops.ops.core.convolution import Axis
 from hotops.runtime import device
 from hotops.tuner import choosing, host_cost, state
 from hotops.tuner import results as known

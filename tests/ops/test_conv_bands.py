@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from hotops.ops.conv import CONV1D, CONV2D, CONV3D, tiles
-from hotops.ops.conv.plan import Axis, Geometry, Pass
+from hotops.ops.conv.plan import Geometry, Pass
+from hotops.ops.core.convolution import Axis
 from hotops.runtime import device
 from tests.ops.convolving import assert_convolves, results
 from tests.support import DEVICE

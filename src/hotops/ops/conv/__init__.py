@@ -1,6 +1,5 @@
 """Grouped and depthwise convolution. A call is up to three `passes`, each of which has its own winner."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -8,15 +7,20 @@ import torch
 from torch import Tensor
 
 from hotops.ops.conv import passes
-from hotops.ops.conv.passes import FORWARD, INPUT_GRAD, WEIGHT_GRAD, reference_input_gradient, reference_weight_gradient
-from hotops.ops.conv.plan import Call, Pass, Preparation, Settings, padding_of, require_grouped
+from hotops.ops.conv.passes import FORWARD, INPUT_GRAD, WEIGHT_GRAD
+from hotops.ops.conv.plan import Call, Pass, require_grouped
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
 from hotops.ops.core.checks import require, require_floats
-from hotops.ops.core.contract import PerPass
+from hotops.ops.core.convolution import Preparation, Settings, padding_of
+from hotops.ops.core.convolution.per_pass import HOST_INFERENCE, HOST_TRAINING, ConvPerPass
+from hotops.ops.core.convolution.reference import (
+    reference_bias_gradient,
+    reference_input_gradient,
+    reference_weight_gradient,
+)
 from hotops.ops.core.library import Lowerable, Lowering
-from hotops.runtime.layouts import Shape, exactly_dense, fingerprints, new_dense
+from hotops.runtime.layouts import Shape, exactly_dense, new_dense
 from hotops.runtime.modes import (
-    ORDINARY,
     any_autocast,
     autocast_dtype,
     convolution_switches,
@@ -29,32 +33,18 @@ from hotops.tuner.dispatch import Guarded, Parts
 from hotops.tuner.host_cost import LONG
 from hotops.tuner.settings import current_backend
 
-HOST_TRAINING, HOST_INFERENCE = 200, 5
-"""Microseconds that running the passes from Python adds, with a backward and without."""
 
-
-class Conv(PerPass[Call], Lowerable[Call]):
-    Args = FORWARD.Args
+class Conv(ConvPerPass[Call], Lowerable[Call]):
+    Args, rest = FORWARD.Args, slice(3, None)
 
     def __init__(self, function: Candidate, rank: int) -> None:
         self.name, self.reference, self.rank = function.__name__, function, rank
         super().__init__()
 
-    def fast_key(self, args: Arguments) -> Hashable:
-        x, weight = args[0], args[1]
-        if type(x) is not Tensor or type(weight) not in ORDINARY:
-            return None
-        learning = torch.is_grad_enabled() and (x.requires_grad, weight.requires_grad)
-        return x.shape, x.is_contiguous(), x.dtype, x.is_cuda, weight.shape, args[3:], learning, any_autocast()
-
     def guarded(self, args: Arguments) -> Guarded:
         has_bias, autocast = args[2] is not None, any_autocast() and autocast_dtype(args[0])
         # `repr` takes lists, and tells 2 from 2.0, which PyTorch refuses.
         return args[: 2 + has_bias], (has_bias, repr(args[3:]), autocast, convolution_switches())
-
-    def key(self, *args: Any) -> tuple[Any, ...]:
-        tensors, settings = self.guarded(args)
-        return fingerprints(*tensors), settings, torch.is_grad_enabled()
 
     def problem(self, *args: Any) -> Call:
         x, weight, bias, settings = *args[:3], Settings(*args[3:])
@@ -151,11 +141,7 @@ class _Convolve(Implementation):
         x_grad = input_grad(*operands, *self._settings) if needs[0] else None
         if needs[1]:
             return x_grad, *weight_grad(*operands, self._call.gradients[2], *self._settings)
-        return x_grad, None, _bias_gradient(operands[0]) if needs[2] else None
-
-
-def _bias_gradient(grad: Tensor) -> Tensor:
-    return grad.sum((0, *range(2, grad.dim())))
+        return x_grad, None, reference_bias_gradient(operands[0]) if needs[2] else None
 
 
 @dataclass(frozen=True)
@@ -178,7 +164,7 @@ class _Lowering(Lowering, called="conv"):
         """A compiler has the gradient's producer write it in the kernels' layout, which spares them a copy."""
         grad, by_kernels = exactly_dense(grad, self.contiguous), (needs[0], needs[1], needs[1] and needs[2])
         x_grad, weight_grad, bias_grad = super().backward(saved, by_kernels, grad) if any(by_kernels) else [None] * 3
-        return x_grad, weight_grad, _bias_gradient(grad) if needs[2] and not needs[1] else bias_grad
+        return x_grad, weight_grad, reference_bias_gradient(grad) if needs[2] and not needs[1] else bias_grad
 
     def compute_gradients(self, shape: Shape, saved: Tensors, needs: Needs, grad: Tensor) -> list[Tensor]:
         found = [exactly_dense(INPUT_GRAD(grad, *saved, *self.settings), self.contiguous)] if needs[0] else []

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from hotops.ops.conv.plan import MATRIX, Axis, Geometry, Pass
+from hotops.ops.conv.plan import MATRIX, Geometry, Pass
+from hotops.ops.core.convolution import Axis
 from hotops.runtime import device
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two, vector_width
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.conv.auxiliary import Layout, combination, hidden_axes, steps_of
 from hotops.ops.conv.bands import BandedTile, BandedWork
 from hotops.ops.conv.config import Filters, Segments, Tile, Work
-from hotops.ops.conv.plan import Geometry, Packing, Problem
+from hotops.ops.conv.plan import Geometry, Problem, packing_of
+from hotops.ops.core.convolution.auxiliary import Packing, Relayout, combination, hidden_axes, steps_of
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import (
@@ -36,8 +36,8 @@ MAX_BOXES_A_SHARE = 128
 _WHOLE = Segments(1, 1)
 
 
-def _layout(geometry: Geometry, shape: Shape, contiguous: bool) -> Layout:
-    return Layout(shape, contiguous, geometry.dtype, geometry.device)
+def _relayout(geometry: Geometry, shape: Shape, contiguous: bool) -> Relayout:
+    return Relayout(shape, contiguous, geometry.dtype, geometry.device)
 
 
 class Convolution:
@@ -60,7 +60,7 @@ class Convolution:
     @cached_property
     def _mend(self) -> Launch | None:
         """Bands and block-diagonal matrices have more zeros, and their kernels look for NaN themselves."""
-        from hotops.ops.conv.kernels.auxiliary import mend_input_gradient
+        from hotops.ops.core.convolution.kernels import mend_input_gradient
 
         geometry, tile = self._problem.geometry, self._tile
         if not self._transposed or isinstance(tile, BandedTile) or geometry.block_groups > 1:
@@ -74,7 +74,7 @@ class Convolution:
         )  # fmt: skip
 
     @cached_property
-    def _built(self) -> tuple[Callable[..., None], Layout, Shape, Buffer, Layout | None]:
+    def _built(self) -> tuple[Callable[..., None], Relayout, Shape, Buffer, Relayout | None]:
         geometry, tile, strides = self._problem.geometry, self._tile, _weight_strides(self._problem, self._tile)
         source, target = (geometry.input_shape, geometry.output_shape)[:: -1 if self._transposed else 1]
         launch = (
@@ -83,11 +83,11 @@ class Convolution:
             else _convolution(self._problem, tile, self._transposed, strides)
         )
         contiguous = _runs_contiguous(geometry, tile)
-        as_read, as_returned = _layout(geometry, source, contiguous), _layout(geometry, target, geometry.contiguous)
+        as_read, as_returned = _relayout(geometry, source, contiguous), _relayout(geometry, target, geometry.contiguous)
         # With one pixel, the layouts differ only in the strides of axes of size 1.
         if geometry.contiguous == contiguous or max(target[2:]) == 1:
             return launch, as_read, strides, as_returned.new, None
-        return launch, as_read, strides, _layout(geometry, target, contiguous).new, as_returned
+        return launch, as_read, strides, _relayout(geometry, target, contiguous).new, as_returned
 
 
 def _runs_contiguous(geometry: Geometry, tile: Tile | BandedTile) -> bool:
@@ -115,15 +115,15 @@ class WeightGradient:
         return with_strides(weight_grad, self._problem.weight_grad_strides), bias_grad
 
     @cached_property
-    def _built(self) -> tuple[Callable[..., None], Layout, Layout, Buffer, Buffer | None]:
+    def _built(self) -> tuple[Callable[..., None], Relayout, Relayout, Buffer, Buffer | None]:
         problem, geometry, shape = self._problem, self._problem.geometry, self._problem.weight_shape
         wanted = torch.empty_strided(shape, problem.weight_grad_strides, device="meta")
         strides = problem.weight_grad_strides if lies_as(wanted, problem.weight_strides) else problem.weight_strides
         tile, contiguous = self._tile, _runs_contiguous(geometry, self._tile)
         return (
             _BandedCorrelation(problem, tile) if isinstance(tile, BandedTile) else _Correlation(problem, tile),
-            _layout(geometry, geometry.input_shape, contiguous),
-            _layout(geometry, geometry.output_shape, contiguous),
+            _relayout(geometry, geometry.input_shape, contiguous),
+            _relayout(geometry, geometry.output_shape, contiguous),
             Buffer(shape, strides, geometry.dtype, geometry.device),
             Buffer.flat(shape[0], geometry.dtype, geometry.device) if problem.has_bias else None,
         )
@@ -159,7 +159,7 @@ class _Correlation:
         from hotops.ops.conv.kernels.sliding_window import correlate_sliding
 
         geometry, place, has_bias = problem.geometry, problem.geometry.device, problem.has_bias
-        work, packing = Work(geometry, "weight_grad", tile), Packing.of(geometry)
+        work, packing = Work(geometry, "weight_grad", tile), packing_of(geometry)
         size, overlap = packing.size, work.config.overlap
 
         def launch(shares: int, segmenting: Segments) -> Launch:
@@ -228,7 +228,7 @@ class _BandedCorrelation:
         from hotops.ops.conv.kernels.banded import correlate_banded
 
         geometry, place = problem.geometry, problem.geometry.device
-        work, packing = BandedWork(geometry, "weight_grad", tile), Packing.of(replace(geometry, contiguous=True))
+        work, packing = BandedWork(geometry, "weight_grad", tile), packing_of(replace(geometry, contiguous=True))
         programs, wanted = geometry.groups * work.config.steps, PROGRAMS_A_PROCESSOR * device.facts(place).processors
         shares = min(work.boxes, max(ceil_div(wanted, programs), ceil_div(work.boxes, MAX_BOXES_A_SHARE)))
         parts = shares * math.prod(work.config.patch[:2])

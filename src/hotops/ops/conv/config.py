@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from hotops.ops.conv.plan import Axis, Geometry, Pass, padded
-from hotops.ops.conv.stencil import Stencil
+from hotops.ops.conv.plan import Geometry, Pass, padded
 from hotops.ops.core.checks import MAX_PIXELS
+from hotops.ops.core.convolution import Axis
+from hotops.ops.core.convolution.stencil import Stencil
 from hotops.runtime import device
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two, vector_width
 from hotops.runtime.lazy import cached_property

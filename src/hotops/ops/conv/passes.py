@@ -17,11 +17,19 @@ from hotops.ops.conv import tiles
 from hotops.ops.conv.bands import BandedTile
 from hotops.ops.conv.candidates import Convolution, WeightGradient
 from hotops.ops.conv.config import Tile
-from hotops.ops.conv.plan import Geometry, Pass, Problem, Settings, problem_of
+from hotops.ops.conv.plan import Geometry, Pass, Problem, problem_of
 from hotops.ops.core.checks import matches, require
 from hotops.ops.core.contract import Op, window_text
+from hotops.ops.core.convolution import Settings
+from hotops.ops.core.convolution.per_pass import HOST_TRANSPOSING, VENDOR_WINS
+from hotops.ops.core.convolution.reference import (
+    on_tf32,
+    reference_forward,
+    reference_input_gradient,
+    reference_weight_gradient,
+)
 from hotops.runtime import device
-from hotops.runtime.layouts import Shape, exactly_strided, fingerprints, is_dense, next_power_of_two
+from hotops.runtime.layouts import Shape, fingerprints, next_power_of_two
 from hotops.runtime.modes import convolution_switches
 from hotops.tuner.arguments import Arguments, Candidate, tensors
 from hotops.tuner.checking import Checker
@@ -30,41 +38,8 @@ from hotops.tuner.limits import Deadline
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
 
-HOST_TRANSPOSING = 30
-
-_convolution_backward = torch.ops.aten.convolution_backward.default
 _SETTINGS = [(name, Any) for name in Settings._fields]
 _GRADIENT = [("grad", Tensor), ("x", Tensor), ("weight", Tensor)]
-
-
-def reference_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Shape, padding: Shape, dilation: Shape, groups: int
-) -> Tensor:
-    return torch.convolution(x, weight, bias, stride, padding, dilation, False, (0,) * len(stride), groups)
-
-
-def reference_input_gradient(grad: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
-    return _reference_gradients(grad, x, weight, (True, False, False), *settings)[0]
-
-
-def reference_weight_gradient(
-    grad: Tensor, x: Tensor, weight: Tensor, has_bias: bool, *settings: Any
-) -> tuple[Tensor, Any]:
-    """With the bias's or None. It has the weight's strides, or DistributedDataParallel would copy it."""
-    _, weight_grad, bias_grad = _reference_gradients(grad, x, weight, (False, True, has_bias), *settings)
-    if weight_grad.stride() != weight.stride():
-        weight_grad = exactly_strided(weight_grad, weight.stride()) if is_dense(weight) else weight_grad.contiguous()
-    return weight_grad, bias_grad if has_bias else None
-
-
-def _reference_gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, wanted: tuple[bool, bool, bool],
-    stride: Shape, padding: Shape, dilation: Shape, groups: int,
-) -> Any:  # fmt: skip
-    zeros = (0,) * len(stride)
-    return _convolution_backward(
-        grad, x, weight, weight.shape[:1], stride, padding, dilation, False, zeros, groups, wanted
-    )
 
 
 class _Pass(Op[Problem]):
@@ -86,7 +61,7 @@ class _Pass(Op[Problem]):
         return {name: self._kernel(problem, tile) for name, tile in offered.items()} | {PYTORCH: self.reference}
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
-        return None if device.interpreting() or self.saving(problem) > 0 else "the vendor's kernel is as fast here"
+        return None if device.interpreting() or self.saving(problem) > 0 else VENDOR_WINS
 
     def saving(self, problem: Problem) -> float:
         return saving(problem.geometry, self._which)
@@ -209,14 +184,6 @@ def checker(problem: Problem, reference: Candidate, baseline: Candidate, weight_
     if geometry.output_shape == problem.weight_shape:  # the two could not be told apart
         return Checker(exact, baseline, axis=None)
     return _ByGroups(exact, baseline, groups=geometry.groups, weight_shape=problem.weight_shape)
-
-
-def on_tf32(run: Candidate, *args: Any) -> Any:
-    def rounded(tensor: Tensor) -> Tensor:
-        exact = tensor.detach()
-        return tensor + (((exact.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32) - exact)
-
-    return run(*(rounded(arg) if isinstance(arg, Tensor) else arg for arg in args))
 
 
 FORWARD = _Forward("forward", reference_forward, [("x", Tensor), ("weight", Tensor), ("bias", Tensor | None)])

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from hotops.ops.core.checks import MAX_PIXELS, each_axis, require, require_floats, require_kernels
-from hotops.runtime import device, layouts
+from hotops.ops.core.checks import MAX_PIXELS, require, require_floats, require_kernels
+from hotops.ops.core.convolution import MAX_WEIGHTS, Axis, Preparation, Settings, may_use_tf32, window_of
+from hotops.ops.core.convolution.auxiliary import Packing
+from hotops.runtime import layouts
 from hotops.runtime.layouts import (
     Shape,
     ceil_div,
@@ -18,7 +19,6 @@ from hotops.runtime.layouts import (
     dense_strides,
     next_power_of_two,
 )
-from hotops.runtime.modes import convolutions_may_use_tf32
 
 Pass = Literal["forward", "input_grad", "weight_grad"]
 
@@ -26,20 +26,6 @@ MATRIX = 16
 """The shortest side of a product on the matrix units."""
 MAX_STRIDE = 16
 """A transposed strip is unrolled that many times."""
-MAX_WEIGHTS = 2**26
-"""Padded to 16 by 16, they are counted in 32 bits."""
-
-
-class Axis(NamedTuple):
-    size: int
-    taps: int = 1
-    stride: int = 1
-    padding: int = 0
-    dilation: int = 1
-
-    @property
-    def out(self) -> int:
-        return (self.size + 2 * self.padding - self.dilation * (self.taps - 1) - 1) // self.stride + 1
 
 
 @dataclass(frozen=True)
@@ -107,51 +93,14 @@ def padded(width: int) -> int:
     return max(MATRIX, next_power_of_two(width)) if width <= 64 else ceil_div(width, 64) * 64
 
 
-class Packing(NamedTuple):
-    """How partial weight gradients lie: blocks, then taps, then a matrix of `rows` outputs by `columns` inputs."""
-
-    channels: int
-    taps: int
-    rows: int
-    columns: int
-    block_out: int
-    group_out: int
-    group_in: int
-
-    @classmethod
-    def of(cls, geometry: Geometry) -> "Packing":
-        channels, groups = geometry.output_shape[1], geometry.block_groups
-        if geometry.is_depthwise:  # whichever of channels and taps a program has more of is innermost
-            rows = 1 if geometry.contiguous else channels
-            return cls(channels, geometry.taps, rows, 1, rows, rows, 1)
-        block_out, block_in = groups * geometry.group_out, groups * geometry.group_in
-        sizes = padded(block_out), padded(block_in), block_out, geometry.group_out, geometry.group_in
-        return cls(channels, geometry.taps, *sizes)
-
-    @property
-    def size(self) -> int:
-        """A multiple of 16, for wide loads."""
-        return ceil_div(ceil_div(self.channels, self.block_out) * self.taps * self.rows * self.columns, 16) * 16
-
-
-class DenseArgs(NamedTuple):
-    """`torch.conv2d`'s, without the groups."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    stride: Any
-    padding: Any
-    dilation: Any
-
-
-class Settings(NamedTuple):
-    """A call's arguments after its tensors. A problem's have a number for each axis."""
-
-    stride: Any
-    padding: Any
-    dilation: Any
-    groups: int
+def packing_of(geometry: Geometry) -> Packing:
+    channels, groups = geometry.output_shape[1], geometry.block_groups
+    if geometry.is_depthwise:  # whichever of channels and taps a program has more of is innermost
+        rows = 1 if geometry.contiguous else channels
+        return Packing(channels, geometry.taps, rows, 1, rows, rows, 1)
+    block_out, block_in = groups * geometry.group_out, groups * geometry.group_in
+    sizes = padded(block_out), padded(block_in), block_out, geometry.group_out, geometry.group_in
+    return Packing(channels, geometry.taps, *sizes)
 
 
 @dataclass(frozen=True)
@@ -179,7 +128,7 @@ def problem_of(x: Tensor, weight: Tensor, has_bias: bool, settings: Settings) ->
     axes, settings = window_of(x, weight, settings)
     require(max(settings.stride) <= MAX_STRIDE, f"there is no kernel for a stride above {MAX_STRIDE}")
     _require_countable(batch, max(channels, outputs), axes, weight)
-    tf32 = x.dtype is torch.float32 and group_in > 1 and device.facts(x.device).nvidia and convolutions_may_use_tf32()
+    tf32 = group_in > 1 and may_use_tf32(x.dtype, x.device)
     contiguous = not layouts.convolves_channels_last(x, weight, *settings)
     geometry = Geometry(batch, groups, group_in, outputs // groups, axes, contiguous, x.dtype, tf32, x.device)
 
@@ -187,14 +136,6 @@ def problem_of(x: Tensor, weight: Tensor, has_bias: bool, settings: Settings) ->
     dense = channels_last_strides(shape), contiguous_strides(shape)
     strides = next((each for each in dense if layouts.lies_as(weight, each)), dense[0])
     return Problem(geometry, settings, has_bias, shape, strides, layouts.gradient_strides(weight))
-
-
-def window_of(x: Tensor, weight: Tensor, settings: Settings) -> tuple[tuple[Axis, ...], Settings]:
-    """The axes of a batched call, and its settings with a number for each."""
-    stride, padding, dilation = (each_axis(settings[i], x.dim() - 2, least) for i, least in enumerate((1, 0, 1)))
-    axes = tuple(map(Axis, x.shape[2:], weight.shape[2:], stride, padding, dilation))
-    require(all(axis.out > 0 for axis in axes), "the filter does not fit")
-    return axes, Settings(stride, padding, dilation, settings.groups)
 
 
 def require_grouped(groups: Any, place: torch.device) -> None:
@@ -211,36 +152,8 @@ def _require_countable(batch: int, channels: int, axes: tuple[Axis, ...], weight
     require(weight.numel() <= MAX_WEIGHTS, "the weight has more than 2^26 elements")
 
 
-class Preparation(NamedTuple):
-    """What PyTorch does before its own operator. Backward must save the same copies, as the originals may change."""
-
-    autocast: torch.dtype | None
-    is_batched: bool
-    ends: Shape
-    """For `F.pad`, where "same" pads the end of an axis more than its start."""
-
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        if dtype := self.autocast:
-            x, weight = x if x.dtype is dtype else x.to(dtype), weight.to(dtype)
-            bias = bias if bias is None else bias.to(dtype)
-        if not self.is_batched:
-            x = x.unsqueeze(0)
-        return F.pad(x, self.ends) if self.ends else x, weight, bias
-
-
 class Call(NamedTuple):
     problem: Problem
     preparation: Preparation
     gradients: tuple[bool, ...]
     """Whether the input, the weight and the bias get one."""
-
-
-def padding_of(settings: Settings, taps: Shape) -> tuple[Any, Shape]:
-    """Padding for both ends of each axis, and `Preparation.ends`."""
-    if not isinstance(name := settings.padding, str):
-        return name, ()
-    stride, dilation = each_axis(settings.stride, len(taps), 1), each_axis(settings.dilation, len(taps), 1)
-    require(name == "valid" or (name == "same" and max(stride) == 1), "the padding is unusual")
-    totals = [step * (count - 1) * (name == "same") for step, count in zip(dilation, taps, strict=True)]
-    ends = tuple(end for total in reversed(totals) for end in (0, total % 2))
-    return [total // 2 for total in totals], ends if any(ends) else ()

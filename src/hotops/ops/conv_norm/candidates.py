@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.conv.passes import reference_forward, reference_input_gradient, reference_weight_gradient
 from hotops.ops.conv_norm.plan import (
     CHANNELS,
     FIELDS,
@@ -23,6 +22,7 @@ from hotops.ops.conv_norm.plan import (
 )
 from hotops.ops.core.activations import through_cut
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
+from hotops.ops.core.convolution.reference import reference_forward, reference_input_gradient, reference_weight_gradient
 from hotops.ops.norm.candidates import State
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import ceil_div, channels_last_strides, exactly_strided, with_strides

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from hotops.ops.conv.plan import Axis, DenseArgs, Preparation, Settings, window_of
 from hotops.ops.core.activations import RELUS
 from hotops.ops.core.checks import MAX_PIXELS, require, require_half_convolution
+from hotops.ops.core.convolution import MAX_WEIGHTS, Axis, Preparation, Settings, window_of
 from hotops.ops.norm import BATCH_NORM
 from hotops.ops.norm import plan as norms
 from hotops.ops.norm.reference import Call
@@ -21,28 +22,37 @@ from hotops.tuner.arguments import Arguments
 
 MAX_TRAINING_INPUTS = 512
 """The covariances cost the square of this."""
-MAX_WEIGHTS = 2**26
-"""They are counted in 32 bits, and so are a wave's partial results."""
 GROUP = 64
 """Channels that count as ill-conditioned together. A kernel that asks takes at most this many at a time."""
 SHARE_DEPTH = 32
 """Inputs to a program, in the kernels that work on the weights alone."""
 
 
-FIELDS = len(DenseArgs._fields)
+class ConvArgs(NamedTuple):
+    """`torch.conv2d`'s, without the groups."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    stride: Any
+    padding: Any
+    dilation: Any
+
+
+FIELDS = len(ConvArgs._fields)
 """The fields of the norm's `Call`, after `x`, follow that many."""
 
 
 Args = namedtuple(  # type: ignore[misc]
     "Args",
-    ("x", "conv_weight", "conv_bias", *DenseArgs._fields[3:], *Call._fields[1:]),
+    ("x", "conv_weight", "conv_bias", *ConvArgs._fields[3:], *Call._fields[1:]),
     defaults=Call._field_defaults.values(),  # type: ignore[misc]
 )
 
 
-def read(args: Arguments, z: Any = None) -> tuple[DenseArgs, Call]:
+def read(args: Arguments, z: Any = None) -> tuple[ConvArgs, Call]:
     """`z` stands for the convolution's output."""
-    return DenseArgs(*args[:FIELDS]), Call(z, *args[FIELDS:])
+    return ConvArgs(*args[:FIELDS]), Call(z, *args[FIELDS:])
 
 
 def convolved(args: Arguments) -> Call:

@@ -1,27 +1,25 @@
 """Dense convolution, plain or transposed, with what follows it: see `Call`. Each of its `passes` has its own winner."""
 
-from collections.abc import Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hotops.ops.conv import HOST_INFERENCE, HOST_TRAINING
-from hotops.ops.conv.passes import on_tf32
-from hotops.ops.conv.plan import Preparation, Settings, padding_of
 from hotops.ops.core.activations import RELUS, near_kinks, through
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
 from hotops.ops.core.checks import require, require_floats
-from hotops.ops.core.contract import PerPass, optional
+from hotops.ops.core.contract import optional
+from hotops.ops.core.convolution import Preparation, Settings, padding_of
+from hotops.ops.core.convolution.per_pass import HOST_INFERENCE, HOST_TRAINING, ConvPerPass
+from hotops.ops.core.convolution.reference import on_tf32, reference_bias_gradient
 from hotops.ops.dense.candidates import Convolver, Correlation, Hint, pixels_of
 from hotops.ops.dense.epilogue import EpilogueGradient, Pixels
 from hotops.ops.dense.passes import CONVOLVE, CORRELATE
 from hotops.ops.dense.plan import Call, Problem, problem_of
-from hotops.runtime.layouts import dense_strides, fingerprints
+from hotops.runtime.layouts import dense_strides
 from hotops.runtime.lazy import cached_property
 from hotops.runtime.modes import (
-    ORDINARY,
     any_autocast,
     autocast_dtype,
     convolution_switches,
@@ -48,8 +46,9 @@ class Whole(NamedTuple):
     parts: dict[str, Problem]
 
 
-class DenseConv(PerPass[Whole]):
+class DenseConv(ConvPerPass[Whole]):
     name, Args, keeps_layout = "dense_conv", Call, True
+    rest = slice(4, FIELDS)
 
     def reference(self, *args: Any) -> Any:
         return Call(*args[:FIELDS]).result()
@@ -59,22 +58,11 @@ class DenseConv(PerPass[Whole]):
         name = f"conv{'' if call.output_padding is None else '_transpose'}{call.weight.dim() - 2}d"
         return "+".join([name, *call.epilogue.steps])
 
-    def fast_key(self, args: Arguments) -> Hashable:
-        x, weight = args[0], args[1]
-        if type(x) is not Tensor or type(weight) not in ORDINARY:
-            return None
-        learning = torch.is_grad_enabled() and (x.requires_grad, weight.requires_grad)
-        return x.shape, x.is_contiguous(), x.dtype, x.is_cuda, weight.shape, args[4:FIELDS], learning, any_autocast()
-
     def guarded(self, args: Arguments) -> Guarded:
         absent, autocast = (args[2] is None, args[3] is None), any_autocast() and autocast_dtype(args[0])
         # `repr` takes lists, and tells 2 from 2.0, which PyTorch refuses.
         settings = absent, repr(args[4:FIELDS]), autocast, convolution_switches()
         return [each for each in args[:4] if each is not None], settings
-
-    def key(self, *args: Any) -> tuple[Any, ...]:
-        tensors, settings = self.guarded(args)
-        return fingerprints(*tensors), settings, torch.is_grad_enabled()
 
     def problem(self, *args: Any) -> Whole:
         call = Call(*args[:FIELDS])
@@ -187,7 +175,7 @@ class _Convolve(Implementation):
         (x, weight, y), (activation, slope, gain) = saved, self._epilogue[2:5]
         z_grad = through(grad, y, activation, slope) if activation else grad if gain in (None, 1) else grad * gain
         grads = self._gradients(CONVOLVE.reference, CORRELATE.reference, needs, x, weight, z_grad, other_grad)
-        bias_grad = z_grad.sum((0, *range(2, grad.dim()))) if needs[2] else None
+        bias_grad = reference_bias_gradient(z_grad) if needs[2] else None
         return *grads, bias_grad, self._residual_gradient(grad, z_grad) if needs[3] else None
 
     def _gradients(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.conv.auxiliary import Layout, combination
-from hotops.ops.conv.plan import Axis, Packing
+from hotops.ops.core.convolution import Axis
+from hotops.ops.core.convolution.auxiliary import Packing, Relayout, combination
 from hotops.ops.dense.config import Tile, Work, three_axes
 from hotops.ops.dense.epilogue import Finish, Pixels, Tally, numbers_of
 from hotops.ops.dense.plan import Call, Geometry, Problem
@@ -93,9 +93,9 @@ class Convolution(Convolver):
         return channels_last_strides(self._problem.geometry.weight_shape)
 
     @cached_property
-    def _contiguous(self) -> Layout:
+    def _contiguous(self) -> Relayout:
         geometry = self._problem.geometry
-        return Layout(geometry.target_shape, True, geometry.dtype, geometry.device)
+        return Relayout(geometry.target_shape, True, geometry.dtype, geometry.device)
 
 
 class VendorConvolution(Convolver):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hotops.ops.conv.stencil import Stencil
+from hotops.ops.core.convolution.stencil import Stencil
 from hotops.ops.dense.plan import Geometry, Problem, Span
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.conv.auxiliary import Layout
 from hotops.ops.core.checks import MAX_PIXELS
+from hotops.ops.core.convolution.auxiliary import Relayout
 from hotops.ops.core.tiling import Images, column_sums
 from hotops.ops.dense.plan import Epilogue
 from hotops.runtime import device
@@ -38,7 +38,7 @@ class Pixels:
     """Channels-last images of one shape. They may be some of a wider tensor's channels, whose count is the *pitch*."""
 
     def __init__(self, shape: Shape, dtype: torch.dtype, place: torch.device) -> None:
-        self.dense = Layout(shape, False, dtype, place)
+        self.dense = Relayout(shape, False, dtype, place)
         self.new, self.channels, self.count = self.dense.new, shape[1], math.prod(shape) // shape[1]
         self._width = 16 if self.channels <= 16 else 32 if self.channels % 64 in range(1, 33) else 64
         self.blocks, self.tiles = ceil_div(self.channels, self._width), ceil_div(self.count, TILE // self._width)

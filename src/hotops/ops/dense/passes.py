@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotops.ops.conv.passes import HOST_TRANSPOSING, on_tf32
 from hotops.ops.core.checks import matches, require
 from hotops.ops.core.contract import Op, window_text
+from hotops.ops.core.convolution.per_pass import HOST_TRANSPOSING, VENDOR_WINS
+from hotops.ops.core.convolution.reference import on_tf32
 from hotops.ops.dense import rule, sliding, tiles
 from hotops.ops.dense.candidates import Convolution, Correlation, FusedVendorConvolution, VendorConvolution
 from hotops.ops.dense.plan import Call, Problem, problem_of
@@ -69,7 +70,7 @@ class _Convolve(_Pass):
         return _with_sliding(found, problem, sliding.convolving) | {PYTORCH: self.reference}
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
-        return None if device.interpreting() or rule.convolving(problem) > 0 else rule.VENDOR_WINS
+        return None if device.interpreting() or rule.convolving(problem) > 0 else VENDOR_WINS
 
     def composition(self, problem: Problem) -> str:
         if rule.vendor_fuses(problem):
@@ -112,7 +113,7 @@ class _Correlate(_Pass):
         return _with_sliding(kernels, problem, sliding.correlating) | {PYTORCH: self.reference}
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
-        return None if device.interpreting() or self.saving(problem) > 0 else rule.VENDOR_WINS
+        return None if device.interpreting() or self.saving(problem) > 0 else VENDOR_WINS
 
     def saving(self, problem: Problem) -> float:
         return rule.correlating(problem)

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotops.ops.conv.plan import MAX_WEIGHTS, Axis
 from hotops.ops.core.activations import ACTIVATIONS
 from hotops.ops.core.checks import MAX_PIXELS, each_axis, matches, require, require_floats, require_kernels
-from hotops.runtime import device, layouts
+from hotops.ops.core.convolution import MAX_WEIGHTS, Axis, may_use_tf32
+from hotops.runtime import layouts
 from hotops.runtime.layouts import Shape
-from hotops.runtime.modes import convolutions_may_use_tf32
 
 MAX_STRIDE = 8
 """A transposed strip is at least that long."""
@@ -205,10 +204,6 @@ def problem_of(call: Call) -> Problem:
     return Problem(
         geometry, call.epilogue, contiguous, may_use_tf32(x.dtype, x.device), layouts.gradient_strides(weight)
     )
-
-
-def may_use_tf32(dtype: torch.dtype, place: torch.device) -> bool:
-    return dtype is torch.float32 and device.facts(place).nvidia and convolutions_may_use_tf32()
 
 
 def geometry_of(shape: Shape, weight_shape: Shape, settings: Any, dtype: torch.dtype, place: torch.device) -> Geometry:

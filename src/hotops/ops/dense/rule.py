@@ -14,7 +14,6 @@ from hotops.ops.dense.tiles import traffic
 from hotops.runtime import device
 from hotops.runtime.layouts import ceil_div
 
-VENDOR_WINS = "the vendor's kernel is as fast here"
 LEAST = 2**14
 """Elements. A smaller pass takes no longer than its launch."""
 LEAST_TALLIED = 2**24

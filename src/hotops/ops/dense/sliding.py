@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from hotops.ops.conv import candidates, plan, tiles
+from hotops.ops.core.convolution import Axis, Settings
 from hotops.ops.dense.plan import Problem
 from hotops.runtime.layouts import channels_last_strides
 from hotops.tuner.arguments import Candidate
@@ -32,7 +33,7 @@ def correlating(problem: Problem) -> Candidate:
 
 def _grouped(problem: Problem) -> plan.Problem:
     dense = problem.geometry.untransposed
-    axes, shape = tuple(plan.Axis(span.sources, *span[2:]) for span in dense.spans), dense.weight_shape
+    axes, shape = tuple(Axis(span.sources, *span[2:]) for span in dense.spans), dense.weight_shape
     geometry = plan.Geometry(dense.batch, 1, dense.inputs, dense.outputs, axes, False, dense.dtype, False, dense.device)
-    settings, strides = plan.Settings._make((*dense.settings[:3], 1)), channels_last_strides(shape)
+    settings, strides = Settings._make((*dense.settings[:3], 1)), channels_last_strides(shape)
     return plan.Problem(geometry, settings, problem.epilogue.has_bias, shape, strides, problem.weight_grad_strides)

@@ -12,8 +12,8 @@ MAX_UNROLLED = 11
 """Taps down the rows."""
 MAX_SUMS = 128
 """A thread's registers for them. Half as many where the operands take registers too."""
-HOPPER_SHARED = 227 << 10
 
+HOPPER_SHARED = 227 << 10
 SMALL = Tile(64, 0, 0, 64, 32, 4, 4)
 SPLIT = Tile(16, 0, 0, 256, 16, 4, 4, splits=4)
 """For so few pixels that the others would leave processors idle."""

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.conv.passes import reference_weight_gradient
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
+from hotops.ops.core.convolution.reference import reference_weight_gradient
 from hotops.ops.stem.plan import CHANNELS, KernelConfig, Problem
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotops.ops.conv.plan import Axis, Settings, window_of
 from hotops.ops.core.checks import MAX_PIXELS, require, require_half_convolution
+from hotops.ops.core.convolution import Axis, Settings, window_of
 from hotops.runtime import layouts
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two
 

@@ -9,8 +9,9 @@ from torch import Tensor, fx
 
 from hotops.ops.convolutions import conv2d
 from hotops.ops.core.activations import RELUS
+from hotops.ops.core.convolution import may_use_tf32
 from hotops.ops.dense import FIELDS, MODELS_DENSE_CONV, rule
-from hotops.ops.dense.plan import Call, Epilogue, Problem, geometry_of, may_use_tf32
+from hotops.ops.dense.plan import Call, Epilogue, Problem, geometry_of
 from hotops.ops.norm import BATCH_NORM, CHAIN
 from hotops.ops.norm.candidates import Link
 from hotops.rewrite import effects, nodes, weights

@@ -3,7 +3,8 @@
     sliding_window  two dimensions and a small filter. Each pixel is read once for all the rows that it feeds
     direct          any rank and filter, a row of taps at a time. On the matrix units, an implicit GEMM
     banded          a large depthwise filter, as a banded (Toeplitz) matrix on the matrix units
-    auxiliary       what runs before and after those: transposition, and the last step of each gradient
+
+Transposition, and the last step of each gradient, are in `core.convolution.kernels`.
 
 Only the arithmetic differs between a depthwise kernel and a grouped one. `S` is always a `config.KernelConfig`. A
 channels-last tile has a row for each lane and a column for each channel. A contiguous one is flat, with a thread for

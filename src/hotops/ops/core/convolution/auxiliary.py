@@ -1,12 +1,13 @@
-"""The launches of `kernels.auxiliary` that grouped and dense convolutions share."""
+"""The launches before and after a pass's own, which `kernels` describes."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hotops.ops.conv.plan import Axis, Packing
 from hotops.ops.core.codegen.copies import relaid
+from hotops.ops.core.convolution import Axis
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import Shape, ceil_div, dense_strides, lies_as, vector_width
 from hotops.runtime.lazy import cached_property
@@ -16,7 +17,7 @@ COMBINE_TILE = 2048
 TRANSPOSE_TILE = 64
 
 
-class Layout:
+class Relayout:
     """Gives tensors of one shape in one layout. From the other it transposes, at a few times the speed of `copy_`."""
 
     def __init__(self, shape: Shape, contiguous: bool, dtype: torch.dtype, place: torch.device) -> None:
@@ -35,7 +36,7 @@ class Layout:
 
     @cached_property
     def _transposition(self) -> Launch:
-        from hotops.ops.conv.kernels.auxiliary import transpose
+        from hotops.ops.core.convolution.kernels import transpose
 
         batch, channels, pixels = *self.new.shape[:2], math.prod(self.new.shape[2:])
         rows, columns = (pixels, channels) if self._contiguous else (channels, pixels)
@@ -46,12 +47,29 @@ class Layout:
         )  # fmt: skip
 
 
+class Packing(NamedTuple):
+    """How partial weight gradients lie: blocks, then taps, then a matrix of `rows` outputs by `columns` inputs."""
+
+    channels: int
+    taps: int
+    rows: int
+    columns: int
+    block_out: int
+    group_out: int
+    group_in: int
+
+    @property
+    def size(self) -> int:
+        """A multiple of 16, for wide loads."""
+        return ceil_div(ceil_div(self.channels, self.block_out) * self.taps * self.rows * self.columns, 16) * 16
+
+
 def combination(
     packing: Packing, shares: int, weight_strides: Shape, axes: tuple[Axis, ...], batch: int, place: torch.device,
     *, groups: int, has_bias: bool, contiguous: bool, overlap: bool,
 ) -> Launch:  # fmt: skip
     """See `combine_weights`."""
-    from hotops.ops.conv.kernels.auxiliary import combine_weights
+    from hotops.ops.core.convolution.kernels import combine_weights
 
     at_once = 4 if shares <= 16 else 64
     block = COMBINE_TILE // at_once
