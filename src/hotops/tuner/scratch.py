@@ -89,6 +89,16 @@ def varied(args: Arguments) -> Arguments:
     return map_tensors(vary, args)
 
 
+def spread_channels(pieces: list[Tensor], running_var: Tensor | None) -> None:
+    """For a norm's made-up arguments. Unless each channel has its own mean and spread, a no-op would pass."""
+    for piece in pieces:
+        if 0 not in piece.stride():
+            ramp = torch.linspace(2, 0.5, piece.shape[1], device=piece.device).view(-1, *[1] * (piece.dim() - 2))
+            piece.detach().mul_(ramp).add_(ramp.flip(0))
+    if running_var is not None:
+        running_var.abs_().add_(0.5)
+
+
 class Rotation(Iterator[Arguments]):
     """Copies of `operands` in turn, so many that each has left the cache before it comes round again."""
 

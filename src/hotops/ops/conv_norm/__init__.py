@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.ops.conv_norm import patches
-from hotops.ops.conv_norm.candidates import ConvNorm
-from hotops.ops.conv_norm.plan import FIELDS, Args, Problem, convolved, is_roomy, offers, problem_of, read, streams
+from hotops.ops.conv_norm.candidates import ConvNorm, DenseConvNorm
+from hotops.ops.conv_norm.plan import FIELDS, Args, Problem, as_dense, convolved, offers, problem_of, read, streams
 from hotops.ops.core.contract import APART, Fusion, Op, gradients_text, window_text
 from hotops.ops.dense import rule
 from hotops.ops.norm import BATCH_NORM
-from hotops.ops.norm.reference import ill_conditioned, make_realistic
+from hotops.ops.norm.reference import ill_conditioned
 from hotops.runtime import device
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype, convolution_switches
@@ -21,6 +20,7 @@ from hotops.tuner import host_cost, scratch
 from hotops.tuner.arguments import Arguments, Candidate, map_tensors
 from hotops.tuner.checking import Checker
 from hotops.tuner.operator import PYTORCH
+from hotops.tuner.scratch import spread_channels
 from hotops.tuner.signature import Signature, dtype_name, near
 
 OUTPUTS_AN_INPUT = 1 << 17
@@ -65,8 +65,9 @@ class _ConvBatchNorm(Fusion[Problem]):
 
     def candidates(self, problem: Problem) -> dict[str, Candidate]:
         kernels: dict[str, Candidate] = {name: ConvNorm(problem, tiles) for name, tiles in offers(problem).items()}
-        dense = patches.candidates(problem)
-        kernels = dense | kernels if _is_dense_faster(problem) else kernels | dense
+        if dense := as_dense(problem):
+            other: dict[str, Candidate] = {"triton-dense": DenseConvNorm(problem, dense)}
+            kernels = other | kernels if _is_dense_faster(problem) else kernels | other
         return {**kernels, APART: self.apart, PYTORCH: self.reference}
 
     def prefers_pytorch(self, problem: Problem) -> str | None:
@@ -78,7 +79,7 @@ class _ConvBatchNorm(Fusion[Problem]):
             return "the vendor's convolution is faster for a filter with a window"
         if not streams(problem):
             is_shallow = inputs <= DEEPEST and not problem.norm.residual
-            pays = is_roomy(problem) and is_shallow and pixels * outputs >= FILLS_THE_DEVICE
+            pays = problem.on_hopper and is_shallow and pixels * outputs >= FILLS_THE_DEVICE
             return None if pays and not problem.norm.training else "the vendor's product is faster for so many inputs"
         if problem.norm.training and pixels * outputs < OUTPUTS_AN_INPUT * max(inputs, 128):
             return "the output is too small to repay the covariances"
@@ -104,7 +105,7 @@ class _ConvBatchNorm(Fusion[Problem]):
     def made_realistic(self, args: Arguments) -> Arguments:
         """Candidates are timed on it too, so it keeps off the slow routes that a network's data seldom takes."""
         convolution, call = read(args)
-        make_realistic([convolution.x], call.running_var)
+        spread_channels([convolution.x], call.running_var)
         convolution.x.detach().sub_(NEARER)
         convolution.weight.detach().div_(math.sqrt(convolution.weight[0].numel()))
         return args
@@ -123,7 +124,7 @@ class _ConvBatchNorm(Fusion[Problem]):
 def _is_dense_faster(problem: Problem) -> bool:
     pixels, outputs, _ = problem.extent
     is_short = pixels * outputs < (FEW_OUTPUTS if streams(problem) else FILLS_THE_DEVICE)
-    dense = patches.as_dense(problem) if problem.has_window or is_short else None
+    dense = as_dense(problem) if problem.has_window or is_short else None
     return dense is not None and rule.convolving(dense, may_fuse=False) > 0
 
 

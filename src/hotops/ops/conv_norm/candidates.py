@@ -23,9 +23,12 @@ from hotops.ops.conv_norm.plan import (
 from hotops.ops.core.activations import through_cut
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
 from hotops.ops.core.convolution.reference import reference_forward, reference_input_gradient, reference_weight_gradient
+from hotops.ops.dense.config import Work
+from hotops.ops.dense.plan import Problem as DenseProblem
+from hotops.ops.dense.tiles import default_tile
 from hotops.ops.norm.candidates import State
 from hotops.runtime.launch import Launch
-from hotops.runtime.layouts import ceil_div, channels_last_strides, exactly_strided, with_strides
+from hotops.runtime.layouts import Shape, ceil_div, channels_last_strides, exactly_strided, with_strides
 from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
@@ -258,3 +261,26 @@ class _Backward(_TrainingPass):
         if w_grad is not None:
             w_grad = exactly_strided(w_grad, self._problem.weight_grad_strides)
         return x_grad, w_grad, weight_grad, bias_grad, g
+
+
+class DenseConvNorm:
+    """Inference on dense convolution's kernel, with its default tile."""
+
+    def __init__(self, problem: Problem, dense: DenseProblem) -> None:
+        self._problem, self._dense = problem, dense
+
+    def __call__(self, *args: Any) -> Any:
+        running_mean, running_var, weight, bias, _, _, _, _, residual, _, fork = args[FIELDS:][:11]
+        (x, w, conv_bias), (launch, w_strides, new_output) = self._problem.prepare(*args[:3]), self._built
+        y, conv_bias = new_output(), conv_bias if conv_bias is None else conv_bias.contiguous()
+        launch((x, with_strides(w, w_strides), residual, y, conv_bias, weight, bias, running_mean, running_var))
+        return (y, y) if fork else y
+
+    @cached_property
+    def _built(self) -> tuple[Launch, Shape, Buffer]:
+        from hotops.ops.conv_norm.kernels.forward import convolve_dense_normalized
+
+        work, norm = Work(self._dense, default_tile(self._dense)), self._problem.norm
+        launch = work.launch(convolve_dense_normalized, work.programs, eps=norm.eps, slope=norm.slope)
+        new_output = Buffer(norm.shape, norm.strides, norm.dtype, norm.device)
+        return launch, channels_last_strides(self._problem.weight_shape), new_output

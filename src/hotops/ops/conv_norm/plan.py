@@ -2,6 +2,7 @@
 
 import math
 from collections import namedtuple
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from hotops.ops.core.activations import RELUS
 from hotops.ops.core.checks import MAX_PIXELS, require, require_half_convolution
-from hotops.ops.core.convolution import MAX_WEIGHTS, Axis, Preparation, Settings, window_of
+from hotops.ops.core.convolution import MAX_WEIGHTS, Axis, Preparation, Settings, is_like_hopper, window_of
+from hotops.ops.dense import plan as dense
 from hotops.ops.norm import BATCH_NORM
 from hotops.ops.norm import plan as norms
 from hotops.ops.norm.reference import Call
@@ -19,6 +21,7 @@ from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import Shape, ceil_div, channels_last_strides, next_power_of_two
 from hotops.runtime.modes import autocast_dtype
 from hotops.tuner.arguments import Arguments
+from hotops.tuner.operator import NoKernel
 
 MAX_TRAINING_INPUTS = 512
 """The covariances cost the square of this."""
@@ -86,6 +89,10 @@ class Problem:
     def is_strided(self) -> bool:
         return any(axis.stride > 1 for axis in self.axes)
 
+    @property
+    def on_hopper(self) -> bool:
+        return is_like_hopper(self.norm.device)
+
 
 def may_pay(weight_shape: Shape, training: bool) -> bool:
     """Whether to offer such a layer at all. In training, more passes read the input, and fewer the output."""
@@ -132,6 +139,17 @@ def _require_trainable(problem: Problem) -> None:
     require(not problem.norm.cumulative, "a cumulative average is not fused with its convolution")
 
 
+def as_dense(problem: Problem) -> dense.Problem | None:
+    """The problem for dense convolution's kernel, which has tiles for windows and for few pixels. Inference only."""
+    norm, (_, _, *settings) = problem.norm, zip(*problem.axes, strict=True)
+    if not norm.training:
+        with suppress(NoKernel):
+            shapes = problem.input_shape, problem.weight_shape
+            geometry = dense.geometry_of(*shapes, (*settings, None), norm.dtype, norm.device)
+            return dense.Problem(geometry, dense.Epilogue(True, norm.residual, norm.activation), False, False, ())
+    return None
+
+
 class Tile(NamedTuple):
     rows: int
     columns: int
@@ -161,15 +179,9 @@ WIDE = Tiles(Tile(128, 128, 64, 8, 3), Tile(32, 128, 128, 8, 4), Tile(128, 128, 
 SMALL = Tiles(Tile(64, 64, 64, 4, 3), Tile(32, 64, 64, 4, 4), Tile(64, 64, 64, 4, 3))
 
 
-def is_roomy(problem: Problem) -> bool:
-    """Whether the GPU is like those that the tiles were timed on. On any other, operands take registers or the room."""
-    facts = device.facts(problem.norm.device)
-    return facts.multiplies_from_shared and facts.shared >= 227 << 10
-
-
 def streams(problem: Problem) -> bool:
     """Whether a program can keep all the weights of its channels."""
-    return not problem.has_window and problem.extent[2] <= (256 if is_roomy(problem) else 64)
+    return not problem.has_window and problem.extent[2] <= (256 if problem.on_hopper else 64)
 
 
 def offers(problem: Problem) -> dict[str, Tiles]:
@@ -178,7 +190,7 @@ def offers(problem: Problem) -> dict[str, Tiles]:
     default = _fitted(WIDE if outputs > 64 and inputs * math.prod(taps) > 64 else NARROW, problem)
     if streams(problem):
         default = default._replace(forward=_stream(problem))
-    elif is_roomy(problem) and not problem.norm.training:  # a second program hides the first one's epilogue
+    elif problem.on_hopper and not problem.norm.training:  # a second program hides the first one's epilogue
         rows = 64 if problem.norm.residual else 128
         default = default._replace(forward=default.forward._replace(rows=rows, warps=4, registers=255))
     elif problem.norm.residual and not problem.norm.training and device.facts(problem.norm.device).lanes == 64:
@@ -189,22 +201,22 @@ def offers(problem: Problem) -> dict[str, Tiles]:
 
 
 def covariance_tile(problem: Problem) -> Tile:
-    depth = _covering(problem.extent[2], 128 if is_roomy(problem) else 64)
-    rows = 128 if depth == 32 and is_roomy(problem) else 32
+    depth = _covering(problem.extent[2], 128 if problem.on_hopper else 64)
+    rows = 128 if depth == 32 and problem.on_hopper else 32
     return Tile(rows, columns=depth, depth=depth, warps=8 if depth > 64 else 4, stages=4)
 
 
 def _stream(problem: Problem) -> Tile:
     (_, outputs, inputs), is_shallow = problem.extent, problem.extent[2] <= 64
     would_idle = 0 < outputs % 128 <= 64  # half of the last block
-    columns = _covering(outputs, 64 if (is_shallow and would_idle) or not is_roomy(problem) else 128)
-    warps = 4 if columns <= 64 and is_roomy(problem) else 8
+    columns = _covering(outputs, 64 if (is_shallow and would_idle) or not problem.on_hopper else 128)
+    warps = 4 if columns <= 64 and problem.on_hopper else 8
     return Tile(64, columns, _covering(inputs, 256), warps, 3, 128 if is_shallow else 255, streams=True)
 
 
 def _fitted(tiles: Tiles, problem: Problem) -> Tiles:
     (_, outputs, inputs), (forward, products, input_grad) = problem.extent, tiles
-    if not is_roomy(problem):
+    if not problem.on_hopper:
         forward, products = forward._replace(depth=32), products._replace(columns=64)
         input_grad = input_grad._replace(rows=64, depth=32)
     forward = forward._replace(columns=_covering(outputs, forward.columns), depth=_covering(inputs, forward.depth))

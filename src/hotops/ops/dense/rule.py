@@ -34,7 +34,7 @@ def convolving(problem: Problem, may_fuse: bool = True) -> float:
     theirs = (4.5 if geometry.taps > 1 else 2.6) + max(busy, geometry.taps * geometry.inputs / 700)
     if epilogue.steps and not (may_fuse and vendor_fuses(problem)):
         theirs += 1.2 + (2 + epilogue.has_residual) * traffic(geometry.target_shape)
-    return theirs - tiles.estimate(problem, next(iter(tiles.convolving(problem).values())))
+    return theirs - tiles.estimate(problem, tiles.default_tile(problem))
 
 
 def correlating(problem: Problem) -> float:

@@ -2,6 +2,7 @@
 
 import math
 
+from hotops.ops.core.convolution import HOPPER_SHARED, is_like_hopper
 from hotops.ops.dense.config import Tile, Work, three_axes
 from hotops.ops.dense.plan import Geometry, Problem, Span
 from hotops.runtime import device
@@ -13,7 +14,6 @@ MAX_UNROLLED = 11
 MAX_SUMS = 128
 """A thread's registers for them. Half as many where the operands take registers too."""
 
-HOPPER_SHARED = 227 << 10
 SMALL = Tile(64, 0, 0, 64, 32, 4, 4)
 SPLIT = Tile(16, 0, 0, 256, 16, 4, 4, splits=4)
 """For so few pixels that the others would leave processors idle."""
@@ -34,12 +34,16 @@ def convolving(problem: Problem) -> dict[str, Tile]:
     is_usual = (
         len(geometry.spans) < 3 and not (geometry.transposed and geometry.is_strided) and geometry.inputs % 8 == 0
     )
-    if is_usual and _is_roomy(geometry) and Work(problem, SMALL).programs <= 8 * _processors(geometry):
+    if is_usual and _is_as_timed(geometry) and Work(problem, SMALL).programs <= 8 * _processors(geometry):
         depth = geometry.taps * geometry.inputs
         small = {"triton-small": SMALL} if depth >= SMALL.terms else {}
         found |= small | ({"triton-split": SPLIT} if depth >= SPLIT.terms else {})
     best = min((name for name in found if name != "triton-short"), key=lambda name: estimate(problem, found[name]))
     return found if device.interpreting() else {best: found[best]} | found
+
+
+def default_tile(problem: Problem) -> Tile:
+    return next(iter(convolving(problem).values()))
 
 
 def correlating(problem: Problem) -> Tile:
@@ -56,7 +60,7 @@ def correlating(problem: Problem) -> Tile:
         tile = Tile(64, 0, 0, _covering(geometry.taps * shifted, 64), outputs, 4, 4)
     elif shifted > 32:
         tile = Tile(16 if outputs > 32 else 32, 4, 0, 64, outputs, 4, 3)
-    elif wide == narrow == 32 and rows.taps == columns.taps == 3 and may_choose and _is_roomy(geometry):
+    elif wide == narrow == 32 and rows.taps == columns.taps == 3 and may_choose and _is_as_timed(geometry):
         return Tile(16, 2, 2, 32, 32, 2, 3)  # three taps would fill only 96 of 128 terms
     else:
         tile = Tile(32, 4, 0, terms, outputs, max(terms, outputs) // 16, 3)
@@ -102,7 +106,9 @@ def _patches(problem: Problem) -> Tile:
     elif work.programs < processors / 2:
         tile = tile._replace(rows=2)
     elif tile.outputs == tile.terms == 32 and rows.taps == 3 and processors < work.programs <= 2 * processors:
-        tile = tile._replace(stages=4)  # with room for a third program, some processors would get three and others one
+        tile = tile._replace(
+            stages=4
+        )  # with shared for a third program, some processors would get three and others one
     return _fitted(problem, tile)
 
 
@@ -122,11 +128,9 @@ def _processors(geometry: Geometry) -> int:
     return device.facts(geometry.device).processors
 
 
-def _is_roomy(geometry: Geometry) -> bool:
-    """Whether it is 16 bits on a GPU like the one that the tiles were timed on. The interpreter stands in for that."""
-    facts = device.facts(geometry.device)
-    is_like = (facts.multiplies_from_shared and facts.shared >= HOPPER_SHARED) or device.interpreting()
-    return is_like and geometry.dtype.itemsize == 2
+def _is_as_timed(geometry: Geometry) -> bool:
+    """Whether it is 16 bits on Hopper, as when the tiles were timed. The interpreter stands in for that GPU."""
+    return (is_like_hopper(geometry.device) or device.interpreting()) and geometry.dtype.itemsize == 2
 
 
 def _covering(size: int, most: int) -> int:
@@ -136,8 +140,8 @@ def _covering(size: int, most: int) -> int:
 def _fitted(problem: Problem, tile: Tile, correlates: bool = False) -> Tile:
     """Shrinks it until its sums fit the registers, and its stages the shared memory."""
     geometry, facts = problem.geometry, device.facts(problem.geometry.device)
-    is_roomy, itemsize = _is_roomy(geometry), geometry.dtype.itemsize
-    if not is_roomy:
+    is_as_timed, itemsize = _is_as_timed(geometry), geometry.dtype.itemsize
+    if not is_as_timed:
         tile = tile._replace(lanes=min(tile.lanes, 64), rows=min(tile.rows, 2), warps=4, registers=0)
         tile = tile._replace(terms=min(tile.terms, 64), outputs=min(tile.outputs, 64))
     if facts.lanes == 64 and tile.lanes * tile.terms < 8 * 4 * 64:  # or a thread would load fewer than 8 channels
@@ -148,19 +152,19 @@ def _fitted(problem: Problem, tile: Tile, correlates: bool = False) -> Tile:
         tile = tile._replace(rows=min(tile.rows, 1), terms=16, outputs=min(tile.outputs, 32))
     if Work(problem, tile).config.source_vector * itemsize < 4:  # too narrow for asynchronous copies
         tile = tile._replace(stages=1 + correlates)
-    most = MAX_SUMS // (2 - is_roomy) * tile.warps * facts.lanes
-    room = HOPPER_SHARED // (1 if correlates else 2) if is_roomy else facts.shared
+    most = MAX_SUMS // (2 - is_as_timed) * tile.warps * facts.lanes
+    shared = HOPPER_SHARED // (1 if correlates else 2) if is_as_timed else facts.shared
     while True:
         config = Work(problem, tile).config
         if correlates:
             sums, others = config.taps * tile.terms, config.cells * tile.lanes
         else:
             sums, others = config.phases * config.cells * tile.lanes, config.taps * tile.terms
-        is_stacked = is_roomy and config.cells > 1 and not correlates  # a stage of its sources is in registers
+        is_stacked = is_as_timed and config.cells > 1 and not correlates  # a stage of its sources is in registers
         sources = config.reads * tile.lanes * tile.terms * max(config.stages - is_stacked, 1)
         if sums * tile.outputs > most:
             sides = ["outputs", "terms"] if correlates else ["rows", "outputs"]
-        elif (sources + others * tile.outputs * config.stages) * itemsize > room:
+        elif (sources + others * tile.outputs * config.stages) * itemsize > shared:
             sides = ["lanes", "rows", "terms", "stages"] if correlates else ["terms", "outputs", "rows", "stages"]
         else:
             sides = []

@@ -12,11 +12,11 @@ from hotops.ops.core.contract import Op, optional
 from hotops.ops.group_norm.candidates import kernels_for
 from hotops.ops.group_norm.plan import OPERANDS, STATISTICS, Call, Problem, problem_of
 from hotops.ops.norm import batch_norm_act
-from hotops.ops.norm.reference import make_realistic
 from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
 from hotops.tuner.operator import PYTORCH
+from hotops.tuner.scratch import spread_channels
 from hotops.tuner.signature import Signature, dtype_name, near
 
 SAVING = 8
@@ -122,7 +122,7 @@ class _GroupNorm(Op[Problem]):
         )
 
     def made_realistic(self, args: Arguments) -> Arguments:
-        make_realistic([args[0]], Call(*args).running_var)
+        spread_channels([args[0]], Call(*args).running_var)
         return args
 
     def checker(self, problem: Problem, baseline: Candidate, device: torch.device) -> Checker:

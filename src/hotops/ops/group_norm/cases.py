@@ -10,8 +10,8 @@ from hotops.ops.core.checks import FLOATS
 from hotops.ops.core.suites import BF16, FP16, FP32, Case, Maker, Suite
 from hotops.ops.group_norm import GROUP_NORM
 from hotops.ops.group_norm.plan import OPERANDS, Call
-from hotops.ops.norm.reference import make_realistic
 from hotops.tuner.arguments import Arguments, differentiable
+from hotops.tuner.scratch import spread_channels
 
 EVERYTHING = " ".join(OPERANDS)
 
@@ -22,7 +22,7 @@ def arguments(
 ) -> Arguments:  # fmt: skip
     """With `to`, the parameters are float32, as under autocast."""
     x = make.images(*shape, contiguous=contiguous)
-    make_realistic([x], None)
+    spread_channels([x], None)
     given: dict[str, Any] = {"x": x.add_(mean), "weight": None, "bias": None}
     for name in has.split():
         if name == "residual":

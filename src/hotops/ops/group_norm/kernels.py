@@ -17,8 +17,7 @@ import triton
 import triton.language as tl
 
 from hotops.ops.core import tiles
-from hotops.ops.core.kernels import activated, through
-from hotops.ops.norm.kernels.channels import merge_moments, pool_moments
+from hotops.ops.core.kernels import activated, merge_moments, pool_moments, through
 from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, kernel, quotient
 
 

@@ -16,7 +16,7 @@ from hotops.ops.core.library import Lowerable
 from hotops.ops.norm.candidates import Chained, Link, Norm
 from hotops.ops.norm.lowering import lower
 from hotops.ops.norm.plan import Problem, chain_problem_of, problem_of
-from hotops.ops.norm.reference import Call, ChainArgs, Pooling, ill_conditioned, make_realistic
+from hotops.ops.norm.reference import Call, ChainArgs, Pooling, ill_conditioned
 from hotops.ops.norm.schedules import schedules_for
 from hotops.ops.pool import AVG_POOL2D, MAX_POOL2D
 from hotops.runtime.layouts import aligned, fingerprints
@@ -25,6 +25,7 @@ from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
 from hotops.tuner.dispatch import Choice, Guarded
 from hotops.tuner.operator import PYTORCH
+from hotops.tuner.scratch import spread_channels
 from hotops.tuner.signature import Signature, dtype_name, near
 from hotops.tuner.task import is_kernel
 
@@ -158,7 +159,7 @@ class _BatchNorm(_NormOperator):
         return self._family(problem, Call(*signature.args))
 
     def made_realistic(self, args: Arguments) -> Arguments:
-        make_realistic([args[0]], args[2])
+        spread_channels([args[0]], args[2])
         return args
 
     def checker(self, problem: Problem, baseline: Candidate, device: torch.device) -> Checker:
@@ -229,7 +230,7 @@ class _Chain(_NormOperator, Fusion[Problem]):
         return [f"~{near(len(pieces))} inputs", *kind, window, size]
 
     def made_realistic(self, args: Arguments) -> Arguments:
-        make_realistic(args[0], args[3])
+        spread_channels(args[0], args[3])
         return args
 
     def checker(self, problem: Problem, baseline: Candidate, device: torch.device) -> Checker:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from hotops.ops.core.activations import RELUS
+from hotops.ops.core.tiling import INTERPRETED_SIDE
 from hotops.ops.norm.plan import Problem
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden
@@ -32,8 +33,6 @@ MIN_FOLDED_ROWS = 32
 """Each column has partial results, which must stay small beside it."""
 MAX_FOLDED_WIDTH = 2**24
 MIN_RAGGED_BODY = 256
-INTERPRETED_SIDE = 64
-"""The interpreter pays by the program, so its tiles are wide; it adds rows one by one, so they are not tall."""
 PARTIALS = 64, 512
 """How many of a channel's partial results are combined at a time. Only a folded matrix can have more."""
 MAX_WASTE = 1.15

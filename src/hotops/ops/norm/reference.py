@@ -87,16 +87,6 @@ class Pooling(NamedTuple):
         return pool(y, *self.arguments)
 
 
-def make_realistic(pieces: list[Tensor], running_var: Tensor | None) -> None:
-    """Gives each channel its own mean and spread, or a kernel that failed to normalise would pass."""
-    for piece in pieces:
-        if 0 not in piece.stride():
-            ramp = torch.linspace(2, 0.5, piece.shape[1], device=piece.device).view(-1, *[1] * (piece.dim() - 2))
-            piece.detach().mul_(ramp).add_(ramp.flip(0))
-    if running_var is not None:
-        running_var.abs_().add_(0.5)
-
-
 def ill_conditioned(call: Call, pooling: Pooling | None, dtype: torch.dtype) -> Tensor:
     """The outputs whose gradient rounding in `dtype` could decide: near a kink, or between two maxima."""
     z, rounding = call.before_activation(), max(TIE, torch.finfo(dtype).eps)

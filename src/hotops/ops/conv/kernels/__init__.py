@@ -14,7 +14,8 @@ each pair. A *unit* is a program's share of the target's channels.
 import triton
 import triton.language as tl
 
-from hotops.runtime.jit import Pointer, factor, revealed, within
+from hotops.ops.core.kernels import size_of
+from hotops.runtime.jit import Pointer, factor, within
 
 
 @triton.jit
@@ -25,10 +26,10 @@ def revealed_shapes(source: tl.tuple, target: tl.tuple, S: tl.constexpr) -> tl.t
 
 @triton.jit
 def revealed_shape(hidden: tl.tuple, VECTOR: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
-    shape = (revealed(hidden[0]).to(tl.int32), revealed(hidden[1]).to(tl.int32) // VECTOR * VECTOR)
+    shape = (size_of(hidden[0]), size_of(hidden[1], VECTOR))
     for axis in tl.static_range(2, len(hidden) - 1):
-        shape += (revealed(hidden[axis]).to(tl.int32),)
-    return shape + (revealed(hidden[len(hidden) - 1]).to(tl.int32) // RUN * RUN,)
+        shape += (size_of(hidden[axis]),)
+    return shape + (size_of(hidden[len(hidden) - 1], RUN),)
 
 
 @triton.jit

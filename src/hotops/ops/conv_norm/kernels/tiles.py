@@ -6,8 +6,8 @@ Indices of rows are column vectors, and the rest row vectors.
 import triton
 import triton.language as tl
 
+from hotops.ops.core.kernels import size_of
 from hotops.ops.norm.kernels import channels
-from hotops.ops.norm.kernels.tiles import size
 from hotops.runtime.jit import Pointer, kernel, quotient, within
 
 SQUARES_ROW, DOUBT_ROW, STATS_ROWS = map(tl.constexpr, range(5, 8))
@@ -15,12 +15,12 @@ SQUARES_ROW, DOUBT_ROW, STATS_ROWS = map(tl.constexpr, range(5, 8))
 
 @triton.jit
 def extent_of(sizes: tl.tuple) -> tl.tuple:
-    return size(sizes[0]), size(sizes[1], 8), size(sizes[2], 8)
+    return size_of(sizes[0]), size_of(sizes[1], 8), size_of(sizes[2], 8)
 
 
 @triton.jit
 def images_of(sizes: tl.tuple) -> tl.tuple:
-    return size(sizes[3]), size(sizes[4]), size(sizes[5]), size(sizes[6])
+    return size_of(sizes[3]), size_of(sizes[4]), size_of(sizes[5]), size_of(sizes[6])
 
 
 @triton.jit

@@ -8,9 +8,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from hotops.ops.core.kernels import LOG2_E, sigmoid  # noqa: F401  generated kernels call it
 from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, digits, kernel, quotient
-
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @functools.cache
@@ -91,15 +90,6 @@ def nonzero(a: tl.tensor) -> tl.tensor:
 @triton.jit
 def sqrt(a: tl.tensor) -> tl.tensor:
     return tl.sqrt_rn(a)
-
-
-@triton.jit
-def sigmoid(a: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
-    total = 1 + tl.exp2(a * -LOG2_E)
-    if PRECISE:
-        return 1 / total
-    else:  # two instructions, where a division is seven
-        return tl.rsqrt(total) * tl.rsqrt(total)
 
 
 @triton.jit

@@ -21,6 +21,7 @@ from hotops.runtime.modes import convolutions_may_use_tf32
 
 MAX_WEIGHTS = 2**26
 """They are counted in 32 bits, even when padded to 16 by 16, and so are a wave's partial gradients."""
+HOPPER_SHARED = 227 << 10
 
 
 class Axis(NamedTuple):
@@ -82,3 +83,9 @@ def padding_of(settings: Settings, taps: Shape) -> tuple[Any, Shape]:
 
 def may_use_tf32(dtype: torch.dtype, place: torch.device) -> bool:
     return dtype is torch.float32 and device.facts(place).nvidia and convolutions_may_use_tf32()
+
+
+def is_like_hopper(place: torch.device) -> bool:
+    """As the GPUs that tiles were timed on: it multiplies straight from shared memory, and has as much of that."""
+    facts = device.facts(place)
+    return facts.multiplies_from_shared and facts.shared >= HOPPER_SHARED

@@ -6,9 +6,8 @@
 import triton
 import triton.language as tl
 
-from hotops.ops.core.kernels import activated, through
-from hotops.ops.norm.kernels.channels import merge_moments, pool_moments
-from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, digits, kernel, quotient, revealed
+from hotops.ops.core.kernels import activated, merge_moments, pool_moments, size_of, through
+from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, digits, kernel, quotient
 
 
 @kernel
@@ -108,7 +107,7 @@ def finished(
 def load(
     images: Pointer, pitch: tl.tensor, pixels: tl.tuple, n: tl.tensor, channels: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    at = pixels[0] * multiple(pitch, S.target_vector) + n
+    at = pixels[0] * size_of(pitch, S.target_vector) + n
     return tl.load(images + at, pixels[1] & (n < channels), other=0).to(tl.float32)
 
 
@@ -117,10 +116,4 @@ def store(
     images: Pointer, pitch: tl.tensor, y: tl.tensor, pixels: tl.tuple, n: tl.tensor, channels: tl.tensor,
     S: tl.constexpr,
 ) -> None:  # fmt: skip
-    tl.store(images + (pixels[0] * multiple(pitch, S.target_vector) + n), y, pixels[1] & (n < channels))
-
-
-@triton.jit
-def multiple(hidden: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
-    """Rounding changes nothing, but tells the compiler how wide an access may be."""
-    return revealed(hidden).to(tl.int32) // UNIT * UNIT
+    tl.store(images + (pixels[0] * size_of(pitch, S.target_vector) + n), y, pixels[1] & (n < channels))

@@ -10,7 +10,8 @@ pixels, which only renames registers, and makes one tall product for each tap.
 import triton
 import triton.language as tl
 
-from hotops.ops.dense.kernels.epilogue import finished, multiple, store, store_moments
+from hotops.ops.core.kernels import size_of
+from hotops.ops.dense.kernels.epilogue import finished, store, store_moments
 from hotops.runtime.jit import (
     Pointer,
     admit_next_kernel,
@@ -57,7 +58,7 @@ def convolved(
 ) -> tl.tuple:
     """This program's sums for each unrolled phase, and their rows' pixels."""
     batch, inputs, outputs = _sizes(sizes, S)
-    routes, pitch = _routes(routes, S), multiple(pitch, S.source_vector)
+    routes, pitch = _routes(routes, S), size_of(pitch, S.source_vector)
     slices, _, columns = routes
     column_phases = columns[PHASES] if S.loops_over_columns else 1
     tile, slice_phase, column_phase, block = digits(
@@ -118,7 +119,7 @@ def correlate_dense(
     share, step, block = digits(tl.program_id(0), (tl.cdiv(runs * S.run, S.terms), tl.cdiv(outputs, S.outputs)))
     terms = _terms(tl.arange(0, S.terms)[:, None], step * (S.terms // S.run), (runs, column_taps, inputs), S)
     n = block * S.outputs + tl.arange(0, S.outputs)[None, :]
-    source_pitch, target_pitch = multiple(pitches[0], S.source_vector), multiple(pitches[1], S.target_vector)
+    source_pitch, target_pitch = size_of(pitches[0], S.source_vector), size_of(pitches[1], S.target_vector)
 
     totals = (tl.zeros((S.terms, S.outputs), tl.float32),) * S.taps
     await_previous_kernel(S.overlap)
@@ -170,7 +171,7 @@ def _stacked(
 
 @triton.jit
 def _sizes(sizes: tl.tuple, S: tl.constexpr) -> tl.tuple:
-    return multiple(sizes[0], 1), multiple(sizes[1], S.source_vector), multiple(sizes[2], S.target_vector)
+    return size_of(sizes[0]), size_of(sizes[1], S.source_vector), size_of(sizes[2], S.target_vector)
 
 
 @triton.jit

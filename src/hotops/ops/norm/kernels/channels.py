@@ -6,6 +6,7 @@
 import triton
 import triton.language as tl
 
+from hotops.ops.core.kernels import merge_moments, size_of
 from hotops.ops.norm.kernels import tiles
 from hotops.runtime.jit import Pointer, quotient
 
@@ -97,25 +98,6 @@ def moments_of_share(
 
 
 @triton.jit
-def pool_moments(a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    """Chan's update. Either may be of nothing."""
-    count, gap = a[0] + b[0], b[1] - a[1]
-    step = gap * (b[0] / tl.maximum(count, 1.0))
-    return count, a[1] + step, a[2] + b[2] + gap * (step * a[0])
-
-
-@triton.jit
-def merge_moments(total: tl.tensor, count: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
-    """Pools the moments of a group in each row. An empty group must hold zeros."""
-    estimate = tl.sum(count * mean, 0, keep_dims=True) / total
-    gap = mean - estimate
-    # Summing the small gaps recovers what rounding took from the estimate.
-    correction = tl.sum(count * gap, 0, keep_dims=True) / total
-    squares = tl.sum(squares + count * gap * gap, 0, keep_dims=True) - total * correction * correction
-    return total, estimate + correction, tl.where(squares < 0, 0.0, squares)
-
-
-@triton.jit
 def store_moments(
     partials: Pointer, found: tl.tuple, origin: tl.tensor, column: tl.tensor, extent: tl.tuple, S: tl.constexpr
 ) -> None:
@@ -158,7 +140,7 @@ def moments_of_pieces(
     if earlier is None:
         return moments_of_partials(partials, c, extent, splits, S)
     else:
-        first, count = tiles.size(known[0]), tiles.size(known[1])
+        first, count = size_of(known[0]), size_of(known[1])
         is_known = (c >= first) & (c < first + count)
         mean = tl.load(earlier + c - first, is_known, other=0)
         variance = tl.load(earlier + 4 * count + c - first, is_known, other=1)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hotops.ops.core.kernels import activated, is_cut
+from hotops.ops.core.kernels import activated, is_cut, pool_moments
 from hotops.ops.norm.kernels import channels, tiles
 from hotops.ops.norm.kernels.tiles import pool
 from hotops.runtime.jit import Pointer, admit_next_kernel, await_previous_kernel, kernel
@@ -38,7 +38,7 @@ def partial_moments(
     if S.ragged != "":
         edges = tiles.edges_before(extent[0], extent)
         if tl.program_id(1) * S.edges.rows < edges[0]:
-            moments = channels.pool_moments(moments, channels.moments_of_share(source, origin, column, edges, S.edges))
+            moments = pool_moments(moments, channels.moments_of_share(source, origin, column, edges, S.edges))
     channels.store_moments(partials, moments, origin, column, extent, S)
     channels.count_batch(batches)
 

@@ -8,22 +8,16 @@ With pooling, `images` is the input's height and width, and then the output's.
 import triton
 import triton.language as tl
 
-from hotops.ops.core.kernels import activated, through
+from hotops.ops.core.kernels import activated, size_of, through
 from hotops.runtime.jit import Pointer, quotient, revealed, within
-
-
-@triton.jit
-def size(hidden: tl.tensor, MULTIPLE: tl.constexpr = 1) -> tl.tensor:
-    """Rounding changes nothing, but tells the compiler how wide an access may be."""
-    return revealed(hidden).to(tl.int32) // MULTIPLE * MULTIPLE
 
 
 @triton.jit
 def extent_of(sizes: tl.tuple, S: tl.constexpr) -> tl.tuple:
     ALONG: tl.constexpr = S.vector if S.view == "planes" else 1
-    width = size(sizes[1], S.vector // ALONG)
+    width = size_of(sizes[1], S.vector // ALONG)
     RUN: tl.constexpr = ALONG if S.ragged == "" else 1
-    return size(sizes[0], ALONG), width, size(sizes[2]) if S.view == "folded" else width, size(sizes[3], RUN)
+    return size_of(sizes[0], ALONG), width, size_of(sizes[2]) if S.view == "folded" else width, size_of(sizes[3], RUN)
 
 
 @triton.jit
@@ -120,12 +114,12 @@ def source_of(
     else:
         address = tl.full(column.shape, 0, tl.int64) + revealed(pieces[0])
         start = tl.full(column.shape, 0, tl.int32)
-        end = start + size(starts[1])
+        end = start + size_of(starts[1])
         ACROSS: tl.constexpr = 1 if S.view == "planes" else S.vector
         for i in tl.static_range(1, len(pieces)):
-            reached = column & -ACROSS >= size(starts[i])
+            reached = column & -ACROSS >= size_of(starts[i])
             address = tl.where(reached, revealed(pieces[i]), address)
-            start, end = tl.where(reached, size(starts[i]), start), tl.where(reached, size(starts[i + 1]), end)
+            start, end = tl.where(reached, size_of(starts[i]), start), tl.where(reached, size_of(starts[i + 1]), end)
         return address.to(x.dtype), column - start, pitch_of(end - start, extent, S)
 
 
@@ -192,8 +186,8 @@ def pool(
     S: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """A tile of the pooled output, and the taps that won. The activation's own output is never stored."""
-    height, width = size(images[0]), size(images[1])
-    image, top, left = _pixel(tile[0], size(images[2]), size(images[3]))
+    height, width = size_of(images[0]), size_of(images[1])
+    image, top, left = _pixel(tile[0], size_of(images[2]), size_of(images[3]))
     top, left = top * S.strides[0] - S.padding[0], left * S.strides[1] - S.padding[1]
     corner = (image * height + top) * width + left
 
@@ -225,8 +219,8 @@ def cells(
     A *cell* is one stride down and across, so which windows reach its pixels, and with which taps, is known. A lane
     for each pixel would spend twice the instructions on finding its windows, and lose to not fusing at all.
     """
-    height, width = size(images[0]), size(images[1])
-    out_height, out_width = size(images[2]), size(images[3])
+    height, width = size_of(images[0]), size_of(images[1])
+    out_height, out_width = size_of(images[2]), size_of(images[3])
     image, h, w = _pixel(tile[0], tl.cdiv(height, S.strides[0]), tl.cdiv(width, S.strides[1]))
 
     windows: tl.tuple = ()
