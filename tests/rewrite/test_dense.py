@@ -19,7 +19,7 @@ CONVOLVE, COPY = "convolve_dense", "apply_epilogue"
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch, triton_backend):
     monkeypatch.setattr(rule, "convolving", lambda *_, **__: 100)
-    monkeypatch.setattr(rule, "tallies", lambda _: True)
+    monkeypatch.setattr(rule, "fuses_statistics", lambda _: True)
 
 
 @pytest.fixture

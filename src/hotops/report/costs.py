@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import torch
 
 from hotops.ops.core.contract import Op
-from hotops.ops.dense.rooms import Slot
-from hotops.ops.norm.candidates import Link
 from hotops.report.floor import floor, suite_for
 from hotops.runtime import memory
 from hotops.runtime.device import interpreting
@@ -70,7 +68,7 @@ class Problem:
 
 def problem_of(operator: Op[Any], args: Arguments, runs: str, run: Candidate, captured: bool) -> Problem | str:
     """Or why the call cannot be timed."""
-    args, device = tuple(each for each in args if not isinstance(each, Link | Slot)), device_of(args)
+    args, device = args[: len(operator.Args._fields)], device_of(args)  # without the rewriter's hints
     if interpreting():
         return "times under Triton's interpreter would mean nothing"
     if operator.communicates:

@@ -43,7 +43,7 @@ PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
     dense.apply,
     slots.apply,
     dense.fork,
-    dense.tally,
+    dense.fuse_statistics,
     conv.activate_stems,
     splits.find,
     pointwise.apply,

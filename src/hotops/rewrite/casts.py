@@ -15,7 +15,7 @@ from hotops.tuner.host_cost import is_replayed
 from hotops.tuner.settings import current_backend
 
 FEW = 2
-"""So many casts cost the host less in PyTorch than an autograd node in Python does."""
+"""Up to this many, PyTorch's own casts cost the host less than an autograd node in Python does."""
 
 
 class Casts:
@@ -25,12 +25,14 @@ class Casts:
         self.__name__ = "casts"  # what an FX graph prints for a call to it
         self.sources, self.targets = sources, targets
         pairs = zip(sources, targets, strict=True)
-        self._is_slight = len(sources) <= FEW and all(a.strides == b.strides and a.dtype != b.dtype for a, b in pairs)
+        self._are_few_casts = len(sources) <= FEW and all(
+            a.strides == b.strides and a.dtype != b.dtype for a, b in pairs
+        )
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if current_backend() == "torch" or not all(type(each) in ORDINARY for each in tensors):
             return tensors
-        if self._is_slight and not is_replayed():
+        if self._are_few_casts and not is_replayed():
             return tuple([each.to(self.targets[0].dtype) for each in tensors])
         return _apply(self, *tensors)
 
@@ -59,6 +61,8 @@ def _converted(tensors: Sequence[Tensor | None], sources: Sequence[Buffer], targ
 
 
 class _Cast(torch.autograd.Function):
+    """Not an `Implementation`, whose Function would inspect every gradient of the batch, where one will do."""
+
     @staticmethod
     def forward(ctx: Any, casts: Casts, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.casts = casts

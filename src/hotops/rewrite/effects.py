@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from hotops.ops.core.contract import Op
-from hotops.ops.dense.rooms import Room, Slot, join
+from hotops.ops.dense.slots import CatBuffer, Slot, join
 from hotops.ops.norm.candidates import Link
 from hotops.ops.pointwise.operators import biased
 from hotops.rewrite.casts import Casts
@@ -56,7 +56,7 @@ RESHAPES = spellings("view", "reshape", "flatten", "contiguous")
 """They may too, depending on its strides."""
 _ALIASING = VIEWS | RESHAPES | spellings("squeeze", "unsqueeze", "half", "bfloat16")
 _ALIASING |= {turned, turned_back, as_image, contiguous_view}
-_INERT = {Link, Room, Slot, *ANNOUNCEMENTS}
+_INERT = {Link, CatBuffer, Slot, *ANNOUNCEMENTS}
 _LAYOUT_KEEPERS = ELEMENTWISE | SPATIAL
 
 _STATISTICS_NAMES = (

@@ -13,9 +13,10 @@ from hotops.ops.core.contract import optional
 from hotops.ops.core.convolution import Preparation, Settings, padding_of
 from hotops.ops.core.convolution.per_pass import HOST_INFERENCE, HOST_TRAINING, ConvPerPass
 from hotops.ops.core.convolution.reference import on_tf32, reference_bias_gradient
-from hotops.ops.dense.candidates import Convolver, Correlation, Hint, pixels_of
-from hotops.ops.dense.epilogue import EpilogueGradient, Pixels
+from hotops.ops.dense.candidates import Convolver, Correlation, Hint
+from hotops.ops.dense.epilogue import EpilogueGradient, without_gaps
 from hotops.ops.dense.passes import CONVOLVE, CORRELATE
+from hotops.ops.dense.pixels import Pixels, pixels_of
 from hotops.ops.dense.plan import Call, Problem, problem_of
 from hotops.runtime.layouts import dense_strides
 from hotops.runtime.lazy import cached_property
@@ -165,7 +166,7 @@ class _Convolve(Implementation):
         (x, weight, y), (source, target) = saved, self._pixels
         z_grad, bias_grad = self._epilogue_gradient(grad, y)
         if needs[1] and not isinstance(self._weight_grad, Correlation):
-            x, z_grad = source.without_gaps(x), target.without_gaps(z_grad)
+            x, z_grad = without_gaps(source, x), without_gaps(target, z_grad)
         grads = self._gradients(self._input_grad, self._weight_grad, needs, x, weight, z_grad, other_grad)
         return *grads, bias_grad if needs[2] else None, self._residual_gradient(grad, z_grad) if needs[3] else None
 

@@ -10,10 +10,12 @@ from torch import Tensor
 from hotops.ops.core.convolution import Axis
 from hotops.ops.core.convolution.auxiliary import Packing, Relayout, combination
 from hotops.ops.dense.config import Tile, Work, three_axes
-from hotops.ops.dense.epilogue import Finish, Pixels, Tally, numbers_of
-from hotops.ops.dense.plan import Call, Geometry, Problem
-from hotops.ops.dense.rooms import Slot
+from hotops.ops.dense.epilogue import EpilogueLaunch, numbers_of, without_gaps
+from hotops.ops.dense.pixels import Pixels, pixels_of
+from hotops.ops.dense.plan import Call, Problem
+from hotops.ops.dense.slots import Slot
 from hotops.ops.norm.candidates import Link
+from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import aligned, ceil_div, channels_last_strides, exactly_strided, with_strides
 from hotops.runtime.lazy import cached_property
@@ -21,18 +23,32 @@ from hotops.runtime.memory import Buffer
 
 MAX_TERMS = 1 << 15
 """Pixels in a share of the weight's gradient. The matrix units truncate as they add, which would bias a longer sum."""
-
-
-def pixels_of(geometry: Geometry) -> tuple[Pixels, Pixels]:
-    """The source's and the target's."""
-    source, target = (
-        Pixels(shape, geometry.dtype, geometry.device) for shape in (geometry.source_shape, geometry.target_shape)
-    )
-    return source, target
+MERGED_TILES = 4096
+"""Whose moments a program merges at a time."""
 
 
 Hint = Slot | Link | None
-"""Where to make the output, or what to leave its statistics in for a batch norm. A candidate may ignore it."""
+"""Where to write the output, or where to leave its statistics for a batch norm. A candidate may ignore it."""
+
+
+class _Statistics:
+    """From the moments of each tile of a convolution's output to a batch norm's `stats`."""
+
+    def __init__(self, tiles: int, channels: int, place: torch.device) -> None:
+        from hotops.ops.dense.kernels.epilogue import merge_tile_moments
+
+        self.new_moments = Buffer.flat((1 + 2 * channels) * tiles, torch.float32, place)
+        self._new_stats = Buffer.flat(5 * channels, torch.float32, place)
+        overlap = device.facts(place).overlaps_launches
+        self._merge = Launch(
+            merge_tile_moments, place, (channels,), warps=8, overlap=overlap,
+            tiles=tiles, BLOCK=MERGED_TILES, OVERLAP=overlap,
+        )  # fmt: skip
+
+    def __call__(self, moments: Tensor | None) -> Tensor:
+        stats = self._new_stats()
+        self._merge((moments, stats))
+        return stats
 
 
 class Convolver(ABC):
@@ -40,9 +56,9 @@ class Convolver(ABC):
         self._problem = problem
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, *_: object, hint: Hint = None) -> Any:
-        """Backward may find that it has no residual after all."""
-        has_place = isinstance(hint, Slot) and not self._problem.contiguous
-        y = hint.room.place_for(self._pixels[1].new, hint.start) if has_place else None  # type: ignore[union-attr]
+        """An input's gradient is planned with a residual, the other users' gradient, which may turn out to be None."""
+        has_slot = isinstance(hint, Slot) and not self._problem.contiguous
+        y = hint.buffer.view_for(self._pixels[1].new, hint.start) if has_slot else None  # type: ignore[union-attr]
         return self._convolve(x, weight, bias, residual, y, hint if isinstance(hint, Link) else None)
 
     @abstractmethod
@@ -61,15 +77,15 @@ class Convolution(Convolver):
     def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, link: Link | None) -> Any:
         source, target = self._pixels
         (x, pitch), (residual, residual_pitch) = source.read(x), target.read(residual)
-        y, tally = target.new() if y is None else y, link and self._tally
+        y, statistics = target.new() if y is None else y, link and self._statistics
         before = target.new() if self._problem.epilogue.keeps else None
-        moments = tally.new_moments() if tally else None
+        moments = statistics.new_moments() if statistics else None
         if (key := (residual is None, moments is None)) not in self._launches:
             self._launches[key] = self._launch()
         operands = x, with_strides(weight, self._weight_strides), bias if bias is None else bias.contiguous(), residual
         self._launches[key]((*operands, y, before, moments), hidden((pitch, residual_pitch, target.pitch_of(y))))
-        if link and tally:
-            link.stats, link.count = tally(moments), 1
+        if link and statistics:
+            link.stats, link.count = statistics(moments), 1
         return self._returned(y) if before is None else (self._returned(y), self._returned(before))
 
     def _returned(self, y: Tensor) -> Tensor:
@@ -82,11 +98,11 @@ class Convolution(Convolver):
         return work.launch(convolve_dense, work.programs, **numbers_of(self._problem.epilogue))
 
     @cached_property
-    def _tally(self) -> Tally | None:
-        """Float32 can lie so far from zero that a tile's mean would lose what the norm's own kernels keep."""
+    def _statistics(self) -> _Statistics | None:
+        """Not for float32: far from zero, a tile's mean would be less exact than the norm's own kernels make it."""
         geometry, work = self._problem.geometry, Work(self._problem, self._tile)
         is_served = geometry.dtype.itemsize == 2 and not geometry.transposed
-        return Tally(work.tiles, geometry.outputs, geometry.device) if is_served else None
+        return _Statistics(work.tiles, geometry.outputs, geometry.device) if is_served else None
 
     @cached_property
     def _weight_strides(self) -> tuple[int, ...]:
@@ -101,24 +117,24 @@ class Convolution(Convolver):
 class VendorConvolution(Convolver):
     def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, link: Link | None) -> Any:
         source, target = self._pixels
-        z = target.dense(Call(source.without_gaps(x), weight, None, None, *self._settings).convolved())
+        z = target.dense(Call(without_gaps(source, x), weight, None, None, *self._settings).convolved())
         if residual is None and self._problem.epilogue.steps == ["add"]:  # backward has found no other gradient
             return z
         if self._problem.epilogue.keeps:
-            return self._finish(z, bias, residual, target.new(), z), z
-        return self._finish(z, bias, residual, z if y is None else y, None)
+            return self._epilogue(z, bias, residual, target.new(), z), z
+        return self._epilogue(z, bias, residual, z if y is None else y, None)
 
     @cached_property
     def _settings(self) -> tuple[Any, ...]:
         return self._problem.geometry.settings
 
     @cached_property
-    def _finish(self) -> Finish:
-        return Finish(self._pixels[1], self._problem.epilogue)
+    def _epilogue(self) -> EpilogueLaunch:
+        return EpilogueLaunch(self._pixels[1], self._problem.epilogue)
 
 
 class FusedVendorConvolution(VendorConvolution):
-    """With cuDNN's own bias and ReLU, unless the output has a place in a `cat`."""
+    """With cuDNN's own bias and ReLU, unless the output has a slot in a `cat`."""
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, link: Link | None) -> Any:
         if y is not None:

@@ -16,7 +16,7 @@ from hotops.runtime.layouts import ceil_div
 
 LEAST = 2**14
 """Elements. A smaller pass takes no longer than its launch."""
-LEAST_TALLIED = 2**24
+LEAST_FOR_STATISTICS = 2**24
 """Elements. A norm reads a smaller output from L2, which is quicker than summing it in the convolution."""
 LEAST_SLIDING = 2**22
 
@@ -53,9 +53,9 @@ def fusing(problem: Problem) -> float:
     return 2 * traffic(problem.geometry.target_shape) * len(problem.epilogue.steps)
 
 
-def tallies(problem: Problem) -> bool:
+def fuses_statistics(problem: Problem) -> bool:
     """Whether the kernel should find a batch norm's statistics too."""
-    return math.prod(problem.geometry.target_shape) >= LEAST_TALLIED and not slides(problem)
+    return math.prod(problem.geometry.target_shape) >= LEAST_FOR_STATISTICS and not slides(problem)
 
 
 def slides(problem: Problem) -> bool:

@@ -35,7 +35,7 @@ class _Finding(NamedTuple):
     has_a_layout: bool
     forks: bool
     """Whether the input's gradient is a kernel's, which can add another."""
-    tallies: bool
+    fuses_statistics: bool
     """Whether the output is a kernel's, which should find a norm's statistics too."""
 
 
@@ -59,8 +59,8 @@ def find(graph: fx.Graph) -> None:
         forward, input_grad = rule.convolving(problem), rule.convolving(backward) if wants_x else 0
         savings = forward, input_grad, rule.correlating(problem) if wants_weight else 0
         if max(savings) > LEAST_SAVING * needs_grad(node) or _is_activated(node, call):
-            tallies = forward > 0 and rule.tallies(problem)
-            node.meta[conv.DENSE] = _Finding(output, fusing.has_a_layout(node), input_grad > 0, tallies)
+            fuses_statistics = forward > 0 and rule.fuses_statistics(problem)
+            node.meta[conv.DENSE] = _Finding(output, fusing.has_a_layout(node), input_grad > 0, fuses_statistics)
 
 
 def apply(graph: fx.Graph) -> None:
@@ -94,13 +94,13 @@ def fork(graph: fx.Graph) -> None:
             user.replace_input_with(x, again)
 
 
-def tally(graph: fx.Graph) -> None:
+def fuse_statistics(graph: fx.Graph) -> None:
     """A convolution leaves its output's statistics in a `Link`, from which the batch norm after it takes them."""
     for node in convolutions(graph):
         call = Call._make(node.args[:FIELDS])
         output = min(node.users) if call.fork else node
         norm, is_free = nodes.only_user(output), len(node.args) == FIELDS and not call.keeps
-        if not (node.meta[conv.DENSE].tallies and is_free and norm and _may_know(norm, output)):
+        if not (node.meta[conv.DENSE].fuses_statistics and is_free and norm and _may_know(norm, output)):
             continue
         with graph.inserting_before(node):
             node.args = *node.args, (link := graph.call_function(Link))

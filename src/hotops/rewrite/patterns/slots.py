@@ -1,7 +1,7 @@
-"""A `cat` whose pieces dense convolutions make in their places: see `ops.dense.rooms`.
+"""A `cat` whose pieces dense convolutions write in place: see `ops.dense.slots`.
 
 In a dense block each `cat` begins with the pieces of the one before. It then takes that one in their stead, and all of
-them share one room.
+them share one buffer.
 """
 
 import operator
@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx
 
 from hotops.ops.dense import FIELDS, MODELS_DENSE_CONV
-from hotops.ops.dense.rooms import Room, Slot, join
+from hotops.ops.dense.slots import CatBuffer, Slot, join
 from hotops.rewrite import effects, nodes
 from hotops.rewrite.patterns import chains, fusing, upsample
 from hotops.runtime.dynamo import example, needs_grad
@@ -24,7 +24,7 @@ _SPLITS = nodes.spellings("chunk", "split")
 
 @dataclass
 class _Block:
-    """Cats that share a room."""
+    """Cats that share a buffer."""
 
     pieces: list[fx.Node]
     """The last one's."""
@@ -46,7 +46,7 @@ def apply(graph: fx.Graph) -> None:
             found.append(_Block(pieces, {node: pieces}))
             blocks[pieces[0]] = found[-1]
     for block in found:
-        _house(graph, block)
+        _share_buffer(graph, block)
 
 
 def _unsplit(pieces: list[fx.Node]) -> list[fx.Node]:
@@ -104,7 +104,7 @@ def _is_chunk(node: fx.Node) -> bool:
     return nodes.calls(node, {operator.getitem}) and example(node) is not None
 
 
-def _house(graph: fx.Graph, block: _Block) -> None:
+def _share_buffer(graph: fx.Graph, block: _Block) -> None:
     starts, channels = {}, 0
     for piece in block.pieces:
         if piece.target is MODELS_DENSE_CONV and len(piece.args) == FIELDS and _may_have_gaps(piece):
@@ -113,9 +113,9 @@ def _house(graph: fx.Graph, block: _Block) -> None:
     if not starts and len(block.cats) == 1:
         return
     with graph.inserting_before(min([*starts, *block.cats])):
-        room = graph.call_function(Room, (channels,))
+        buffer = graph.call_function(CatBuffer, (channels,))
     for piece, start in starts.items():
         with graph.inserting_before(piece):
-            piece.args = *piece.args, graph.call_function(Slot, (room, start))
+            piece.args = *piece.args, graph.call_function(Slot, (buffer, start))
     for cat, pieces in block.cats.items():
-        nodes.retarget(cat, join, {"pieces": pieces, "room": room})
+        nodes.retarget(cat, join, {"pieces": pieces, "buffer": buffer})

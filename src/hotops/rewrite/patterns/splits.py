@@ -22,7 +22,7 @@ _METHOD = "hotops_split_method"
 
 
 def find(graph: fx.Graph) -> None:
-    """The pieces will not be autograd's views, so nothing may write them or let them out."""
+    """Autograd will not know that the pieces are views, so they must neither be written nor leave the graph."""
     writes = effects.Writes()
     for node in graph.nodes:
         if nodes.calls(node, _METHODS) and len(node.args) > 1 and nodes.argument(node, 2, "dim", 0) == 1:
@@ -40,7 +40,7 @@ def apply(graph: fx.Graph) -> None:
 
 
 def split_channels(x: Tensor, method: str, sizes: Any) -> tuple[Tensor, ...]:
-    """Only a replay repays an autograd node in Python."""
+    """An autograd node in Python costs the host more than the `cat` saves, unless the graph is replayed."""
     backend = current_backend()
     is_worthwhile = backend == "triton" or (backend != "torch" and is_replayed())
     return _apply(x, method, sizes) if is_worthwhile and is_plain(x) else getattr(x, method)(sizes, 1)

@@ -1,8 +1,8 @@
-"""A `cat` of channels that copies only the pieces which were not made in their places.
+"""A `cat` of channels that copies only the pieces which were not written straight into its output.
 
-The graph makes a `Room`, gives a `Slot` of it to each convolution that makes a piece, and then calls `join`. Neither is
-more than a hint: a convolution that falls back makes its output elsewhere, and `join` then copies it. The pattern sees
-to it that nothing overwrites a piece or the whole, and that no user of a piece can tell that it has gaps.
+The graph makes a `CatBuffer`, gives a `Slot` of it to each convolution that makes a piece, and then calls `join`. A
+slot is only a hint: a convolution that falls back writes elsewhere, and `join` then copies its output. The pattern
+ensures that nothing overwrites a piece or the whole, and that no user of a piece depends on its strides.
 """
 
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ from hotops.runtime.modes import direct_apply, interception, is_plain
 from hotops.tuner.settings import current_backend
 
 
-class Room:
-    """Channels-last memory for so many channels. The first piece decides its other sizes."""
+class CatBuffer:
+    """The output of a `cat` of that many channels, channels-last. The first piece decides its other sizes."""
 
     __slots__ = ("_memory", "channels")
 
@@ -31,11 +31,12 @@ class Room:
         self.channels = channels
         self._memory: Tensor | None = None
 
-    def place_for(self, piece: Buffer, start: int) -> Tensor | None:
+    def view_for(self, piece: Buffer, start: int) -> Tensor | None:
+        """Where to write a piece of that form, from that channel on. None if it does not fit."""
         return self.part(start, piece.shape[1]) if self._admits(piece, start) else None
 
     def holds(self, pieces: Sequence[Tensor]) -> bool:
-        """Whether PyTorch's `cat` of them would look like the first channels here."""
+        """Whether they fit here in order, and PyTorch's `cat` of them would be channels-last too."""
         if not all(is_plain(each) and suggests_channels_last(each) for each in pieces):
             return False
         return all(map(self._admits, pieces, accumulate((each.shape[1] for each in pieces), initial=0)))
@@ -56,27 +57,30 @@ class Room:
 
 
 class Slot(NamedTuple):
-    room: Room
+    buffer: CatBuffer
     start: int
+    """The first channel."""
 
 
-def join(pieces: Sequence[Tensor], room: Room) -> Tensor:
-    """`torch.cat(pieces, 1)`, as the room's first channels."""
-    if (interception() and not is_rehearsing()) or current_backend() == "torch" or not room.holds(pieces):
+def join(pieces: Sequence[Tensor], buffer: CatBuffer) -> Tensor:
+    """`torch.cat(pieces, 1)`, as the buffer's first channels."""
+    if (interception() and not is_rehearsing()) or current_backend() == "torch" or not buffer.holds(pieces):
         return CAT(pieces, 1, None)
-    return _join(room, *pieces)
+    return _join(buffer, *pieces)
 
 
 class _Join(torch.autograd.Function):
+    """Not an `Implementation`: backward only takes views, and the shared Function would cost the host a tenth more."""
+
     @staticmethod
-    def forward(ctx: Any, room: Room, *pieces: Tensor) -> Tensor:
+    def forward(ctx: Any, buffer: CatBuffer, *pieces: Tensor) -> Tensor:
         ctx.widths, start = [each.shape[1] for each in pieces], 0
         ctx.set_materialize_grads(False)
         for piece, width in zip(pieces, ctx.widths, strict=True):
-            place, start = room.part(start, width), start + width
-            if piece.data_ptr() != place.data_ptr() or channel_pitch(piece) != room.channels:
+            place, start = buffer.part(start, width), start + width
+            if piece.data_ptr() != place.data_ptr() or channel_pitch(piece) != buffer.channels:
                 copy_pixels(piece, place)
-        return room.part(0, start)
+        return buffer.part(0, start)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
