@@ -89,7 +89,7 @@ def _writable(path: Path) -> ResultsFile:
 
 
 def _gathered(items: Sequence[Item], deadline: Deadline) -> tuple[list[Finding], bool]:
-    """And whether Ctrl-C ended it."""
+    """The findings, and whether Ctrl-C ended the run."""
     from tqdm import tqdm
 
     findings = []

@@ -67,7 +67,7 @@ class Problem:
 
 
 def problem_of(operator: Op[Any], args: Arguments, runs: str, run: Candidate, captured: bool) -> Problem | str:
-    """Or why the call cannot be timed."""
+    """The call's problem, or why it cannot be timed."""
     args, device = args[: len(operator.Args._fields)], device_of(args)  # without the rewriter's hints
     if interpreting():
         return "times under Triton's interpreter would mean nothing"

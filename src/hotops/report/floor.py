@@ -14,7 +14,7 @@ from hotops.tuner.timing import Call, event_timer, wall_timer
 
 @functools.cache
 def suite_for(operator: str) -> Suite | None:
-    """By name, as a model's products are operators apart from `hotops.functional`'s."""
+    """It goes by name, as a model's matrix products are other objects than `hotops.functional`'s."""
     return next((suite for suite in suites() if suite.operator.name == operator), None)
 
 
@@ -32,7 +32,7 @@ def floor(suite: Suite, args: Arguments, output: Tensor, has_backward: bool) -> 
 
 @functools.cache
 def flop_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Of a large product. Few CPUs are quick in 16 bits, so theirs is in float32."""
+    """FLOP/s in a large product. Few CPUs are quick in 16 bits, so theirs is in float32."""
     side, dtype = (16384 // dtype.itemsize, dtype) if device.type == "cuda" else (512, torch.float32)
     a, b = _noise(device, dtype, 2, side, side)
     return 2 * side**3 / _seconds(lambda: a @ b.T, device, repeats=2)

@@ -58,9 +58,9 @@ class Call:
     runs: str
     reason: str
     problem: Problem | str
-    """Or why it cannot be timed."""
+    """A string says why the call cannot be timed."""
     source: str = ""
-    """Of the kernels that were generated for it."""
+    """The text of the kernels that were generated for it."""
 
     @property
     def why(self) -> str:
@@ -72,7 +72,7 @@ class Call:
 
 
 class Graph(NamedTuple):
-    """One run of one of Dynamo's."""
+    """One run of one of Dynamo's graphs."""
 
     obstacle: str | None
     """Why it cannot be replayed. A model with `graphs=False` gets no trial."""
@@ -112,7 +112,7 @@ class Observer:
         return dispatching_once(partial(self._run, segment, turns), example_inputs)
 
     def _run(self, segment: Segment, turns: bool, *inputs: Any) -> Any:
-        """With the choices that the model would repeat."""
+        """Runs the graph with the choices that the model would make once it is warm."""
         if self._setting is False:
             outputs, obstacle = segment.run(*inputs), segment.obstacle
         else:

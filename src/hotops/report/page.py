@@ -48,7 +48,7 @@ class Table:
     series: Sequence[str] = ()
     caption: str = ""
     one_scale: bool = True
-    """Otherwise each line's longest bar fills the column."""
+    """Whether all lines' bars share a scale. Otherwise each line's longest bar fills the column."""
     has_profile: bool = False
     """Whether a chart of all the lines, side by side, comes first."""
 

@@ -25,14 +25,12 @@ class Casts:
         self.__name__ = "casts"  # what an FX graph prints for a call to it
         self.sources, self.targets = sources, targets
         pairs = zip(sources, targets, strict=True)
-        self._are_few_casts = len(sources) <= FEW and all(
-            a.strides == b.strides and a.dtype != b.dtype for a, b in pairs
-        )
+        self._is_trivial = len(sources) <= FEW and all(a.strides == b.strides and a.dtype != b.dtype for a, b in pairs)
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if current_backend() == "torch" or not all(type(each) in ORDINARY for each in tensors):
             return tensors
-        if self._are_few_casts and not is_replayed():
+        if self._is_trivial and not is_replayed():
             return tuple([each.to(self.targets[0].dtype) for each in tensors])
         return _apply(self, *tensors)
 

@@ -38,7 +38,7 @@ def names_dtype(entry: Entry, name: str) -> bool:
 
 
 def entry_for(gemm: Gemm, has_gpu: bool) -> Entry:
-    """As if hotops had recorded it."""
+    """The entry that hotops would have recorded for it."""
     products = math.prod(gemm.sizes.values()) * (gemm.batch or 1)
     cpu = not has_gpu and products <= SMALL_PRODUCTS and gemm.nbytes <= SMALL_BYTES
 

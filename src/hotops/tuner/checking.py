@@ -52,9 +52,9 @@ class Checker:
     """For hotops' operators."""
 
     exact: Candidate
-    """It is given float64."""
+    """The truth, which is called on float64 arguments."""
     baseline: Candidate
-    """It is given what candidates are. They may have twice its error, but it has no exemption itself."""
+    """PyTorch's call, on the candidates' own arguments. They may have twice its error, unless it is simply wrong."""
     sandbox: Callable[[], AbstractContextManager[object]] = nullcontext
     """Every forward runs inside one, and so sees the same random state."""
     chunk: int = CHUNK

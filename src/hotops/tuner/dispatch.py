@@ -99,7 +99,7 @@ class Dispatcher(Operator[P]):
     Different problems may share one. That is harmless for a fallback, but a kernel also needs `guarded` to match.
     """
     follows_lookalikes = True
-    """Whether a fast key alone may send a call to `reference`. Not where PyTorch needs its input adjusted first."""
+    """Whether a fast key alone may send a call to `reference`. False where PyTorch needs its input adjusted first."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -11,7 +11,7 @@
 | `surroundings` | A digest of the files that hold that code. If it differs, the winner is checked again |
 | `call` | The exact arguments, for `hotops tune FILE`. They are parsed, never executed |
 | `microseconds` | Each candidate's time on the device and on the host |
-| `skipped` | Why each candidate that was left out was |
+| `skipped` | The candidates that were left out, and why |
 
 In a call, a tensor is `dtype[sizes]`, then any of `.channels_last`, `.strides[...]`, `.offset[n]`, `.cpu` and `.grad`.
 
@@ -39,7 +39,7 @@ Key = tuple[str, str, str, str, str]
 """Operator, problem, device, libraries and revision."""
 
 HEAD = 1 << 18
-"""Characters that tell what kind of file it is."""
+"""How many leading characters tell what kind of file it is."""
 
 _ORDER = "operator", "problem", "choice", "replay", "search", "device", "libraries", "revision", "surroundings", "call"
 """What a reader looks for comes first."""
@@ -69,7 +69,7 @@ class Entry:
 
     @classmethod
     def parse(cls, line: str) -> "Entry":
-        """Of a line that has loaded. Its details are for people, so any that are malformed are dropped."""
+        """For a line that an `Index` has accepted. Its details are for people, so malformed ones are dropped."""
         fields = json.loads(line)
         if fields[FORMAT_KEY] == 1:
             fields = migration.from_format_1(fields)

@@ -65,7 +65,7 @@ class Operator(ABC, Generic[P]):
         """Every implementation by name: the default kernel first, and the baseline among the rest."""
 
     def kernel_obstacle(self, problem: P) -> str | None:
-        """Why no kernel can run a problem that is worth tuning all the same, among compositions of PyTorch's."""
+        """Why no kernel can run the problem, or None. PyTorch's own alternatives are then still worth tuning."""
         return None
 
     def prefers_pytorch(self, problem: P) -> str | None:

@@ -88,7 +88,7 @@ def _leads(value: Any) -> Iterator[Any]:
 
 
 def _is_users(value: Any) -> bool:
-    """As against an installed library's."""
+    """Whether it is the user's own code, and not an installed library's."""
     module = value if inspect.ismodule(value) else sys.modules.get(getattr(value, "__module__", None) or "")
     name, path = getattr(module, "__name__", ""), getattr(module, "__file__", None) or ""
     installed = path.startswith(sysconfig.get_path("stdlib")) or re.search(r"[\\/](site|dist)-packages[\\/]", path)

@@ -190,7 +190,7 @@ class Race:
             self.evidence[name] = Evidence(samples[name], self._host_costs.get(name))
 
     def _laps(self, field: list[str], lap: float) -> int:
-        """For the next batch. Batches grow, as each costs a wait for the GPU and a cold start."""
+        """How many the next batch has. Batches grow, as each costs a wait for the GPU and a cold start."""
         racing = [self.evidence[name] for name in field]
         taken = min(map(len, racing))
         wanted = 1 if taken == 1 else 2 * max(1, int(min(taken, BATCH_SECONDS / max(lap, 1e-9)) / 2))

@@ -112,7 +112,7 @@ class EventTimer:
         ]
 
     def _is_far_behind(self) -> bool:
-        """As when another process has the GPU. A stall would then only waste this one's next turn."""
+        """Whether the GPU has a backlog, as when another process is using it. A stall would then only waste time."""
         return len(self._queued) >= BACKLOG and not self._queued[-BACKLOG][0].query()
 
     def _event(self) -> torch.cuda.Event:

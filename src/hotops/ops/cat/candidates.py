@@ -26,7 +26,7 @@ WIDEST = 16
 """Bytes in one access."""
 BYTES_A_THREAD = 64
 TILE_WIDTHS = 64, 16
-"""In accesses. There are few, as each is a compilation."""
+"""Counted in accesses. There are few, as each is a compilation."""
 MAX_WASTE = 1.25
 
 

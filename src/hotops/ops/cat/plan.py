@@ -188,7 +188,7 @@ class Plan:
 
     @property
     def alignment(self) -> int:
-        """In bytes, of every input's rows, if its first is aligned."""
+        """The bytes to which every input's rows are aligned, if its first row is."""
         lengths = (length for block in self.blocks if block for length in (block.width, block.pitch))
         return math.gcd(math.gcd(*lengths) * self.problem.dtype.itemsize, 16)
 

@@ -106,7 +106,7 @@ def _operands(prepare: Preparation, args: Arguments) -> tuple[Tensor, Tensor, Te
 
 
 class _Convolve(Implementation):
-    """A whole call. `asks_about_leaves` is for `gradients_in_use`, where it costs the host as much as a pass."""
+    """A whole call. Only a long one `asks_about_leaves` in `gradients_in_use`, as that takes the host up to 150 us."""
 
     def __init__(self, call: Call, asks_about_leaves: bool, runs: dict[str, Candidate]) -> None:
         self._call, self._settings, self._asks_about_leaves = call, call.problem.settings, asks_about_leaves

@@ -16,11 +16,11 @@ MAX_WHOLE = 2 * MATRIX
 
 class BandedTile(NamedTuple):
     patches: int
-    """In one product."""
+    """How many one matrix product takes."""
     outputs: int
     """The most in a patch."""
     terms: int
-    """Of a field, in one product."""
+    """How many of a field's pixels one matrix product takes."""
     warps: int
     stages: int
 

@@ -28,7 +28,7 @@ class Side:
     width: int
     """Channels in a block: one group's, or on the matrix units those of several narrow groups."""
     padded: int
-    """The same, with the zeros that make whole tiles."""
+    """`width`, with the zeros that make whole tiles."""
     tile: int
     """Channels that a program takes at once, of each of its blocks on the matrix units."""
     vector: int
@@ -69,7 +69,7 @@ class Filters:
     """How the weights lie. A group's inputs are adjacent."""
 
     outputs: int
-    """Of a group, as are the inputs."""
+    """This and `inputs` count one group's channels."""
     inputs: int
     output_step: int
     tap_step: int
@@ -88,11 +88,11 @@ class KernelConfig:
     exact: bool
     """Whether the images are float32, and so is every product."""
     groups: int
-    """In a block."""
+    """How many share a block."""
     blocks: int
-    """In a program, on the matrix units. For the weight's gradient, one is fastest."""
+    """How many a program takes on the matrix units. For the weight's gradient, one is fastest."""
     lanes: int
-    """In a program."""
+    """How many a program has."""
     mixed: bool
     """Whether a tile's rows run through channels first, so that no thread idles at any count of them."""
     stages: int
@@ -147,11 +147,11 @@ class Tile(NamedTuple):
     warps: int
     lanes: int
     channels: int
-    """Of the target, and of each block on the matrix units."""
+    """The target channels that a program takes: on the matrix units, from each of its blocks."""
     columns: int = 1
     """Output pixels in a lane's strip. With 0, the last axis's taps are not unrolled."""
     rows: int = 1
-    """In a sliding window's step."""
+    """Output rows in a sliding window's step."""
     blocks: int = 1
     depth: int = 64
     """The most source channels in one matrix product."""
@@ -230,7 +230,7 @@ class Work:
 
     @property
     def programs_a_share(self) -> int:
-        """Of the weight's gradient."""
+        """The programs that together make one partial gradient of the weight."""
         config = self.config
         if self._tile.slides:
             return self.units

@@ -73,7 +73,7 @@ class Geometry:
         return self.batch, self.groups * self.group_out, *(axis.out for axis in self.axes)
 
     def strides(self, shape: Shape) -> Shape:
-        """Of the output or the input's gradient."""
+        """The strides of the output, or of the input's gradient."""
         return dense_strides(shape, self.contiguous)
 
     @property

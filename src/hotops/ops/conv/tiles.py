@@ -17,7 +17,7 @@ from hotops.runtime import device
 from hotops.runtime.layouts import ceil_div, next_power_of_two, vector_width
 
 MAX_SPAN = 16
-"""Of a sliding window's filter, down the image. It holds that many rows."""
+"""The most rows that a sliding window's filter may span, as it holds them all."""
 LIGHT_TAPS = 9
 """Up to this many, a pass waits for memory and wants many warps. Above it, it wants long strips."""
 MAX_UNROLLED = 64
@@ -89,7 +89,7 @@ def _estimates(geometry: Geometry, which: Pass, tiles: Iterable[Tile]) -> list[_
 
 @lru_cache(1024)
 def _strips(geometry: Geometry, which: Pass, tiles: tuple[Tile, ...]) -> list[tuple[_Estimate, int]]:
-    """For one strip, with its length."""
+    """Each tile's estimate for one strip, and that strip's length."""
     found = []
     for tile in tiles:
         config = Work(geometry, which, tile).config

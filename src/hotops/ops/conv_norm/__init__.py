@@ -32,7 +32,7 @@ FILLS_THE_DEVICE = 1 << 22
 FEW_OUTPUTS = 1 << 20
 """With fewer, a program that keeps its weights has no second tile to use them on."""
 NEARER = 1.0
-"""The norm's own data has means up to 4 deviations from zero. Less this, they lie within 2."""
+"""`spread_channels` leaves means up to 4 deviations from zero. With this subtracted, they lie within 2."""
 FURTHER = 4.0
 """Puts the last channel's mean 10 deviations away."""
 

@@ -155,7 +155,7 @@ class Tile(NamedTuple):
     columns: int
     depth: int
     warps: int
-    """Of 32 lanes. Where waves have 64 there are half as many, so that a lane's loads stay as wide."""
+    """Counted as of 32 lanes. Where waves have 64 there are half as many, so that a lane's loads stay as wide."""
     stages: int
     registers: int = 255
     """A thread's limit on NVIDIA. With none, the assembler spills a few to reach a round number."""
@@ -249,7 +249,7 @@ class Config:
     widens: bool
     """Whether factors become float32, as the interpreter's bfloat16 is wrong."""
     precision: str
-    """Of the products in float32."""
+    """For the matrix products whose factors are float32."""
     activation: str = ""
     is_one_block: bool = False
 

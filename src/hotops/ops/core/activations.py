@@ -17,10 +17,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
 }
 """By name. They may overwrite their input."""
 RELUS = "relu", "relu6", "leaky_relu"
-"""They never fall, and their derivative takes two values."""
+"""They are monotonic, and their derivative takes two values."""
 KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "hardswish": (-3, 3)}
 """Where the derivative jumps."""
 TIE = 1e-4
+"""The least relative distance from a kink at which a check trusts the derivative."""
 
 
 def split_activation(name: str | None) -> tuple[str, Callable[[Tensor], Tensor]]:

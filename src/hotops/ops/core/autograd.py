@@ -55,7 +55,7 @@ class Implementation(ABC):
         """`backward` in PyTorch's operators: for `create_graph`, batched gradients and tracers."""
 
     def needs(self, ctx: Any) -> Needs:
-        """One too long. A costly backward may ask the engine instead: see `gradients_in_use`."""
+        """With a last item for the extras. A costly backward may ask the engine instead: see `gradients_in_use`."""
         return ctx.needs_input_grad
 
 

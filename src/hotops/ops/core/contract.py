@@ -25,7 +25,7 @@ P = TypeVar("P")
 T = TypeVar("T", bound="Op[Any]")
 
 APART = "apart"
-"""The choice that leaves a fusion's steps to an operator each."""
+"""The choice that runs a fusion's steps one by one, each with its own operator."""
 
 BY_NAME: "weakref.WeakValueDictionary[str, Op[Any]]" = weakref.WeakValueDictionary()
 """A compiler's graphs can only hold an operator's name."""
@@ -74,7 +74,7 @@ class Op(Dispatcher[P]):
 
 
 class PerPass(Op[P]):
-    """Its passes are operators of their own, each tuned and stored alone, and it is neither.
+    """Its passes are operators of their own, each tuned and stored alone. The whole call has no stored result.
 
     That takes candidates which all save the same tensors for backward.
     """
@@ -89,7 +89,7 @@ class PerPass(Op[P]):
     def candidates_by_role(self, problem: P) -> dict[str, dict[str, Candidate]]: ...
 
     def candidates(self, problem: P) -> dict[str, Candidate]:
-        """For tests and benchmarks: under each name, every pass's candidate of that name, or else its first like it."""
+        """For tests and benchmarks. A pass that has no kernel of some name runs its default one in that place."""
         offers = self.candidates_by_role(problem)
 
         def named(name: str) -> Candidate:
@@ -118,7 +118,7 @@ class Fusion(Op[P]):
 
 
 def optional(twin: T) -> T:
-    """For a public operator's twin in models, where a call with no kernel must not rule out a backend."""
+    """Marks an operator that the rewriter puts into models. Under "triton", it falls back where others would raise."""
     twin.is_optional = True
     return twin
 
@@ -129,5 +129,5 @@ def window_text(letters: str, settings: Iterable[Iterable[int]]) -> str:
 
 
 def gradients_text(**specs: Any) -> str:
-    """The same for those of a signature's tensors that take a gradient, as in "grad x+weight"."""
+    """For a problem's name: which of a signature's tensors take a gradient, as in "grad x+weight"."""
     return "grad " + ("+".join(role for role, spec in specs.items() if spec is not None and spec.grad) or "none")

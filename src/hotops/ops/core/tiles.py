@@ -12,7 +12,7 @@ from hotops.runtime.jit import Pointer, await_previous_kernel, kernel, quotient
 
 @triton.jit
 def own_strip(height: int, width: int, span: int, S: tl.constexpr) -> tl.tuple:
-    """For a grid of strips."""
+    """This program's strip, in a grid of strips."""
     across = tl.cdiv(width, span)
     sample = quotient(tl.program_id(0), across)
     return _strip(sample, tl.program_id(0) - sample * across, height, width, span, S)
@@ -47,7 +47,7 @@ def _strip(sample: tl.tensor, block: int, height: int, width: int, span: int, S:
 
 @triton.jit
 def pitched(strip: tl.tuple, pitch: int, S: tl.constexpr) -> tl.tuple:
-    """The same in a tensor of `pitch` columns."""
+    """That strip, in a tensor of `pitch` columns."""
     return strip[0], strip[1], strip[2], strip[3], pitch if S.contiguous else pitch // S.vector * S.vector
 
 
@@ -58,13 +58,13 @@ def channels_of(strip: tl.tuple, channels: int, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rows_of(strip: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    """Those that tiles cover."""
+    """How many rows the tiles cover: all, or a ragged plane's body."""
     return _body(strip[3]) if S.ragged else strip[3]
 
 
 @triton.jit
 def _body(height: int) -> tl.tensor:
-    """It starts at a ragged plane's first aligned element, and has as many vectors as fit wherever that is."""
+    """The length of a ragged plane's body. It starts at the first aligned element, and fits wherever that is."""
     return (height - 7) // 8 * 8
 
 

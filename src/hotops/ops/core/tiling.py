@@ -79,13 +79,13 @@ class Tile(NamedTuple):
     """What a program holds at a time. The last two are for kernels that loop."""
 
     run: int
-    """Neighbours in memory, at most."""
+    """Its longest run of neighbours in memory."""
     warps: int
     loads: int
-    """Of 16 bytes, for each lane."""
+    """How many loads of 16 bytes a lane makes."""
     stages: int = 1
     programs: int = 0
-    """For each processor, if programs may share a column."""
+    """How many to launch for each processor, where several may share a column."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Config:
     admits: bool = False
     """Whether it lets the next launch start early."""
     overlap: bool = False
-    """Whether it starts early itself: only behind a kernel of ours, which leaves its first reads alone."""
+    """Whether it starts early itself. That is safe only behind a kernel of ours that does not write its first reads."""
     activation: str = ""
     precise: bool = False
     """Whether the results are float32, which shows their last bits."""
@@ -151,7 +151,7 @@ class Tiling:
 
     @property
     def turns(self) -> int:
-        """Of a looping program's loop."""
+        """The iterations of a program's loop."""
         return ceil_div(self.down, self.splits)
 
     @property

@@ -132,7 +132,7 @@ def _prepared(prepare: Preparation, call: Call) -> Call:
 
 
 class _Convolve(Implementation):
-    """A whole call. `asks_about_leaves` is for `gradients_in_use`, where it costs the host as much as a pass."""
+    """A whole call. Only a long one `asks_about_leaves` in `gradients_in_use`, as that takes the host up to 150 us."""
 
     def __init__(self, whole: Whole, asks_about_leaves: bool, runs: dict[str, Candidate]) -> None:
         self._whole, self._asks_about_leaves, self.differentiable = whole, asks_about_leaves, any(whole.learns)

@@ -72,7 +72,7 @@ class Config:
 
     @property
     def taps(self) -> int:
-        """The unrolled ones."""
+        """How many are unrolled."""
         return self.rows.taps * self.columns.taps
 
     @property
@@ -85,7 +85,7 @@ class Config:
 
     @property
     def sums(self) -> Shape:
-        """The shape of a phase's."""
+        """The shape of one phase's accumulator."""
         return (self.splits, self.cells * self.lanes, self.outputs)[self.splits == 1 :]
 
     @cached_property
@@ -114,7 +114,7 @@ class Config:
 
 
 class Route(NamedTuple):
-    """An axis as kernels walk it.
+    """How kernels index along one axis.
 
     The i-th tap of a phase takes the source `place * advance + origin + i * hop` to the target
     `place * phases + phase - skip`.
@@ -144,7 +144,7 @@ class Route(NamedTuple):
         return self._replace(places=ceil_div(self.places, cells * spacing) * spacing, hop=spacing)
 
     def known(self, is_present: bool) -> Shape:
-        """The ones and zeros that spare a kernel its divisions. No size is among them."""
+        """The fields to compile in, with -1 for the rest: ones and zeros that spare a division, and never a size."""
         plain = {"taps": 1, "phases": 1, "hop": 1} | ({"skip": 0} if self.phases == 1 else {})
         return tuple(
             value if plain.get(name) == value or not is_present else -1 for name, value in self._asdict().items()
@@ -152,7 +152,7 @@ class Route(NamedTuple):
 
 
 def three_axes(geometry: Geometry, unrolls: bool) -> tuple[Span, ...]:
-    """Unless it `unrolls`, the rows are an axis of size 1, where there is room for one."""
+    """Slices, rows and columns. Unless the kernel `unrolls` the rows' taps, an image's rows count as slices."""
     spans = [span for span in geometry.spans if span != Span()]
     if all(span[2:] == Span()[2:] for span in spans):
         pixels = math.prod(span.sources for span in spans)
@@ -205,7 +205,7 @@ class Work:
 
     @property
     def programs(self) -> int:
-        """Of the forward pass."""
+        """How many the forward pass launches."""
         return self.tiles * self.phases * self.blocks
 
     def launch(self, kernel: Any, programs: int, **fixed: Any) -> Launch:

@@ -1,6 +1,6 @@
 """A dense convolution's passes, as operators. Each is tuned alone, and the vendor's call is a candidate.
 
-There are two, as the input's gradient is the transposed convolution, and its residual the gradient from other users.
+Two are enough: the input's gradient is the transposed convolution, with its other users' gradient as the residual.
 """
 
 import math

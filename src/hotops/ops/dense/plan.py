@@ -16,7 +16,7 @@ from hotops.runtime.layouts import Shape
 MAX_STRIDE = 8
 """A transposed strip is at least that long."""
 MAX_ROW_TAPS = 7
-"""Of a volume, whose rows' taps are always unrolled."""
+"""The most rows in a volume's filter, as those taps are always unrolled."""
 
 _FUNCTIONS = {
     3: (torch.conv1d, torch.conv_transpose1d),
@@ -110,7 +110,7 @@ class Span(NamedTuple):
 
     @property
     def remainder(self) -> int:
-        """The sources past the last window, which are the output padding of the way back."""
+        """The sources past the last window, which are the output padding of the transposed convolution."""
         return (self.sources + 2 * self.padding - self.dilation * (self.taps - 1) - 1) % self.stride
 
 
@@ -168,7 +168,7 @@ class Problem:
     geometry: Geometry
     epilogue: Epilogue
     contiguous: bool
-    """Whether PyTorch's output is. The kernels' never is."""
+    """Whether PyTorch's output is contiguous. The kernels always write channels-last."""
     tf32: bool
     weight_grad_strides: Shape
 
@@ -185,7 +185,7 @@ class Problem:
 
 
 def problem_of(call: Call) -> Problem:
-    """`x` is batched, and autocast has had its way."""
+    """`x` is batched, and autocast's casts have been made."""
     x, weight, bias, residual = call[:4]
     require_floats(x)
     require_floats(weight)

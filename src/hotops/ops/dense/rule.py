@@ -15,9 +15,9 @@ from hotops.runtime import device
 from hotops.runtime.layouts import ceil_div
 
 LEAST = 2**14
-"""Elements. A smaller pass takes no longer than its launch."""
+"""In elements. A smaller pass takes no longer than its launch."""
 LEAST_FOR_STATISTICS = 2**24
-"""Elements. A norm reads a smaller output from L2, which is quicker than summing it in the convolution."""
+"""In elements. A norm reads a smaller output from L2, which is quicker than summing it in the convolution."""
 LEAST_SLIDING = 2**22
 
 
@@ -59,7 +59,7 @@ def fuses_statistics(problem: Problem) -> bool:
 
 
 def slides(problem: Problem) -> bool:
-    """Whether a sliding window is faster. At one product's width, it keeps all the weights in a warp's registers."""
+    """Whether a sliding window is faster. With 16 channels each way, it keeps all the weights in a warp's registers."""
     geometry = problem.geometry
     is_large = math.prod(geometry.source_shape) >= LEAST_SLIDING
     return geometry.inputs == geometry.outputs == 16 and is_large and problem.suits_sliding_window
@@ -85,7 +85,7 @@ def _is_measured(geometry: Geometry) -> bool:
 
 
 def _operations(geometry: Geometry, inputs: int, outputs: int) -> float:
-    """In units of 10^9."""
+    """GFLOP, at those counts of channels."""
     return 2e-9 * geometry.taps * geometry.batch * math.prod(geometry.untransposed.target_shape[2:]) * inputs * outputs
 
 

@@ -21,7 +21,7 @@ SPLIT = Tile(16, 0, 0, 256, 16, 4, 4, splits=4)
 LAUNCH = 1.8
 """Microseconds, as are all the times here."""
 COST = {16: 4.2, 32: 2.0, 64: 1.6, 128: 1.6}
-"""Of 10^9 operations, by a tile's outputs."""
+"""The time for one GFLOP, by a tile's output channels."""
 
 
 def convolving(problem: Problem) -> dict[str, Tile]:
@@ -106,9 +106,8 @@ def _patches(problem: Problem) -> Tile:
     elif work.programs < processors / 2:
         tile = tile._replace(rows=2)
     elif tile.outputs == tile.terms == 32 and rows.taps == 3 and processors < work.programs <= 2 * processors:
-        tile = tile._replace(
-            stages=4
-        )  # with shared for a third program, some processors would get three and others one
+        # This leaves no room for a third program, which would give some processors three and others one.
+        tile = tile._replace(stages=4)
     return _fitted(problem, tile)
 
 

@@ -38,7 +38,7 @@ DENSE_COPY_BYTES, STRIDED_COPY_BYTES = 2.8e6, 1.8e6
 """Read and written."""
 COPY_LAUNCH = 2
 HOST_PADDING = 30
-"""For the launches of one padded product."""
+"""The host's time for the launches of one padded product."""
 
 UNTUNED = "the vendor's library is the default until the problem is tuned"
 

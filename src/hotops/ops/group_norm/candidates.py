@@ -154,7 +154,7 @@ class Norm(Implementation):
 
     @cached_property
     def _new_gradients(self) -> list[Buffer | None]:
-        """With no activation, the residual's is the output's."""
+        """With no activation, the residual's gradient is the output's own, and needs no buffer."""
         problem, images = self.problem, self.images
         large, vector = (images.shape, images.strides), ((images.channels,), (1,))
         forms = [large] * 2 + [vector] * 3 + [(self._per_sample, contiguous_strides(self._per_sample))] * 3

@@ -293,7 +293,7 @@ def _differentiate(
 
 @triton.jit
 def _group_mean(values: tl.tensor, strip: tl.tuple, group: int, S: tl.constexpr) -> tl.tensor:
-    """For each column, over its group's."""
+    """For each column, the mean over the columns of its group."""
     if S.grouping == "one":
         total = tl.sum(tl.where(strip[2], values, 0.0), 1, keep_dims=True)
         values = tl.broadcast_to(total / group, values.shape)

@@ -89,7 +89,7 @@ class Call(NamedTuple):
 class Problem:
     images: Images
     group: int
-    """Its channels."""
+    """The channels in a group."""
     eps: float
     activation: str
     slope: float

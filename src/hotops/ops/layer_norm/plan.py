@@ -82,9 +82,9 @@ def _pytorchs_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
 
 class Tile(NamedTuple):
     threads: int
-    """Or as many more as one row takes."""
+    """The least: a row that needs more gets more."""
     values: int = 8
-    """A thread's, of each part."""
+    """How many a thread holds of each part of a row."""
     stages: int = 1
     """Backward's tiles in flight."""
 
@@ -112,7 +112,7 @@ class Config:
 
 
 def tiled(problem: Problem, tile: Tile) -> tuple[Config, int]:
-    """With a program's warps."""
+    """The config, and a program's warps."""
     facts, width, whole = device.facts(problem.device), problem.width, next_power_of_two(problem.width)
     block = max(whole // (4 if 4 * width <= 3 * whole else 2), min(whole, MIN_BLOCK))  # three parts, or two
     threads = max(tile.threads, block // tile.values)

@@ -1,4 +1,4 @@
-"""The kernel candidate: all pairs at once, and then one sweep."""
+"""The kernel candidate: the overlaps of all pairs at once, and then one greedy scan."""
 
 import torch
 from torch import Tensor

@@ -189,7 +189,7 @@ class Chained(Norm):
 
 
 def split(x_grad: Tensor | None, widths: Sequence[int], needs: Sequence[bool]) -> list[Tensor | None]:
-    """A concatenation's gradient, as each input's."""
+    """Splits a concatenation's gradient among its inputs."""
     parts, start = [], 0
     for width, needed in zip(widths, needs, strict=True):
         parts.append(x_grad.narrow(1, start, width) if needed and x_grad is not None else None)
@@ -231,7 +231,7 @@ def _gradients_in_pytorch(
     other_grad: Tensor | None = None,
     aux_grad: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """Of the input, weight, bias and residual, in float32. Autograd casts each to its tensor's dtype.
+    """The gradients of the input, weight, bias and residual, in float32. Autograd casts each to its tensor's dtype.
 
     The bias is there for its place in the graph alone: PyTorch does not save it, so it may have changed.
     """

@@ -77,12 +77,12 @@ def natural(problem: Problem) -> Matrix:
 
 
 def pooled(problem: Problem) -> Matrix:
-    """With a row for each window."""
+    """The matrix of the pooled output, with a row for each window."""
     return natural(problem)._replace(rows=math.prod(problem.out_shape) // problem.channels)
 
 
 def cells(problem: Problem) -> Matrix:
-    """With a row for each stride down and across."""
+    """The matrix of the input's *cells*, with a row for each block of pixels one stride tall and wide."""
     assert problem.pooling is not None
     sides = map(ceil_div, problem.shape[2:], problem.pooling.strides)
     return natural(problem)._replace(rows=problem.shape[0] * math.prod(sides))
@@ -120,11 +120,11 @@ class Tile(NamedTuple):
     """At most. Planes have several only where their elements are loaded one by one, to share that arithmetic."""
     warps: int
     loads: int
-    """For each lane."""
+    """How many a lane makes."""
     max_splits: int = 1
     """How many programs may share a column. It is compiled into the kernel that combines their results."""
     programs: int = 2
-    """For each processor. A pipeline hides the latency, and each further program adds partial results."""
+    """How many to launch for each processor. A pipeline hides the latency, and more add partial results."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Config:
     admits: bool = False
     """Whether it lets the next launch start early."""
     overlap: bool = False
-    """Whether it starts early itself: only behind a kernel of ours, which leaves its first reads alone."""
+    """Whether it starts early itself. That is safe only behind a kernel of ours that does not write its first reads."""
     joined: bool = False
     ragged: str = ""
     training: bool = False
@@ -156,7 +156,7 @@ class Config:
 
     @property
     def edges(self) -> "Config":
-        """For a tile that holds those of all the planes that can start in one of these."""
+        """The config of a tile that holds the edges of all the ragged planes that can start in one of these tiles."""
         return replace(self, ragged="edges", rows=16 * ceil_div(self.rows, MIN_RAGGED_BODY), stages=1)
 
     @property
@@ -173,7 +173,7 @@ class Config:
 
     @property
     def after(self) -> tuple[int, ...]:
-        """And how many from its own on."""
+        """Along each axis, how many windows reach a cell, from its own on."""
         return tuple((stride - 1 + pad) // stride + 1 for stride, pad in zip(self.strides, self.padding, strict=True))
 
     def window(self, a: int, b: int, i: int, j: int) -> int:
@@ -236,7 +236,7 @@ class Tiling:
 
     @property
     def turns(self) -> int:
-        """Of a looping program's loop."""
+        """The iterations of a program's loop."""
         return ceil_div(self.down, self.splits)
 
     def partials(self) -> Buffer:

@@ -148,7 +148,7 @@ def _track(call: Call, stats: Tensor) -> None:
 
 
 def _bit_bytes(problem: Problem) -> int:
-    """Of the natural matrix. Working out its alignment would fix the sizes."""
+    """The size of the natural matrix's bit mask. Working out its alignment would make the sizes static."""
     view = "planes" if problem.is_in_planes else "pixels"
     return Matrix(view, problem.values, problem.channels, problem.channels, run=1, vector=1).bit_bytes
 

@@ -50,7 +50,7 @@ class Problem:
 
     @property
     def values(self) -> int:
-        """Of each channel."""
+        """How many each channel has."""
         return math.prod(self.shape) // self.channels
 
     @property

@@ -31,7 +31,7 @@ CELLS = Tile(columns=64, warps=4, loads=1, max_splits=512)
 MAX_TURNS = 32
 """Loops this short keep the GPU busy for less time than the host takes over the call."""
 MAX_NARROW = 1 << 22
-"""Elements past which loads of less than 16 bytes take longer than that."""
+"""Past this many elements, loads of less than 16 bytes keep the GPU busy for longer than that."""
 HOPELESS_TURNS = 1024
 """One launch with a longer loop takes milliseconds, and its sums gather more rounding than is allowed."""
 

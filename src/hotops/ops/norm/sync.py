@@ -170,7 +170,7 @@ def _normalized(call: Call, peers: Peers) -> Tensor:
             raise RuntimeError(f"{name} should contain {x.size(1)} elements not {vector.numel()}")
     if call.batches is not None:
         call.batches.add_(1)
-    # It has no CPU kernels. Given an empty batch of 16-bit values, it sends a message of the wrong size.
+    # PyTorch's has no CPU kernels. Given an empty batch of 16-bit values, it sends a message of the wrong size.
     if x.is_cpu or x.numel() == 0 or peers.size == 1:
         return _Portable.apply(x, weight, bias, call, peers)
     if momentum is None and call.batches is not None:

@@ -17,7 +17,7 @@ def forward_lines(problem: Problem) -> Lines:
 
 
 def backward_lines(problem: Problem, arriving: Sequence[str | None]) -> tuple[Lines, dict[str, str]]:
-    """With the name of each input's gradient. `g0` is that of the first of `arriving`, unless that is None."""
+    """Also names each input's gradient. `g0` is the gradient of the first of `arriving`, unless that is None."""
     lines, terms = forward_lines(problem), defaultdict(list)
     for i, output in enumerate(arriving):
         terms[output].append(f"g{i}")

@@ -27,7 +27,7 @@ from hotops.tuner.operator import NoKernel
 class Problem:
     program: Program
     numbers: dict[str, float]
-    """With the `share` of each reduction's terms."""
+    """The program's numbers by name, and each reduction's `share`."""
     space: Space
     inputs: list[str]
     forms: dict[str, Form]
@@ -35,7 +35,7 @@ class Problem:
     learning: frozenset[str]
     """The values that take a gradient."""
     volatile: frozenset[str]
-    """Those that may have changed by the time of backward."""
+    """The values that may have been overwritten by the time of backward."""
     device: torch.device
 
     def is_whole(self, name: str) -> bool:
@@ -49,11 +49,11 @@ class Problem:
 
     @property
     def tensors(self) -> list[Form]:
-        """The inputs', and then the results'."""
+        """The forms of the inputs, and then of the results."""
         return [self.forms[name] for name in (*self.inputs, *self.results)]
 
     def aligned(self, name: str) -> list[int]:
-        """Its shape, with all the region's axes."""
+        """A value's shape, with all the region's axes."""
         return [size if axis in self.forms[name].axes else 1 for axis, size in enumerate(self.space.shape)]
 
     def whole_bytes(self, names: Sequence[str]) -> int:

@@ -13,9 +13,9 @@ from hotops.runtime import layouts
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two
 
 CHANNELS = 4
-"""Those of a packed pixel."""
+"""The channels of a packed pixel."""
 MAX_TAPS = 7
-"""Of an axis. A program keeps a matrix for each row of the filter."""
+"""Along each axis. A program keeps a matrix for each row of the filter."""
 MAX_OUTPUTS = 1024
 
 
@@ -91,7 +91,7 @@ class KernelConfig:
 
     @property
     def height(self) -> int:
-        """A patch's."""
+        """A patch's height."""
         return self.lanes // self.across * self.cells
 
     @property

@@ -58,7 +58,7 @@ class _Upsample(Op[Problem]):
         return ", ".join(filter(None, kind)), f"{x.channels} of {output.channels} channels, {pixels}"
 
     def exact(self, *args: Any) -> Any:
-        """For float64, which is not to be rounded."""
+        """Without the final cast, which would round float64."""
         return Call(*args)._replace(dtype=None).result()
 
     def checker(self, problem: Problem, baseline: Candidate, device: torch.device) -> Checker:

@@ -69,7 +69,7 @@ class Upsample(Implementation):
         return list(whole.split(self._widths, 1)) if len(self._widths) > 1 else [whole]
 
     def _pitched(self, grad: Tensor) -> tuple[Tensor, int]:
-        """Its part of the output's gradient needs no copy."""
+        """A gradient that the kernels can read, and its pitch. A slice of the output's gradient needs no copy."""
         output, width = self.problem.output, grad.shape[1]
         if output.channels_last:
             pitch = channel_pitch(grad)

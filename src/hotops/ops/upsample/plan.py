@@ -49,7 +49,7 @@ class Problem:
     pieces: tuple[Images, ...]
     learns: tuple[bool, ...]
     resized: int
-    """Which of the pieces is."""
+    """The index of the piece that is resized."""
     output: Images
     mode: str
     align_corners: bool

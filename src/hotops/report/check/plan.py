@@ -84,9 +84,8 @@ def plan(operators: Sequence[str]) -> list[Item]:
     if interpreting():
         return _in_turn(map(_in_turn, small.values()))
     leading = [queues.pop(name) for queues in (small, full) for name in FIRST if name in queues]
-    rare_last = sorted(
-        full.values(), key=lambda queue: -sum(map(len, queue))
-    )  # a rarely used operator has few workloads
+    # A rarely used operator has few workloads.
+    rare_last = sorted(full.values(), key=lambda queue: -sum(map(len, queue)))
     return [Item(PROBE, name) for name in PROBES] + _in_turn(map(_in_turn, [*leading, *small.values(), *rare_last]))
 
 

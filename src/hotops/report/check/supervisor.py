@@ -57,7 +57,7 @@ def findings(items: Sequence[Item], deadline: Deadline) -> Generator[Finding, No
 
 
 class _Silence(Exception):
-    """With the status that it earns, and the reason."""
+    """The worker has not answered. The arguments are the item's status, and the reason."""
 
 
 def _next_message(pipe: Connection, step: Step, deadline: Deadline) -> Step | Finding | None:

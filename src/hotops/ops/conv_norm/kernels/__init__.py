@@ -1,6 +1,6 @@
 """With a row for each output pixel, the input is X (M x K), the weight W (N x K) and their product Z = X W'.
 
-Given a norm's stats, the kernels in `forward` apply it in the product's epilogue. In training, the statistics comes
+Given a norm's stats, the kernels in `forward` apply it in the product's epilogue. In training, the statistics come
 from the small X alone: Z has the means W mean(X), and the variances diag(W cov(X) W').
 
     partial_covariances -> combine_splits -> project_covariances -> (recheck_statistics) -> finish_statistics

@@ -167,7 +167,7 @@ def parameter_gradients(
 
 @triton.jit
 def _units(stats: Pointer, fit: Pointer, N: int) -> tl.tuple:
-    """Those of A and B, from bounds on their entries. Then whether any channel is ill-conditioned."""
+    """The units of A and B, from bounds on their entries, and the count of ill-conditioned channels."""
     a, b, doubts = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32)
     for first in range(0, N, WIDE):
         n = first + tl.arange(0, WIDE)
@@ -206,9 +206,8 @@ def fold_weights(
     fine = _rounded(b - coarse, folded)
     tiles.store(folded, coarse, j, k, K, K)
     tiles.store(folded + K * K, fine, j, k, K, K)
-    mean = pivot_of(moments, j, K) + offset_of(
-        moments, j, sizes
-    )  # if it overflowed, all are ill-conditioned and B is zero
+    # If the mean overflowed, all channels are ill-conditioned and B is zero.
+    mean = pivot_of(moments, j, K) + offset_of(moments, j, sizes)
     share = tl.sum(tl.where(b == 0, 0.0, (coarse + fine) * mean), 0, keep_dims=True) * b_unit
     share += tl.where(first_j == 0, tl.sum(shift, 0, keep_dims=True) * a_unit, 0.0)
     tl.store(shifts + UNITS + tl.program_id(1) * K + k, -share, k < K)

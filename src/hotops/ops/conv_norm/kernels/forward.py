@@ -1,6 +1,6 @@
 """The convolution, with the norm, the residual and the activation in its epilogue.
 
-With no stats, each program works out its part from the norm's tensors: a fold that was kept could go stale.
+With no stats, each program works out its part from the norm's tensors, as a cached scale and shift could go stale.
 """
 
 import triton

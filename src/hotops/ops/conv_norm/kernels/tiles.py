@@ -123,7 +123,7 @@ def convolved(x: Pointer, w: Pointer, row: tl.tensor, n: tl.tensor, sizes: tl.tu
 
 @triton.jit
 def is_ill_conditioned(stats: Pointer, first: int, N: int) -> tl.tensor:
-    """Whether the group of that channel is."""
+    """Whether the group that has the channel `first` is ill-conditioned."""
     return tl.load(stats + N * DOUBT_ROW + first) != 0
 
 

@@ -85,7 +85,7 @@ class Pass:
         )  # fmt: skip
 
     def __call__(self, tensors: Sequence[Tensor]) -> None:
-        """Those that it reads, and then those that it writes."""
+        """Takes the tensors that it reads, and then those that it writes."""
         if not self._combined:
             return self._launch(tensors)
         targets = list(tensors)

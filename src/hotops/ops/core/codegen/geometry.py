@@ -40,7 +40,7 @@ class Form(NamedTuple):
     strides: Shape
     dtype: torch.dtype
     axes: Shape
-    """For each of its axes of several elements, the region's."""
+    """Which of the region's axes its own are, leaving out those of size 1."""
 
     @property
     def nbytes(self) -> int:
@@ -73,7 +73,7 @@ class Space(NamedTuple):
         return form.steps == self._dense_steps(form)
 
     def dense(self, form: Form) -> Form:
-        """With no gaps, and its axes in this order."""
+        """That form with no gaps, and with its axes in this space's order."""
         if self.lies_in_order(form):
             return form
         steps = map(self._dense_steps(form).__getitem__, form.axes)
@@ -114,7 +114,7 @@ class Tiling:
         """How many elements one aligned access may take."""
         transposed = [(sample, column) for sample, row, column in strides if row == 1 and column > 1]
         self.down = vector_width(math.gcd(self.height, *chain(*transposed))) if transposed else 1
-        """The same, for tensors whose rows are neighbours."""
+        """As `vector`, for tensors whose rows are neighbours in memory."""
 
         facts = device.facts(place)
         size = tile.warps * facts.lanes * tile.loads * max(4, self.vector)

@@ -21,7 +21,7 @@ def pruned(lines: Lines, wanted: Iterable[str], given: Collection[str] = ()) -> 
 
 
 def following(lines: Lines, sources: Iterable[str]) -> set[str]:
-    """Those names, and all that depend on them."""
+    """The `sources`, and all the values that depend on them."""
     found = set(sources)
     for name, expression in lines.items():
         if not found.isdisjoint(NAME.findall(expression)):

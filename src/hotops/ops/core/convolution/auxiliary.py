@@ -87,5 +87,5 @@ def hidden_axes(axes: tuple[Axis, ...]) -> tuple[Shape, ...]:
 
 
 def steps_of(weight_strides: Shape) -> Shape:
-    """For an output, an input and a tap."""
+    """A weight's strides from one output channel, input channel and tap to the next."""
     return *weight_strides[:2], weight_strides[-1]

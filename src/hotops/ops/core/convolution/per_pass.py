@@ -14,7 +14,7 @@ from hotops.tuner.arguments import Arguments
 HOST_TRAINING, HOST_INFERENCE = 200, 5
 """Microseconds that running the passes from Python adds, with a backward and without."""
 HOST_TRANSPOSING = 30
-"""And that a pass adds by transposing its tensors."""
+"""Microseconds that a pass adds by transposing its tensors."""
 VENDOR_WINS = "the vendor's kernel is as fast here"
 
 P = TypeVar("P")
@@ -24,7 +24,7 @@ class ConvPerPass(PerPass[P]):
     """Its arguments begin with the input and the weight."""
 
     rest: slice
-    """Those of its arguments that are not tensors."""
+    """Selects the arguments that follow the tensors, up to any hint."""
 
     def fast_key(self, args: Arguments) -> Hashable:
         x, weight = args[0], args[1]

@@ -24,7 +24,7 @@ def reference_input_gradient(grad: Tensor, x: Tensor, weight: Tensor, *settings:
 def reference_weight_gradient(
     grad: Tensor, x: Tensor, weight: Tensor, has_bias: bool, *settings: Any
 ) -> tuple[Tensor, Any]:
-    """With the bias's or None. It has the weight's strides, or DistributedDataParallel would copy it."""
+    """Also gives the bias's, or None. It has the weight's strides, or DistributedDataParallel would copy it."""
     _, weight_grad, bias_grad = _reference_gradients(grad, x, weight, (False, True, has_bias), *settings)
     if weight_grad.stride() != weight.stride():
         weight_grad = exactly_strided(weight_grad, weight.stride()) if is_dense(weight) else weight_grad.contiguous()

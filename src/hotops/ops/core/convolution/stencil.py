@@ -73,7 +73,7 @@ class Stencil:
 
     @property
     def hop(self) -> int:
-        """From one such tap's source to the next's."""
+        """The step in the source from one such tap to the next."""
         return -self.dilation * self.period // self.stride if self.transposed else self.dilation
 
     @property
