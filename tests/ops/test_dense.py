@@ -150,7 +150,7 @@ def test_errors_are_at_most_twice_pytorchs_and_results_repeat(name, dtype, launc
 @pytest.mark.parametrize(("channels", "size"), [(24, 9), (64, 56), (256, 14)])
 def test_cudnns_fused_relu_keeps_a_nan(channels, size):
     shape, make = (8, channels, size, size), Maker(DEVICE, torch.bfloat16)
-    call = arguments(make, shape, channels, 3, bias=True, activation="relu", learns=False)
+    call = arguments(make, shape, channels, 3, bias=True, activation="relu", needs_grad=False)
     call.x[0, 0, 3, 3] = torch.nan
     if not (fused := DENSE_CONV.candidates(DENSE_CONV.problem(*call)).get(FUSED)):
         pytest.skip("it is not offered on this GPU")

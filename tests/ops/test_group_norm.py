@@ -97,7 +97,7 @@ def test_autocast_gives_pytorchs_dtype(launches):
 
 @pytest.mark.parametrize("contiguous", [False, True])
 def test_a_constant_group_gives_its_bias_and_a_nan_stays_in_its_group(contiguous):
-    x, *rest = arguments(Maker(DEVICE, torch.float32), (2, 6, 7, 11), 3, contiguous=contiguous, learns="")
+    x, *rest = arguments(Maker(DEVICE, torch.float32), (2, 6, 7, 11), 3, contiguous=contiguous, needs_grad="")
     x[0, :2], x[1, 3, -1, -1] = 1234.567, torch.nan
     for name in ("triton-1", "triton-3"):
         y = GROUP_NORM.candidates(GROUP_NORM.problem(x, *rest))[name](x, *rest)

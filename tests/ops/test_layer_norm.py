@@ -157,9 +157,9 @@ def test_short_calls_are_left_to_pytorch_outside_a_graph(batch, runs, h200):
     assert (choice.name, choice.replay or choice.name) == (runs, "triton")
 
 
-@pytest.mark.parametrize(("learns", "backward"), [("input weight bias", 320 + 64), ("bias", 160 + 32), ("", 0)])
-def test_traffic(learns, backward):
-    args = arguments(Maker(DEVICE, torch.float16), (5, 8), to=torch.float32, learns=learns)
+@pytest.mark.parametrize(("needs_grad", "backward"), [("input weight bias", 320 + 64), ("bias", 160 + 32), ("", 0)])
+def test_traffic(needs_grad, backward):
+    args = arguments(Maker(DEVICE, torch.float16), (5, 8), to=torch.float32, needs_grad=needs_grad)
     assert SUITES[0].traffic(args, LAYER_NORM.reference(*args)) == (80 + 64 + 160, backward)
 
 

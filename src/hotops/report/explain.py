@@ -11,7 +11,7 @@ from hotops.report.advice import Advice, Totals, advise
 from hotops.report.costs import Cost, Costs
 from hotops.report.observer import Call, Graph, Observer, OtherLayers
 from hotops.report.page import Line, Notes, Page, Report, Table, duration
-from hotops.report.rehearsal import rehearse
+from hotops.report.model_copy import copied
 from hotops.report.step import step_microseconds
 from hotops.rewrite.model import capture_obstacle, graph_caches, graphs_setting, require_module
 from hotops.rewrite.replay.cache import GraphCache
@@ -60,11 +60,11 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
     if reason := capture_obstacle(model):
         return Explanation(name, [f"It runs unaccelerated: {reason}."]).report()
 
-    with rehearse(model, inputs, keyword_inputs) as rehearsal, noting_breaks() as breaks:
-        seen = Observer(rehearsal.model, graphs_setting(model))
-        failure = rehearsal.run_captured(seen.backend)
+    with copied(model, inputs, keyword_inputs) as twin, noting_breaks() as breaks:
+        seen = Observer(twin.model, graphs_setting(model))
+        failure = twin.run_captured(seen.backend)
         devices = list(dict.fromkeys(problem.device for problem in seen.posed))
-        step_us = step_microseconds(rehearsal, devices) if devices and not (failure or capturing()) else None
+        step_us = step_microseconds(twin, devices) if devices and not (failure or capturing()) else None
     if failure:
         return Explanation(name, [f"It runs unaccelerated: its graph could not be captured ({failure})."]).report()
 

@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from hotops.report.rehearsal import Rehearsal
+from hotops.report.model_copy import ModelCopy
 from hotops.runtime.modes import no_autocast
 
 STEPS = 2
 """The first loads the vendor's kernels."""
 
 
-def step_microseconds(rehearsal: Rehearsal, devices: list[torch.device]) -> float | None:
+def step_microseconds(twin: ModelCopy, devices: list[torch.device]) -> float | None:
     """By the clock, with backward where gradients are wanted. None if the call cannot be made again."""
     with suppress(Exception):
-        return round(1e6 * min(_seconds(rehearsal, devices) for _ in range(STEPS)), 2)
+        return round(1e6 * min(_seconds(twin, devices) for _ in range(STEPS)), 2)
     return None
 
 
-def _seconds(rehearsal: Rehearsal, devices: list[torch.device]) -> float:
-    leaves = _differentiable([list(rehearsal.model.parameters()), rehearsal.inputs, rehearsal.keyword_inputs])
+def _seconds(twin: ModelCopy, devices: list[torch.device]) -> float:
+    leaves = _differentiable([list(twin.model.parameters()), twin.inputs, twin.keyword_inputs])
     start = _now(devices)
-    if (outputs := _differentiable(rehearsal.run())) and leaves:
+    if (outputs := _differentiable(twin.run())) and leaves:
         with no_autocast():
             torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), allow_unused=True)
     return _now(devices) - start

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from hotops.report.page import Line, Notes, Page, Report, Table
-from hotops.report.rehearsal import rehearse
+from hotops.report.model_copy import copied
 from hotops.rewrite.backend import backend, may_rewrite
 from hotops.rewrite.model import capture_obstacle, is_accelerated, require_module, unwrapped
 from hotops.runtime.dynamo import interruptible, seconds_to_load
@@ -62,15 +62,15 @@ def _profile(
             with (
                 suppress(_Rewritable),
                 profiling(deadline) as profile,
-                rehearse(model, inputs, keyword_inputs) as rehearsal,
+                copied(model, inputs, keyword_inputs) as twin,
             ):
                 with _StopAtRewritable(profile, enabled=not obstacle):
-                    rehearsal.run()
+                    twin.run()
                 return profile, [f"It runs unaccelerated: {obstacle}."] * bool(obstacle)
-        with profiling(deadline) as profile, rehearse(model, inputs, keyword_inputs) as rehearsal:
+        with profiling(deadline) as profile, copied(model, inputs, keyword_inputs) as twin:
             profile.stop_if_late(needed=seconds_to_load())
             with interruptible(profile.stop_if_late):
-                failure = rehearsal.run_captured(backend)
+                failure = twin.run_captured(backend)
         return profile, [f"Its graph could not be captured ({failure})."] * bool(failure)
     except OutOfTime:
         return profile, ["The budget was too short for the model to run once."]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotops.ops.core.checks import require, require_kernels, require_plain
+from hotops.ops.core.checks import require, require_kernels, require_plain, wanted_gradients
 from hotops.runtime import device, layouts
 from hotops.runtime.layouts import Shape, ceil_div
 from hotops.runtime.memory import Buffer
@@ -72,7 +72,7 @@ def problem_of(tensors: Any, dim: Any, out: Any, stacks: bool) -> Problem:
         raise NoWork("the inputs are empty")
     require_kernels(tensors[0].device)
     require(tensors[0].is_cpu or not device.interpreting(), "the interpreter cannot read a GPU's addresses")
-    differentiable = torch.is_grad_enabled() and any(each.requires_grad for each in everything)
+    differentiable = any(wanted_gradients(*everything))
 
     joined = {i: each for i, each in enumerate(tensors) if stacks or each.shape != (0,)}
     rank = next(iter(joined.values())).dim() + stacks

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hotops.ops.conv import passes
 from hotops.ops.conv.passes import FORWARD, INPUT_GRAD, WEIGHT_GRAD
-from hotops.ops.conv.plan import Call, Pass, require_grouped
+from hotops.ops.conv.plan import Pass, Whole, require_grouped
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
-from hotops.ops.core.checks import require, require_floats
+from hotops.ops.core.checks import require, require_floats, wanted_gradients
 from hotops.ops.core.convolution import Preparation, Settings, padding_of
 from hotops.ops.core.convolution.per_pass import HOST_INFERENCE, HOST_TRAINING, ConvPerPass
 from hotops.ops.core.convolution.reference import (
@@ -34,7 +34,7 @@ from hotops.tuner.host_cost import LONG
 from hotops.tuner.settings import current_backend
 
 
-class Conv(ConvPerPass[Call], Lowerable[Call]):
+class Conv(ConvPerPass[Whole], Lowerable[Whole]):
     Args, rest = FORWARD.Args, slice(3, None)
 
     def __init__(self, function: Candidate, rank: int) -> None:
@@ -46,7 +46,7 @@ class Conv(ConvPerPass[Call], Lowerable[Call]):
         # `repr` takes lists, and tells 2 from 2.0, which PyTorch refuses.
         return args[: 2 + has_bias], (has_bias, repr(args[3:]), autocast, convolution_switches())
 
-    def problem(self, *args: Any) -> Call:
+    def problem(self, *args: Any) -> Whole:
         x, weight, bias, settings = *args[:3], Settings(*args[3:])
         for tensor in args[: 2 if bias is None else 3]:
             require_floats(tensor)
@@ -54,13 +54,13 @@ class Conv(ConvPerPass[Call], Lowerable[Call]):
         require(weight.dim() == self.rank + 2 and x.dim() - self.rank in (1, 2), "a tensor has the wrong rank")
         padding, ends = padding_of(settings, weight.shape[2:])
         prepare = Preparation(autocast_dtype(x), x.dim() == weight.dim(), ends)
-        gradients = tuple(torch.is_grad_enabled() and each is not None and each.requires_grad for each in args[:3])
-        return Call(FORWARD.problem(*_operands(prepare, args), *settings._replace(padding=padding)), prepare, gradients)
+        forward = FORWARD.problem(*_operands(prepare, args), *settings._replace(padding=padding))
+        return Whole(forward, prepare, wanted_gradients(*args[:3]))
 
-    def parts(self, call: Call, args: Arguments) -> Parts:
-        geometry, settings = call.problem.geometry, call.problem.settings
-        wants_x, wants_weight, wants_bias = call.gradients
-        x, weight, bias = _operands(call.preparation, args)
+    def parts(self, whole: Whole, args: Arguments) -> Parts:
+        geometry, settings = whole.problem.geometry, whole.problem.settings
+        wants_x, wants_weight, wants_bias = whole.needs_grad
+        x, weight, bias = _operands(whole.preparation, args)
         parts: Parts = {"forward": (FORWARD, (x, weight, bias, *settings))}
         if wants_x or wants_weight:
             grad = x.new_empty_strided(geometry.output_shape, geometry.strides(geometry.output_shape))
@@ -70,8 +70,8 @@ class Conv(ConvPerPass[Call], Lowerable[Call]):
                 parts["weight_grad"] = WEIGHT_GRAD, (grad, x, weight, wants_bias, *settings)
         return parts
 
-    def candidates_by_role(self, call: Call) -> dict[str, dict[str, Candidate]]:
-        problem, (wants_x, wants_weight, wants_bias) = call.problem, call.gradients
+    def candidates_by_role(self, whole: Whole) -> dict[str, dict[str, Candidate]]:
+        problem, (wants_x, wants_weight, wants_bias) = whole.problem, whole.needs_grad
         offers = {"forward": FORWARD.candidates(problem)}
         if wants_x:
             offers["input_grad"] = INPUT_GRAD.candidates(replace(problem, has_bias=False))
@@ -79,21 +79,21 @@ class Conv(ConvPerPass[Call], Lowerable[Call]):
             offers["weight_grad"] = WEIGHT_GRAD.candidates(replace(problem, has_bias=wants_bias))
         return offers
 
-    def assembled(self, call: Call, runs: dict[str, Candidate]) -> Candidate:
-        is_long = sum(passes.saving(call.problem.geometry, which) for which in get_args(Pass)) > LONG
-        return _Convolve(call, is_long or current_backend() == "triton", runs)
+    def assembled(self, whole: Whole, runs: dict[str, Candidate]) -> Candidate:
+        is_long = sum(passes.saving(whole.problem.geometry, which) for which in get_args(Pass)) > LONG
+        return _Convolve(whole, is_long or current_backend() == "triton", runs)
 
-    def host_time(self, call: Call, candidate: str) -> float:
-        return HOST_TRAINING if True in call.gradients else HOST_INFERENCE
+    def host_time(self, whole: Whole, candidate: str) -> float:
+        return HOST_TRAINING if True in whole.needs_grad else HOST_INFERENCE
 
-    def checker(self, call: Call, baseline: Candidate, device: torch.device) -> Checker:
-        return passes.checker(call.problem, self.reference, baseline, weight_at=1)
+    def checker(self, whole: Whole, baseline: Candidate, device: torch.device) -> Checker:
+        return passes.checker(whole.problem, self.reference, baseline, weight_at=1)
 
     def may_lower(self, *args: Any) -> bool:
         return Settings(*args[3:]).groups != 1
 
-    def lowered(self, call: Call, candidate: str, *args: Any) -> Any:
-        (problem, prepare, _), (x, weight, bias) = call, args[:3]
+    def lowered(self, whole: Whole, candidate: str, *args: Any) -> Any:
+        (problem, prepare, _), (x, weight, bias) = whole, args[:3]
         torch._check(weight.shape == problem.weight_shape)  # "same" padding depends on it
         torch._check(bias is None or bias.shape == problem.weight_shape[:1])
         y = _Lowering(problem.geometry.contiguous, tuple(problem.settings))(*prepare(x, weight, bias))
@@ -108,16 +108,16 @@ def _operands(prepare: Preparation, args: Arguments) -> tuple[Tensor, Tensor, Te
 class _Convolve(Implementation):
     """A whole call. Only a long one `asks_about_leaves` in `gradients_in_use`, as that takes the host up to 150 us."""
 
-    def __init__(self, call: Call, asks_about_leaves: bool, runs: dict[str, Candidate]) -> None:
-        self._call, self._settings, self._asks_about_leaves = call, call.problem.settings, asks_about_leaves
-        self.differentiable = True in call.gradients
-        self._needs_preparation = call.preparation != Preparation(autocast=None, is_batched=True, ends=())
+    def __init__(self, whole: Whole, asks_about_leaves: bool, runs: dict[str, Candidate]) -> None:
+        self._whole, self._settings, self._asks_about_leaves = whole, whole.problem.settings, asks_about_leaves
+        self.differentiable = True in whole.needs_grad
+        self._needs_preparation = whole.preparation != Preparation(autocast=None, is_batched=True, ends=())
         self._forward = runs["forward"]
         self._input_grad = runs.get("input_grad", reference_input_gradient)
         self._weight_grad = runs.get("weight_grad", reference_weight_gradient)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Tensor:
-        prepare = self._call.preparation
+        prepare = self._whole.preparation
         if self._needs_preparation:
             x, weight, bias = prepare(x, weight, bias)
         y = self.apply(x, weight, bias) if self.differentiable else self._forward(x, weight, bias, *self._settings)
@@ -130,7 +130,7 @@ class _Convolve(Implementation):
         return gradients_in_use(ctx, self._asks_about_leaves)
 
     def backward(self, saved: Tensors, needs: Needs, grad: Tensor) -> Tensors:
-        if self._call.problem.geometry.tf32 and not convolutions_may_use_tf32():
+        if self._whole.problem.geometry.tf32 and not convolutions_may_use_tf32():
             return self.reference_backward(saved, needs, grad)
         return self._gradients(self._input_grad, self._weight_grad, needs, (grad, *saved))
 
@@ -140,7 +140,7 @@ class _Convolve(Implementation):
     def _gradients(self, input_grad: Candidate, weight_grad: Candidate, needs: Needs, operands: Tensors) -> Tensors:
         x_grad = input_grad(*operands, *self._settings) if needs[0] else None
         if needs[1]:
-            return x_grad, *weight_grad(*operands, self._call.gradients[2], *self._settings)
+            return x_grad, *weight_grad(*operands, self._whole.needs_grad[2], *self._settings)
         return x_grad, None, reference_bias_gradient(operands[0]) if needs[2] else None
 
 

@@ -152,8 +152,10 @@ def _require_countable(batch: int, channels: int, axes: tuple[Axis, ...], weight
     require(weight.numel() <= MAX_WEIGHTS, "the weight has more than 2^26 elements")
 
 
-class Call(NamedTuple):
+class Whole(NamedTuple):
+    """The problem of a whole call, as against one pass's."""
+
     problem: Problem
     preparation: Preparation
-    gradients: tuple[bool, ...]
-    """Whether the input, the weight and the bias get one."""
+    needs_grad: tuple[bool, ...]
+    """For the input, the weight and the bias."""

@@ -114,9 +114,10 @@ def problem_of(args: Arguments) -> Problem:
     z = x.new_empty_strided(shape, channels_last_strides(shape), dtype=dtype)
     z.requires_grad_(any(each is not None and each.requires_grad for each in (x, weight, bias)))
     prepare = Preparation(autocast_dtype(x), is_batched=True, ends=())
-    is_interleaved = all(each is None or layouts.is_plainly_channels_last(each) for each in (x, z, call.residual))
+    is_channels_last = all(each is None or layouts.is_plainly_channels_last(each) for each in (x, z, call.residual))
     require(
-        is_interleaved and layouts.convolves_channels_last(x.detach().to(dtype), weight.detach().to(dtype), *settings),
+        is_channels_last
+        and layouts.convolves_channels_last(x.detach().to(dtype), weight.detach().to(dtype), *settings),
         "they are fused for channels-last images only",
     )
     require(not call.frozen, "a frozen norm is not fused with its convolution")

@@ -1,4 +1,4 @@
-"""The checks that every operator makes before it offers a kernel. Each raises `NoKernel`."""
+"""What every operator asks about a call before it offers a kernel. A requirement that fails raises `NoKernel`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -48,6 +48,11 @@ def is_list(value: Any) -> bool:
 
 def matches(tensor: Tensor, shape: Shape, dtype: torch.dtype, place: torch.device) -> bool:
     return is_plain(tensor) and (tensor.shape, tensor.dtype, tensor.device) == (shape, dtype, place)
+
+
+def wanted_gradients(*tensors: Tensor | None) -> tuple[bool, ...]:
+    """Which of them a call made now would give a gradient."""
+    return tuple(each is not None and each.requires_grad and torch.is_grad_enabled() for each in tensors)
 
 
 def require_plain(input: object) -> None:

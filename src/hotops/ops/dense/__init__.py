@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hotops.ops.core.activations import RELUS, near_kinks, through
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
-from hotops.ops.core.checks import require, require_floats
+from hotops.ops.core.checks import require, require_floats, wanted_gradients
 from hotops.ops.core.contract import optional
 from hotops.ops.core.convolution import Preparation, Settings, padding_of
 from hotops.ops.core.convolution.per_pass import HOST_INFERENCE, HOST_TRAINING, ConvPerPass
@@ -39,9 +39,11 @@ FIELDS = len(Call._fields)
 
 
 class Whole(NamedTuple):
+    """The problem of a whole call, as against one pass's."""
+
     forward: Problem
     prepare: Preparation
-    learns: tuple[bool, ...]
+    needs_grad: tuple[bool, ...]
     """Which of the four tensors get a gradient."""
     fork: bool
     parts: dict[str, Problem]
@@ -78,13 +80,14 @@ class DenseConv(ConvPerPass[Whole]):
         is_as_given = prepare.is_batched and not ends and prepare.autocast in (None, x.dtype)
         require(is_as_given or not call.fork, "the input is not what the kernels read")
 
-        learns = tuple(torch.is_grad_enabled() and each is not None and each.requires_grad for each in call[:4])
-        require(learns[0] or not (call.fork and any(learns)), "the input would come back with a history")
-        is_simple = not (any(learns) or call.fork) and prepare.is_batched
+        needs_grad = wanted_gradients(*call[:4])
+        require(needs_grad[0] or not (call.fork and any(needs_grad)), "the input would come back with a history")
+        is_simple = not (any(needs_grad) or call.fork) and prepare.is_batched
         require(is_simple or not call.keeps, "the activation's input is kept only in inference")
         shows_slope = not call.activation or (call.activation in RELUS and call.gain is None)
-        require(shows_slope or not any(learns), "the activation's backward needs its input")
-        whole = Whole(problem_of(_prepared(prepare, call._replace(padding=padding))), prepare, learns, call.fork, {})
+        require(shows_slope or not any(needs_grad), "the activation's backward needs its input")
+        forward = problem_of(_prepared(prepare, call._replace(padding=padding)))
+        whole = Whole(forward, prepare, needs_grad, call.fork, parts={})
         parts = self.parts(whole, args).items()
         return whole._replace(parts={role: operator.problem(*operands) for role, (operator, operands) in parts})
 
@@ -92,12 +95,12 @@ class DenseConv(ConvPerPass[Whole]):
         geometry, call = whole.forward.geometry, _prepared(whole.prepare, Call(*args[:FIELDS]))
         x, weight = call[:2]
         parts: Parts = {"forward": (CONVOLVE, (*call[:4], *geometry.settings, *call[8:12]))}
-        if any(whole.learns[:2]):
+        if any(whole.needs_grad[:2]):
             shape, other_grad = geometry.target_shape, x if whole.fork else None
             grad = x.new_empty_strided(shape, dense_strides(shape, whole.forward.contiguous))
-            if whole.learns[0]:
+            if whole.needs_grad[0]:
                 parts["input_grad"] = CONVOLVE, (grad, weight, None, other_grad, *geometry.reversed.settings)
-            if whole.learns[1]:
+            if whole.needs_grad[1]:
                 pair = (grad, x) if geometry.transposed else (x, grad)
                 parts["weight_grad"] = CORRELATE, (*pair, weight, *geometry.settings[:3])
         return parts
@@ -113,8 +116,8 @@ class DenseConv(ConvPerPass[Whole]):
         return _Convolve(whole, is_long or current_backend() == "triton", runs)
 
     def host_time(self, whole: Whole, candidate: str) -> float:
-        learns, fused = any(whole.learns), len(whole.forward.epilogue.steps)
-        return (HOST_TRAINING if learns else HOST_INFERENCE) - host_cost.PYTORCH_CALL * fused * (1 + learns)
+        needs_grad, fused = any(whole.needs_grad), len(whole.forward.epilogue.steps)
+        return (HOST_TRAINING if needs_grad else HOST_INFERENCE) - host_cost.PYTORCH_CALL * fused * (1 + needs_grad)
 
     def checker(self, whole: Whole, baseline: Candidate, device: torch.device) -> Checker:
         def ill_conditioned(*args: Any) -> Tensor:
@@ -135,7 +138,7 @@ class _Convolve(Implementation):
     """A whole call. Only a long one `asks_about_leaves` in `gradients_in_use`, as that takes the host up to 150 us."""
 
     def __init__(self, whole: Whole, asks_about_leaves: bool, runs: dict[str, Candidate]) -> None:
-        self._whole, self._asks_about_leaves, self.differentiable = whole, asks_about_leaves, any(whole.learns)
+        self._whole, self._asks_about_leaves, self.differentiable = whole, asks_about_leaves, any(whole.needs_grad)
         self._needs_preparation = whole.prepare != Preparation(autocast=None, is_batched=True, ends=())
         self._geometry, self._epilogue = whole.forward.geometry, whole.forward.epilogue
         self._settings, self._reversed_settings = self._geometry.settings, self._geometry.reversed.settings
@@ -199,7 +202,7 @@ class _Convolve(Implementation):
 
     @cached_property
     def _epilogue_gradient(self) -> EpilogueGradient:
-        return EpilogueGradient(self._pixels[1], self._epilogue, sums=self._whole.learns[2])
+        return EpilogueGradient(self._pixels[1], self._epilogue, sums=self._whole.needs_grad[2])
 
 
 DENSE_CONV = DenseConv()

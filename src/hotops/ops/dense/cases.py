@@ -20,7 +20,7 @@ Sizes = int | tuple[int, ...]
 def arguments(
     make: Maker, shape: Sequence[int], outputs: int, kernel: Sizes, stride: Sizes = 1, padding: Sizes | None = None,
     dilation: Sizes = 1, output_padding: Sizes | None = None,
-    *, bias: bool = False, residual: bool = False, learns: bool = True, contiguous: bool = False, **fields: Any,
+    *, bias: bool = False, residual: bool = False, needs_grad: bool = True, contiguous: bool = False, **fields: Any,
 ) -> Call:  # fmt: skip
     """The padding is half the filter unless given. `fields` are a `Call`'s."""
     taps = kernel if isinstance(kernel, tuple) else (kernel,) * (len(shape) - 2)
@@ -29,7 +29,7 @@ def arguments(
     x, weight = make.images(*shape, contiguous=contiguous), make.filters(*channels, *taps, contiguous=contiguous)
     target = geometry_of(tuple(x.shape), tuple(weight.shape), settings, x.dtype, x.device).target_shape
     tensors = x, weight, make.normal(outputs) if bias else None, make.filters(*target) if residual else None
-    return Call(*(each if each is None else each.requires_grad_(learns) for each in tensors), *settings, **fields)  # type: ignore[call-arg,arg-type]
+    return Call(*(each if each is None else each.requires_grad_(needs_grad) for each in tensors), *settings, **fields)  # type: ignore[call-arg,arg-type]
 
 
 def _case(
@@ -56,10 +56,10 @@ _CASES = [
     _case("few pixels", (1, 32, 3, 4), 16, 3, dtypes=FP16, cross_compile=True),
     _case("forked", (1, 64, 5, 4), 16, 3, bias=True, residual=True, gain=0.2, fork=True, cross_compile=True),
     _case("residual", (1, 16, 6, 5), 72, (3, 2), residual=True, activation="relu", dtypes=FP16, cross_compile=True),
-    _case("inference", (2, 24, 3, 5), 40, 1, bias=True, residual=True, activation="silu", gain=1, learns=False),
-    _case("kept", (1, 16, 5, 3), 16, 3, residual=True, activation="leaky_relu", keeps=True, learns=False),
+    _case("inference", (2, 24, 3, 5), 40, 1, bias=True, residual=True, activation="silu", gain=1, needs_grad=False),
+    _case("kept", (1, 16, 5, 3), 16, 3, residual=True, activation="leaky_relu", keeps=True, needs_grad=False),
     _case("strided", (1, 16, 8, 7), 24, 3, 2, dtypes=FP16, cross_compile=True),
-    Case("before a norm", lambda make: (*arguments(make, (1, 16, 5, 6), 16, 3, learns=False), Link()), BF16, True),
+    Case("before a norm", lambda make: (*arguments(make, (1, 16, 5, 6), 16, 3, needs_grad=False), Link()), BF16, True),
     _case("sparse", (1, 8, 7, 8), 8, (1, 2), 3, (1, 0), bias=True),
     _case("dilated", (1, 8, 11, 6), 5, 3, 1, (4, 1), (3, 2), dtypes=FP32),
     _case("transposed", (1, 16, 4, 3), 8, (4, 3), (2, 3), (1, 2), 1, (1, 2), bias=True, activation="relu6"),

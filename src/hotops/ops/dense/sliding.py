@@ -21,9 +21,8 @@ def convolving(problem: Problem) -> Candidate:
 
 def correlating(problem: Problem) -> Candidate:
     grouped = _grouped(problem)
-    gradients = candidates.WeightGradient(
-        grouped, tiles.strip_tiles(grouped.geometry, "weight_grad")["triton"]
-    ).gradients
+    tile = tiles.strip_tiles(grouped.geometry, "weight_grad")["triton"]
+    gradients = candidates.WeightGradient(grouped, tile).gradients
 
     def correlate(x: Tensor, grad: Tensor, *_: Any) -> Tensor:
         return gradients(grad, x)[0]

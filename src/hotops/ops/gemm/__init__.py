@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotops.ops.core.checks import require, require_kernels, require_plain
+from hotops.ops.core.checks import require, require_kernels, require_plain, wanted_gradients
 from hotops.ops.core.contract import PerPass, optional
 from hotops.ops.gemm import products
 from hotops.ops.gemm.passes import GEMM, SCALED_GEMM, ScaledGemmArgs, least_time, switches
 from hotops.ops.gemm.plan import Problem
-from hotops.ops.gemm.products import Call, Multiply, Preparation, products_of
+from hotops.ops.gemm.products import Multiply, Preparation, Whole, products_of
 from hotops.runtime import blas
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import ORDINARY, any_autocast, autocast_dtype
@@ -143,7 +143,7 @@ def _rounded(operand: Tensor) -> Hashable:
     return *map(near, sizes), *alignments, operand.is_contiguous()
 
 
-class Product(_Call[Call]):
+class Product(_Call[Whole]):
     Args = Args
 
     def __init__(self, name: str, function: Candidate, form: products.Form) -> None:
@@ -159,13 +159,13 @@ class Product(_Call[Call]):
             return None
         dtype = (any_autocast() and autocast_dtype(a)) or a.dtype
         tf32 = dtype is torch.float32 and blas.may_use_tf32()
-        learning = torch.is_grad_enabled() and (a.requires_grad, b.requires_grad)
-        return (a.shape, a.stride(), b.shape, b.stride(), dtype, tf32, a.is_cuda, has_bias, learning)
+        needs_grad = torch.is_grad_enabled() and (a.requires_grad, b.requires_grad)
+        return (a.shape, a.stride(), b.shape, b.stride(), dtype, tf32, a.is_cuda, has_bias, needs_grad)
 
     def key(self, *args: Any) -> tuple[Any, ...]:
         return fingerprints(*args), args[0].layout, args[1].layout, switches(args[0])
 
-    def problem(self, *args: Any) -> Call:
+    def problem(self, *args: Any) -> Whole:
         given = [*args[:2], *(bias for bias in args[2:] if bias is not None)]
         for tensor in given:
             require_plain(tensor)
@@ -176,24 +176,21 @@ class Product(_Call[Call]):
             require_kernels(args[0].device)
         prepare = Preparation(self._form, autocast_dtype(args[0]))
         products, transposed = products_of(prepare, args)
-        is_differentiable = torch.is_grad_enabled() and any(each.requires_grad for each in given)
-        return Call(
-            prepare, {role: GEMM.problem(*each) for role, each in products.items()}, transposed, is_differentiable
-        )
+        problems = {role: GEMM.problem(*each) for role, each in products.items()}
+        return Whole(prepare, problems, transposed, differentiable=any(wanted_gradients(*given)))
 
-    def parts(self, call: Call, args: Arguments) -> Parts:
-        return {role: (GEMM, each) for role, each in products_of(call.preparation, args)[0].items()}
+    def parts(self, whole: Whole, args: Arguments) -> Parts:
+        return {role: (GEMM, each) for role, each in products_of(whole.preparation, args)[0].items()}
 
-    def candidates_by_role(self, call: Call) -> dict[str, dict[str, Candidate]]:
-        return {role: GEMM.candidates(problem) for role, problem in call.problems.items()}
+    def candidates_by_role(self, whole: Whole) -> dict[str, dict[str, Candidate]]:
+        return {role: GEMM.candidates(problem) for role, problem in whole.problems.items()}
 
-    def assembled(self, call: Call, runs: dict[str, Candidate]) -> Candidate:
-        return Multiply(
-            call, current_backend() == "triton" or least_time(call.problems["forward"]) > host_cost.LONG, runs
-        )
+    def assembled(self, whole: Whole, runs: dict[str, Candidate]) -> Candidate:
+        is_long = least_time(whole.problems["forward"]) > host_cost.LONG
+        return Multiply(whole, is_long or current_backend() == "triton", runs)
 
-    def host_time(self, call: Call, candidate: str) -> float:
-        return HOST_TRAINING if call.is_differentiable else host_cost.CALL
+    def host_time(self, whole: Whole, candidate: str) -> float:
+        return HOST_TRAINING if whole.differentiable else host_cost.CALL
 
 
 class _ScaledProduct(_Call[Problem]):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
-from hotops.ops.core.checks import require
+from hotops.ops.core.checks import require, wanted_gradients
 from hotops.ops.gemm.candidates import Padded, Resize, reference_product, resized
 from hotops.ops.gemm.plan import Problem
 from hotops.runtime import blas
@@ -79,13 +79,15 @@ class Preparation(NamedTuple):
         return self.form(a, b), bias
 
 
-class Call(NamedTuple):
+class Whole(NamedTuple):
+    """The problem of a whole call, as against one product's."""
+
     preparation: Preparation
     problems: dict[str, Problem]
     """By role: "forward", and "a_grad" and "b_grad" if they are wanted."""
     transposed: tuple[bool, bool]
     """`Gradient.is_transposed`, for `a` and `b`."""
-    is_differentiable: bool
+    differentiable: bool
 
 
 class Gradient(NamedTuple):
@@ -110,8 +112,8 @@ class Gradient(NamedTuple):
 
 
 def products_of(prepare: Preparation, args: Arguments) -> tuple[dict[str, Arguments], tuple[bool, bool]]:
-    """Arguments like those that `GEMM` gets in each role, and `Call.transposed`."""
-    wants_a, wants_b = (torch.is_grad_enabled() and each.requires_grad for each in args[:2])
+    """Arguments like those that `GEMM` gets in each role, and `Whole.transposed`."""
+    wants_a, wants_b = wanted_gradients(*args[:2])
     (a, b, _), bias = prepare(*args)
     a, b = a.detach(), b.detach()
     products = {"forward": (a, b, bias if bias is None else bias.detach())}
@@ -130,13 +132,13 @@ class Multiply(Implementation):
     `a` is padded afresh: it is usually an activation, of which backward should not keep two.
     """
 
-    def __init__(self, call: Call, asks_about_leaves: bool, runs: dict[str, Candidate]) -> None:
-        self._prepare, self._problem = call.preparation, call.problems["forward"]
+    def __init__(self, whole: Whole, asks_about_leaves: bool, runs: dict[str, Candidate]) -> None:
+        self._prepare, self._problem = whole.preparation, whole.problems["forward"]
         self._asks_about_leaves = asks_about_leaves
-        self.differentiable, self._shape = call.is_differentiable, self._problem.out_shape
+        self.differentiable, self._shape = whole.differentiable, self._problem.out_shape
         self._forward = forward = runs["forward"]
-        self._a_grad = a_grad = Gradient(call.transposed[0], runs.get("a_grad", reference_product))
-        self._b_grad = b_grad = Gradient(call.transposed[1], runs.get("b_grad", reference_product))
+        self._a_grad = a_grad = Gradient(whole.transposed[0], runs.get("a_grad", reference_product))
+        self._b_grad = b_grad = Gradient(whole.transposed[1], runs.get("b_grad", reference_product))
         pad_b = forward.pads[1] if isinstance(forward, Padded) else None
         self._pad_b = pad_b if pad_b and pad_b.transposed() == a_grad.pads[1] else None
         self._pad_grad = a_grad.pads[0] if a_grad.pads[0] == b_grad.pads[1] else None

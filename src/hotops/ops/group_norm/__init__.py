@@ -100,7 +100,7 @@ class _GroupNorm(Op[Problem]):
         return "with so few pixels, the statistics outweigh the input" if problem.images.pixels < MIN_PIXELS else None
 
     def saving(self, problem: Problem) -> float:
-        passes = (1 + 2 * any(problem.learns)) * (1 + problem.images.channels_last)
+        passes = (1 + 2 * any(problem.needs_grad)) * (1 + problem.images.channels_last)
         return SAVING * passes * math.prod(problem.images.shape) / 2**20
 
     def host_time(self, problem: Problem, candidate: str) -> float:
@@ -108,11 +108,11 @@ class _GroupNorm(Op[Problem]):
             return 0.0
         fused = bool(problem.activation) + problem.images.channels_last + sum(map(bool, problem.dtypes[4:]))
         launches = kernels_for(problem)[candidate].LAUNCHES - 1
-        return host_cost.of_kernels(any(problem.learns), launches, fused + problem.has("residual"))
+        return host_cost.of_kernels(any(problem.needs_grad), launches, fused + problem.has("residual"))
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         images = problem.images
-        gradients = "+".join(name for name, learns in zip(OPERANDS, problem.learns, strict=True) if learns)
+        gradients = "+".join(name for name, needs_grad in zip(OPERANDS, problem.needs_grad, strict=True) if needs_grad)
         dtypes = f"{dtype_name(images.dtype)} to {dtype_name(problem.out_dtype)}"
         layout = "channels-last" if images.channels_last else "contiguous"
         pixels = f"~{near(images.pixels)} pixels, {min(images.pixels & -images.pixels, 8)} aligned"

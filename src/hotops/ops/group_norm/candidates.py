@@ -39,7 +39,7 @@ class Norm(Implementation):
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.images = problem, problem.images
-        self.differentiable = any(problem.learns)
+        self.differentiable = any(problem.needs_grad)
         self._overlap = device.facts(self.images.device).overlaps_launches
         self._strides = self.images.strides
         self._new_output, self._new_stats, self._new_terms = (
@@ -66,7 +66,7 @@ class Norm(Implementation):
         x, residual, y, stats = saved[:4]
         grads = [new() if new else None for new in self._new_gradients]
         x_grad, residual_grad, *vectors = grads[:5]
-        terms = self._new_terms() if any(self.problem.learns[2:5]) else None
+        terms = self._new_terms() if any(self.problem.needs_grad[2:5]) else None
         sources = *self._laid(x, grad, residual, y), stats.contiguous()
         self._backward(sources, (terms, *grads[5:]), grads[:2])
         if terms is not None:
@@ -110,7 +110,7 @@ class Norm(Implementation):
             *(each.sum((0, 3)).reshape(-1) for each in (scaled * values, scaled, added)),
             *(each.sum(3).reshape(self._per_sample) for each in (added, g * affine, g)),
         )
-        return [each if learns else None for each, learns in zip(gradients, problem.learns, strict=True)]
+        return [each if needs_grad else None for each, needs_grad in zip(gradients, problem.needs_grad, strict=True)]
 
     @abstractmethod
     def _forward(self, x: Tensor, residual: Tensor | None, parameters: Tensors, stats: Tensor, y: Tensor) -> None: ...
@@ -158,7 +158,7 @@ class Norm(Implementation):
         problem, images = self.problem, self.images
         large, vector = (images.shape, images.strides), ((images.channels,), (1,))
         forms = [large] * 2 + [vector] * 3 + [(self._per_sample, contiguous_strides(self._per_sample))] * 3
-        written = problem.learns[0], problem.learns[1] and problem.activation, *problem.learns[2:]
+        written = problem.needs_grad[0], problem.needs_grad[1] and problem.activation, *problem.needs_grad[2:]
         return [
             Buffer(*form, dtype, images.device) if dtype and is_written else None
             for form, dtype, is_written in zip(forms, problem.dtypes, written, strict=True)

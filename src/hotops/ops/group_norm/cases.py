@@ -18,7 +18,7 @@ EVERYTHING = " ".join(OPERANDS)
 
 def arguments(
     make: Maker, shape: Sequence[int], groups: int | None, activation: str = "", *, contiguous: bool = False,
-    has: str = "weight bias", learns: str = EVERYTHING, to: torch.dtype | None = None, mean: float = 0.0,
+    has: str = "weight bias", needs_grad: str = EVERYTHING, to: torch.dtype | None = None, mean: float = 0.0,
 ) -> Arguments:  # fmt: skip
     """With `to`, the parameters are float32, as under autocast."""
     x = make.images(*shape, contiguous=contiguous)
@@ -31,7 +31,7 @@ def arguments(
             given[name] = make.normal(*x.shape[:2], *[1] * (x.dim() - 2))
         else:
             given[name] = make.normal(x.shape[1], dtype=torch.float32 if to else None)
-    for name in learns.split():
+    for name in needs_grad.split():
         if given.get(name) is not None:
             given[name].requires_grad_()
     return Call(groups=groups, eps=1e-5, activation=activation, slope=0.2, dtype=to, **given)
@@ -55,8 +55,8 @@ _CASES = [
     _case("a far mean", FP32, (1, 8, 20, 10), 2, mean=1000.0),
     _case("instance, volumes", FP32, (2, 8, 4, 5, 6), None, "leaky_relu", has="weight bias residual input_bias"),
     _case("instance, tracked", FP32, (3, 5, 37), None, "relu", contiguous=True, has="running_mean running_var"),
-    _case("only the bias learns", FP16, (1, 16, 6, 6), 4, "silu", learns="bias"),
-    _case("inference", BF16, (1, 32, 12, 12), 32, "silu", has="weight bias input_bias", learns=""),
+    _case("only the bias learns", FP16, (1, 16, 6, 6), 4, "silu", needs_grad="bias"),
+    _case("inference", BF16, (1, 32, 12, 12), 32, "silu", has="weight bias input_bias", needs_grad=""),
 ]
 _WORKLOADS = [
     _case("group_norm+silu", BF16, (1, 128, 1024, 1024), 32, "silu"),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotops.ops.core.activations import ACTIVATIONS, RELUS
-from hotops.ops.core.checks import FLOATS, require, require_floats, require_kernels, tried
+from hotops.ops.core.checks import FLOATS, require, require_floats, require_kernels, tried, wanted_gradients
 from hotops.ops.core.tiling import Images, lies_channels_last
 from hotops.runtime.layouts import channels_last_strides, contiguous_view, exactly_strided
 
@@ -95,7 +95,7 @@ class Problem:
     slope: float
     dtypes: tuple[torch.dtype | None, ...]
     """Of the `OPERANDS`. None for one that is absent."""
-    learns: tuple[bool, ...]
+    needs_grad: tuple[bool, ...]
     """Which of those get a gradient."""
     out_dtype: torch.dtype
     tracks: bool
@@ -145,7 +145,7 @@ def problem_of(call: Call) -> Problem:
         activation=call.activation,
         slope=float(call.slope),
         dtypes=tuple(each if each is None else each.dtype for each in operands),
-        learns=tuple(each is not None and each.requires_grad and torch.is_grad_enabled() for each in operands),
+        needs_grad=wanted_gradients(*operands),
         out_dtype=_pytorchs_dtype(call, given),
         tracks=bool(statistics),
     )

@@ -60,11 +60,12 @@ class _LayerNorm(Op[Problem]):
         return SAVING * (problem.rows * problem.width << problem.casts) / 2**20
 
     def host_time(self, problem: Problem, candidate: str) -> float:
-        return 0.0 if candidate == PYTORCH else host_cost.of_kernels(any(problem.learns))
+        return 0.0 if candidate == PYTORCH else host_cost.of_kernels(any(problem.needs_grad))
 
     def family(self, problem: Problem, signature: Signature) -> list[str]:
         dtypes = " to ".join(dtype_name(each) for each in (problem.dtypes[0], problem.output_dtype) if each)
-        kind = [dtypes, "casts" * bool(problem.casts), "grad" * problem.learns[0], "learns" * any(problem.learns[1:])]
+        kind = [dtypes, "casts" * bool(problem.casts), "grad" * problem.needs_grad[0]]
+        kind += ["learns" * any(problem.needs_grad[1:])]
         return [*kind, f"width {problem.width}, ~{near(problem.rows)} rows"]
 
     def made_realistic(self, args: Arguments) -> Arguments:

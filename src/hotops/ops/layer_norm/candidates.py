@@ -19,13 +19,13 @@ COMBINED_SHARES, COMBINED_COLUMNS = 512, 8
 class LayerNorm(Implementation):
     def __init__(self, problem: Problem, forward: Tile, backward: Tile) -> None:
         self.problem, self._tiles = problem, (forward, backward)
-        self.differentiable = any(problem.learns)
+        self.differentiable = any(problem.needs_grad)
         self._new_output = self._buffer(problem.shape, problem.output_dtype)
         self._new_statistics = self._buffer((problem.rows, 2), torch.float32)
         shapes = problem.shape, problem.normalized_shape, problem.normalized_shape
         self._new_gradients = [
-            self._buffer(shape, dtype) if dtype and learns else None
-            for shape, dtype, learns in zip(shapes, problem.dtypes, problem.learns, strict=True)
+            self._buffer(shape, dtype) if dtype and needs_grad else None
+            for shape, dtype, needs_grad in zip(shapes, problem.dtypes, problem.needs_grad, strict=True)
         ]
 
     def __call__(self, x: Tensor, _shape: object, weight: Tensor | None, bias: Tensor | None, *_: object) -> Tensor:
@@ -55,7 +55,7 @@ class LayerNorm(Implementation):
         g = g if weight is None else g * weight.reshape(-1).float()
         x_grad = (g - g.mean(1, keepdim=True) - values * (g * values).mean(1, keepdim=True)) * inverse_deviation
         gradients = x_grad.contiguous().view(problem.shape), *sums
-        return [each if learns else None for each, learns in zip(gradients, problem.learns, strict=True)]
+        return [each if needs_grad else None for each, needs_grad in zip(gradients, problem.needs_grad, strict=True)]
 
     @cached_property
     def _normalize(self) -> Launch:
@@ -71,7 +71,7 @@ class LayerNorm(Implementation):
 
         problem, (tiles, fixed) = self.problem, self._tiled(self._tiles[1])
         x, weight, _ = problem.dtypes
-        written = x if problem.learns[0] else None, torch.float32 if any(problem.learns[1:]) else None
+        written = x if problem.needs_grad[0] else None, torch.float32 if any(problem.needs_grad[1:]) else None
         dtypes = problem.output_dtype, x, weight, torch.float32, *written
         wave = Launch(differentiate_rows, problem.device, (1,), **fixed).slots(dtypes)
         return Launch(differentiate_rows, problem.device, (min(tiles, wave),), **fixed)
@@ -79,7 +79,7 @@ class LayerNorm(Implementation):
     @cached_property
     def _new_partials(self) -> Buffer | None:
         shape = self._differentiate.grid[0], 2, self.problem.width
-        return self._buffer(shape, torch.float32) if any(self.problem.learns[1:]) else None
+        return self._buffer(shape, torch.float32) if any(self.problem.needs_grad[1:]) else None
 
     @cached_property
     def _combine(self) -> Launch:

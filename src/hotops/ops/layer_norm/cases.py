@@ -15,17 +15,17 @@ from hotops.tuner.arguments import Arguments
 
 def arguments(
     make: Maker, shape: Sequence[int], *, axes: int = 1, to: torch.dtype | None = None,
-    has: str = "weight bias", learns: str = "input weight bias", transposed: bool = False,
+    has: str = "weight bias", needs_grad: str = "input weight bias", transposed: bool = False,
 ) -> Arguments:  # fmt: skip
     """With `to`, the parameters are float32, as under autocast."""
     x = make.images(*shape, contiguous=True).mul_(3).add_(2)
     x = x.mT.contiguous().mT if transposed else x
     normalized, dtype = tuple(shape[-axes:]), torch.float32 if to else None
     weight, bias = (
-        make.normal(*normalized, dtype=dtype).requires_grad_(name in learns) if name in has else None
+        make.normal(*normalized, dtype=dtype).requires_grad_(name in needs_grad) if name in has else None
         for name in ("weight", "bias")
     )
-    return x.requires_grad_("input" in learns), normalized, weight, bias, 1e-6, to
+    return x.requires_grad_("input" in needs_grad), normalized, weight, bias, 1e-6, to
 
 
 def _case(name: str, dtypes: Sequence[torch.dtype], *shape: int, cross_compile: bool = False, **options: Any) -> Case:
@@ -37,11 +37,11 @@ _CASES = [
     _case("two parts", BF16, 19, 200, to=torch.bfloat16),
     _case("odd", FP16, 2, 7, 5, 15, axes=2, to=torch.float32, cross_compile=True),
     _case("narrow", FP32, 300, 5, has="", transposed=True),
-    _case("frozen", FP32, 9, 40, to=torch.float16, has="weight", learns="input"),
-    _case("only the bias learns", FP16, 130, learns="bias"),
+    _case("frozen", FP32, 9, 40, to=torch.float16, has="weight", needs_grad="input"),
+    _case("only the bias learns", FP16, 130, needs_grad="bias"),
     _case("widest", FP32, 5, MAX_WIDTH, cross_compile=True),
     _case("wide and odd", BF16, 3, 6001, cross_compile=True),
-    _case("inference", BF16, 11, 768, has="bias", learns=""),
+    _case("inference", BF16, 11, 768, has="bias", needs_grad=""),
 ]
 _WORKLOADS = [
     _case("convnext stem, to float32", BF16, 256, 56, 56, 96, to=torch.float32),

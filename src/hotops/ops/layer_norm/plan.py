@@ -8,7 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotops.ops.core.checks import FLOATS, MAX_PIXELS, is_list, require, require_floats, require_kernels, tried
+from hotops.ops.core.checks import (
+    FLOATS,
+    MAX_PIXELS,
+    is_list,
+    require,
+    require_floats,
+    require_kernels,
+    tried,
+    wanted_gradients,
+)
 from hotops.runtime import device
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two
 from hotops.tuner.arguments import Arguments
@@ -34,7 +43,7 @@ class Problem:
     eps: float
     dtypes: tuple[torch.dtype | None, ...]
     """Of the input, the weight and the bias. None for one that is absent."""
-    learns: tuple[bool, ...]
+    needs_grad: tuple[bool, ...]
     """Which of those get a gradient."""
     output_dtype: torch.dtype
     casts: int
@@ -64,11 +73,11 @@ def problem_of(args: Arguments) -> Problem:
     require(dtype is None or dtype in FLOATS, f"there is no kernel for {dtype}")
 
     dtypes = tuple(each if each is None else each.dtype for each in (x, weight, bias))
-    learns = tuple(each is not None and each.requires_grad and torch.is_grad_enabled() for each in (x, weight, bias))
+    needs_grad = wanted_gradients(x, weight, bias)
     working = torch.float32 if dtype else _pytorchs_dtype(x, weight, bias)
     output = dtype or working
     casts = (x.dtype != working) + (output != working)
-    problem = Problem(tuple(x.shape), tuple(shape), float(eps), dtypes, learns, output, casts, x.device)
+    problem = Problem(tuple(x.shape), tuple(shape), float(eps), dtypes, needs_grad, output, casts, x.device)
     require(problem.width <= MAX_WIDTH, f"a row has more than {MAX_WIDTH} elements")
     require(problem.rows <= MAX_PIXELS, "the rows are too many to count in 32 bits")
     return problem

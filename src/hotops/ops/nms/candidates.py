@@ -11,7 +11,7 @@ from hotops.runtime.lazy import cached_property
 from hotops.runtime.memory import Buffer
 
 ROWS = 128
-SWEEPING_LANES = 512
+SCANNING_LANES = 512
 
 
 class Suppression:
@@ -23,9 +23,9 @@ class Suppression:
         self._new_keep = Buffer.flat(problem.count, torch.bool, problem.device)
 
     def __call__(self, boxes: Tensor, _threshold: float) -> Tensor:
-        (find, sweep), rivals, keep = self._launches, self._new_rivals(), self._new_keep()
+        (find, scan), rivals, keep = self._launches, self._new_rivals(), self._new_keep()
         find((boxes.contiguous(), rivals))
-        sweep((rivals, keep))
+        scan((rivals, keep))
         return keep
 
     @cached_property
@@ -33,7 +33,7 @@ class Suppression:
         from hotops.ops.nms.kernels import find_rivals, keep_unrivalled
 
         count, threshold, place = self.problem.count, self.problem.threshold, self.problem.device
-        grid, warps = (ceil_div(count, ROWS), self._words), SWEEPING_LANES // device.facts(place).lanes
+        grid, warps = (ceil_div(count, ROWS), self._words), SCANNING_LANES // device.facts(place).lanes
         return (
             Launch(find_rivals, place, grid, warps=4, threshold=threshold, count=count, ROWS=ROWS, WORD=WORD),
             Launch(keep_unrivalled, place, (1,), warps=warps, count=count, WORDS=MAX_BOXES // WORD, WORD=WORD),

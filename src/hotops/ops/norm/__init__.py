@@ -125,8 +125,8 @@ class _BatchNorm(_NormOperator):
         if type(x) is not Tensor:
             return None
         absent = mean is None, variance is None, weight is None, bias is None, residual is None, batches is None
-        learning = torch.is_grad_enabled(), x.requires_grad
-        return x.shape, absent, training, type(training), type(momentum), eps, activation, args[12:], learning
+        needs_grad = torch.is_grad_enabled(), x.requires_grad
+        return x.shape, absent, training, type(training), type(momentum), eps, activation, args[12:], needs_grad
 
     def guarded(self, args: Arguments) -> Guarded:
         return [each for each in args[:5] + args[9:11] if each is not None], None

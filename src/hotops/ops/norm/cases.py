@@ -100,13 +100,13 @@ def _traffic(args: Arguments, output: Tensor) -> tuple[int, int]:
     """A pass each way, and another in training, where sums over the batch must come first."""
     call = Call(*args)
     size, y = sum(each.nbytes for each in tensors(call.x).values()), output.nbytes
-    wants_x, learns, wants_residual = (bool(differentiable(each)) for each in (call.x, call[3:5], call.residual))
+    wants_x, wants_affine, wants_residual = (bool(differentiable(each)) for each in (call.x, call[3:5], call.residual))
     forward = size * (1 + call.training) + y * (1 + (call.residual is not None))
-    if not (wants_x or learns or wants_residual):
+    if not (wants_x or wants_affine or wants_residual):
         return forward, 0
 
     incoming, sums_first = y * (1 + call.fork), call.training and wants_x
-    reads_x = sums_first or learns or call.activation not in ("", *RELUS)  # a ReLU needs only a bit
+    reads_x = sums_first or wants_affine or call.activation not in ("", *RELUS)  # a ReLU needs only a bit
     # The residual's gradient is the incoming one, unless that is masked or summed. A second pass can then read it.
     stores = wants_residual and bool(call.activation or call.fork)
     second_pass = size + (y if stores else incoming)

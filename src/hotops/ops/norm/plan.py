@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotops.ops.core.activations import RELUS
-from hotops.ops.core.checks import MAX_PIXELS, matches, require, require_floats, require_kernels
+from hotops.ops.core.checks import MAX_PIXELS, matches, require, require_floats, require_kernels, wanted_gradients
 from hotops.ops.norm.reference import Call, Pooling
 from hotops.ops.pool.windows import Axis
 from hotops.runtime import layouts
@@ -116,11 +116,11 @@ def chain_problem_of(pieces: Sequence[Tensor], pooling: Pooling | None, call: Ca
         ),
         "the inputs differ in shape, dtype or device",
     )
-    interleaved = first.dim() == 2 or (first.dim() > 3 and all(map(layouts.is_plainly_channels_last, pieces)))
+    channels_last = first.dim() == 2 or (first.dim() > 3 and all(map(layouts.is_plainly_channels_last, pieces)))
     contiguous = all(map(layouts.is_plainly_contiguous, pieces)) and math.prod(shape[2:]) > 1
-    require(interleaved or contiguous, "the inputs are not all channels-last, or all contiguous")
+    require(channels_last or contiguous, "the inputs are not all channels-last, or all contiguous")
     if pooling:
-        require(interleaved and first.dim() == 4 and pooling.has_kernel, "the pooling does not fit into the norm")
+        require(channels_last and first.dim() == 4 and pooling.has_kernel, "the pooling does not fit into the norm")
         require(min(shape[2:]) >= max(pooling.taps), "the image is smaller than the window")
     problem = replace(problem, widths=widths, contiguous=contiguous)
     return _with_layout(problem, problem.strides_of(shape), contiguous)
@@ -153,8 +153,7 @@ def _without_layout(call: Call, pieces: Sequence[Tensor]) -> Problem:
     )
 
     parameter_dtype = _parameter_dtype(call, channels)
-    learns = any(each is not None and each.requires_grad for each in (call.weight, call.bias))
-    needs_grad = learns or any(each is not None and each.requires_grad for each in (*pieces, call.residual))
+    is_trainable = any(each is not None and each.requires_grad for each in (call.weight, call.bias))
     return Problem(
         shape=(x.shape[0], channels, *x.shape[2:]),
         strides=(),
@@ -169,8 +168,8 @@ def _without_layout(call: Call, pieces: Sequence[Tensor]) -> Problem:
         activation=call.activation,
         slope=float(call.slope),
         residual=call.residual is not None,
-        differentiable=torch.is_grad_enabled() and needs_grad,
-        keeps_operands=call.training or learns,
+        differentiable=any(wanted_gradients(*pieces, call.residual, call.weight, call.bias)),
+        keeps_operands=call.training or is_trainable,
     )
 
 

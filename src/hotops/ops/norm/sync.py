@@ -74,7 +74,7 @@ class _SyncBatchNorm(Op[tuple[Problem, Peers]]):
 
 
 def _peers(args: Arguments) -> Peers:
-    """The other ranks take no part in this one's rehearsals, profiling runs and trials."""
+    """The other ranks take no part in this one's runs of a copied model, profiling runs and trials."""
     return ALONE if is_isolated() or current_profiling_run() or state.is_measuring() else args[-1]
 
 

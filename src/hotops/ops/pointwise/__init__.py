@@ -71,21 +71,21 @@ class _Pointwise(Op[Problem]):
         """The passes that PyTorch makes beyond ours. Its kernels for a single step are taken to be a third slower."""
         steps, ours = problem.program.steps, problem.whole_bytes([*problem.inputs, *problem.results])
         theirs = sum(problem.whole_bytes([*step.operands, step.result]) for step in steps)
-        spared = max(theirs - ours, theirs / 3) * (1 + bool(problem.learning))
-        sums = sum(name in problem.learning and not problem.is_whole(name) for name in problem.inputs)
+        spared = max(theirs - ours, theirs / 3) * (1 + bool(problem.needs_grad))
+        sums = sum(name in problem.needs_grad and not problem.is_whole(name) for name in problem.inputs)
         spared += 2 * problem.whole_bytes(_forks(problem)) + sums * problem.whole_bytes(problem.program.outputs[:1])
         return spared / host_cost.BYTES_A_MICROSECOND
 
     def host_time(self, problem: Problem, candidate: str) -> float:
         if candidate == PYTORCH:
             return 0.0
-        learns, steps = bool(problem.learning), len(problem.program.steps)
-        return host_cost.of_kernels(learns, 1, steps - 1) - host_cost.LAUNCH * len(_forks(problem)) * learns
+        needs_grad, steps = bool(problem.needs_grad), len(problem.program.steps)
+        return host_cost.of_kernels(needs_grad, 1, steps - 1) - host_cost.LAUNCH * len(_forks(problem)) * needs_grad
 
     def family(self, problem: Problem, signature: Signature) -> list[str]:
         (*outer, width), _ = problem.space.folded(problem.tensors)
         kinds = (
-            f"{dtype_name(form.dtype)}{list(form.axes)}" + " grad" * (name in problem.learning)
+            f"{dtype_name(form.dtype)}{list(form.axes)}" + " grad" * (name in problem.needs_grad)
             for name, form in zip(problem.inputs, problem.tensors, strict=False)
         )
         size = f"{width} wide, ~{near(math.prod(outer))} rows" if outer else f"~{near(width)} elements"
@@ -115,7 +115,7 @@ def _forks(problem: Problem) -> list[str]:
     """A value for each addition of gradients that autograd is spared."""
     seen = [name for step in problem.program.steps for name in step.operands]
     outputs = problem.program.outputs
-    return [name for i, name in enumerate(outputs) if name in (*seen, *outputs[:i]) and problem.learning]
+    return [name for i, name in enumerate(outputs) if name in (*seen, *outputs[:i]) and problem.needs_grad]
 
 
 POINTWISE = optional(_Pointwise())

@@ -28,7 +28,7 @@ class Forward:
 
     def __init__(self, problem: Problem, tiles: Tiles) -> None:
         forms, outputs = problem.forms, problem.program.outputs
-        self.saved = to_save(problem) if problem.learning else []
+        self.saved = to_save(problem) if problem.needs_grad else []
         # What is saved and has no other use is an output too, or it could not be differentiated again.
         hidden = [name for name in self.saved if name not in (*problem.inputs, *outputs)]
         self.outputs = *outputs, *hidden
@@ -125,7 +125,7 @@ def _is_the_same(write: Write, forms: dict[str, Form]) -> bool:
 
 class Region(Implementation):
     def __init__(self, problem: Problem, tiles: Tiles) -> None:
-        self.problem, self._tiles, self.differentiable = problem, tiles, bool(problem.learning)
+        self.problem, self._tiles, self.differentiable = problem, tiles, bool(problem.needs_grad)
         self._count, self._backwards = len(problem.inputs), dict[tuple[Any, ...], Backward]()
 
     def __call__(self, inputs: Sequence[Tensor], *args: Any) -> tuple[Tensor, ...]:

@@ -32,7 +32,7 @@ def backward_lines(problem: Problem, arriving: Sequence[str | None]) -> tuple[Li
         if step.result in terms:
             g = assigned(" + ".join(terms[step.result]))
             for operand, derivative in zip(step.operands, OPERATORS[step.operator].derivatives, strict=True):
-                if derivative and operand in problem.learning:
+                if derivative and operand in problem.needs_grad:
                     terms[operand].append(assigned(_filled(derivative, step, problem, g)))
     return lines, {name: assigned(" + ".join(terms[name])) for name in problem.inputs if name in terms}
 

@@ -32,7 +32,7 @@ class Problem:
     inputs: list[str]
     forms: dict[str, Form]
     """Of the inputs, and of each step's result."""
-    learning: frozenset[str]
+    needs_grad: frozenset[str]
     """The values that take a gradient."""
     volatile: frozenset[str]
     """The values that may have been overwritten by the time of backward."""
@@ -64,7 +64,7 @@ class _Miniature(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: torch.dtype
-    learns: bool
+    needs_grad: bool
 
 
 def problem_of(args: Args) -> Problem:
@@ -96,9 +96,9 @@ def problem_of(args: Args) -> Problem:
 
     whole = [name for name in (*program.outputs, *given) if math.prod(forms[name].shape) == math.prod(shape)]
     require(whole and math.prod(shape) > 1, "no tensor has the region's shape")
-    learning = frozenset(name for name, each in found.items() if each.learns)
+    needs_grad = frozenset(name for name, each in found.items() if each.needs_grad)
     space = Space.like(forms[whole[0]], shape)
-    problem = Problem(program, numbers, space, [*given], forms, learning, frozenset(args.volatile) - saved, place)
+    problem = Problem(program, numbers, space, [*given], forms, needs_grad, frozenset(args.volatile) - saved, place)
     _require_usual_outputs(problem)
     return problem
 
@@ -122,17 +122,17 @@ def _require_usual_outputs(problem: Problem) -> None:
     sums = {step.result for step in program.steps if step.operator in REDUCTIONS}
     for name in program.outputs:
         require(problem.is_whole(name) != (name in sums), "an output is broadcast, or a sum of single elements")
-        require((name in problem.learning) == bool(problem.learning), "only some outputs take a gradient")
+        require((name in problem.needs_grad) == bool(problem.needs_grad), "only some outputs take a gradient")
         require(name not in sums or space.lies_in_order(forms[name]), "a sum's axes are in another order")
     norms = {step.result for step in program.steps if step.operator == "norm"}
-    require(not (problem.learning & problem.volatile & norms), "a norm that backward reads may be overwritten")
+    require(not (problem.needs_grad & problem.volatile & norms), "a norm that backward reads may be overwritten")
     tensors = problem.tensors
     sizes, spans = space.folded([*tensors, *map(space.dense, tensors)])
     require(len(sizes) <= 3, "the tensors' layouts need more than three axes")
     require(max(sizes[:-1], default=0) <= MAX_PIXELS and math.prod(sizes) < 2**36, "there are too many rows")
     # Such a sum would keep a partial result for every element.
     is_over_samples = [[*map(bool, strides)] == [False, True, True] for strides in spans[len(tensors) :]]
-    summed = [name in sums or name in problem.learning for name in (*problem.inputs, *problem.results)]
+    summed = [name in sums or name in problem.needs_grad for name in (*problem.inputs, *problem.results)]
     require(not any(map(all, zip(is_over_samples, summed, strict=True))), "a sum is over the outermost axis alone")
 
 
@@ -198,7 +198,7 @@ def _rehearsed(
 
     tensors = [torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=place) for each in inputs]
     for name, tensor, each in zip(INPUTS, tensors, inputs, strict=False):
-        memory[name] = tensor.requires_grad_(each.learns).untyped_storage()
+        memory[name] = tensor.requires_grad_(each.needs_grad).untyped_storage()
 
     def rehearse() -> None:
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.untyped_storage()), _never):

@@ -100,7 +100,7 @@ class Chain(Implementation):
                 zeros = torch.zeros((*taps.shape[:2], stage.job.pixels), dtype=torch.float32, device=taps.device)
                 grad = zeros.scatter_add(2, _indices(stage.job, taps), grad)
             grad = grad.view(problem.input.shape)
-            return (grad if problem.whole.contiguous else _interleaved(grad, int(problem.is_batched)),)
+            return (grad if problem.whole.contiguous else _made_channels_last(grad, int(problem.is_batched)),)
 
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
@@ -224,7 +224,7 @@ def _flat(job: Pass, pixels: int, contiguous: bool) -> Layout:
     return Layout(shape, dense_strides(shape, contiguous))
 
 
-def _interleaved(tensor: Tensor, channels: int) -> Tensor:
+def _made_channels_last(tensor: Tensor, channels: int) -> Tensor:
     order = [axis for axis in range(tensor.dim()) if axis != channels] + [channels]
     return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(tensor.dim())])
 

@@ -125,15 +125,15 @@ def problem_of(windows: Windows, reference: Callable[..., Any], args: Arguments)
     shape = (*planes, *(axis.windows for axis in axes if windows.keeps_axes))
     strides, out_dtype = _output_form(x, shape, len(planes), on)
     out = torch.empty_strided(shape, strides, device="meta")
-    out_contiguous, out_interleaved = _lies(out, len(planes))
-    require(out_contiguous or out_interleaved, "PyTorch's output would be neither contiguous nor channels-last")
+    out_contiguous, out_channels_last = _lies(out, len(planes))
+    require(out_contiguous or out_channels_last, "PyTorch's output would be neither contiguous nor channels-last")
 
     # An input that may be either, or has to be copied, follows the output.
-    contiguous, interleaved = _lies(x, len(planes))
-    if not (contiguous or interleaved):
-        interleaved = x.stride(len(planes) - 1) == 1
-    contiguous = channels == 1 or (out_contiguous and not interleaved)
-    dense = contiguous_strides(x.shape) if contiguous else _interleaved_strides(x.shape, len(planes))
+    contiguous, channels_last = _lies(x, len(planes))
+    if not (contiguous or channels_last):
+        channels_last = x.stride(len(planes) - 1) == 1
+    contiguous = channels == 1 or (out_contiguous and not channels_last)
+    dense = contiguous_strides(x.shape) if contiguous else _channels_last_strides(x.shape, len(planes))
 
     taps = math.prod(axis.kernel for axis in axes)
     require(windows.reduction != "max" or taps <= 2**30, "a window has more than 2^30 taps")
@@ -146,7 +146,7 @@ def problem_of(windows: Windows, reference: Callable[..., Any], args: Arguments)
         batch=batch,
         channels=channels,
         contiguous=contiguous,
-        out_contiguous=contiguous or not out_interleaved,
+        out_contiguous=contiguous or not out_channels_last,
         dtype=x.dtype,
         out_dtype=windows.dtype or out_dtype,
         device=x.device,
@@ -166,14 +166,14 @@ def _overhang(axis: Axis) -> int:
     return 0 if axis.adaptive else max(0, end - axis.size - 2 * axis.padding)
 
 
-def _interleaved_strides(shape: Shape, leading: int) -> Shape:
-    """Channels-last, batched or not."""
+def _channels_last_strides(shape: Shape, leading: int) -> Shape:
+    """For a shape that is batched or not."""
     return channels_last_strides(shape) if leading == 2 else channels_last_strides((1, *shape))[1:]
 
 
 def _lies(tensor: Tensor, leading: int) -> tuple[bool, bool]:
     """Whether it is contiguous, and whether it is channels-last."""
-    return tensor.is_contiguous(), lies_as(tensor, _interleaved_strides(tensor.shape, leading))
+    return tensor.is_contiguous(), lies_as(tensor, _channels_last_strides(tensor.shape, leading))
 
 
 def _output_form(

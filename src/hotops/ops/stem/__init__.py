@@ -54,7 +54,7 @@ class _StemConv(Op[Problem]):
         (batch, outputs, *sizes), (_, *columns, _) = problem.output_shape, zip(*problem.axes, strict=True)
         window = window_text("ksp", columns)
         kind = [window, "bias" * problem.has_bias, problem.activation, dtype_name(problem.dtype)]
-        kind += ["grad" * problem.is_differentiable]
+        kind += ["grad" * problem.differentiable]
         return [*kind, f"{problem.input_shape[1]} to {outputs} channels, ~{near(batch * math.prod(sizes))} pixels"]
 
 

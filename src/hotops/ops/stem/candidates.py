@@ -26,7 +26,7 @@ MAX_TERMS = 1 << 14
 class StemConv(Implementation):
     def __init__(self, problem: Problem) -> None:
         self.problem, self._columns = problem, min(64, max(16, next_power_of_two(problem.outputs)))
-        self.differentiable = problem.is_differentiable
+        self.differentiable = problem.differentiable
         shape, dtype, place = problem.output_shape, problem.dtype, problem.device
         self._new_packed = Buffer.flat(math.prod(problem.packed_shape), dtype, place)
         self._new_output = Buffer(shape, channels_last_strides(shape), dtype, place)

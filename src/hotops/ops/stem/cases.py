@@ -14,12 +14,12 @@ Pair = tuple[int, int]
 
 def arguments(
     make: Maker, shape: Sequence[int], outputs: int, taps: Pair, stride: Pair, padding: Pair, *,
-    bias: bool = False, learns: bool = True, contiguous: str = "", activation: str = "",
+    bias: bool = False, needs_grad: bool = True, contiguous: str = "", activation: str = "",
 ) -> Arguments:  # fmt: skip
     """`contiguous` names the operand that is contiguous, if one is."""
     x = make.images(*shape, contiguous=contiguous == "input")
-    weight = make.filters(outputs, shape[1], *taps, contiguous=contiguous == "weight").requires_grad_(learns)
-    call = x, weight, make.normal(outputs).requires_grad_(learns) if bias else None, stride, padding, (1, 1)
+    weight = make.filters(outputs, shape[1], *taps, contiguous=contiguous == "weight").requires_grad_(needs_grad)
+    call = x, weight, make.normal(outputs).requires_grad_(needs_grad) if bias else None, stride, padding, (1, 1)
     return (*call, activation) if activation else call
 
 
@@ -37,8 +37,8 @@ _CASES = [
     _case("3x3", BF16, (3, 3, 5, 11), 24, (3, 3), (1, 1), (1, 1), bias=True, contiguous="input", cross_compile=True),
     _case("patches", FP16, (2, 4, 9, 14), 8, (4, 4), (4, 4), (0, 0), bias=True, contiguous="weight"),
     _case("uneven", FP16, (1, 2, 6, 5), 16, (2, 5), (3, 1), (3, 4)),
-    _case("inference", BF16, (2, 3, 7, 9), 16, (1, 1), (2, 3), (0, 1), bias=True, learns=False),
-    _case("activated", FP16, (1, 3, 9, 7), 16, (3, 3), (2, 2), (1, 1), learns=False, activation="silu"),
+    _case("inference", BF16, (2, 3, 7, 9), 16, (1, 1), (2, 3), (0, 1), bias=True, needs_grad=False),
+    _case("activated", FP16, (1, 3, 9, 7), 16, (3, 3), (2, 2), (1, 1), needs_grad=False, activation="silu"),
 ]
 _WORKLOADS = [
     _layer(64, 7, 2, 3),  # resnet50

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotops.ops.core.checks import MAX_PIXELS, require, require_half_convolution
+from hotops.ops.core.checks import MAX_PIXELS, require, require_half_convolution, wanted_gradients
 from hotops.ops.core.convolution import Axis, Settings, window_of
 from hotops.runtime import layouts
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two
@@ -43,7 +43,7 @@ class Problem:
     has_bias: bool
     activation: str
     slope: float
-    is_differentiable: bool
+    differentiable: bool
     dtype: torch.dtype
     device: torch.device
 
@@ -109,7 +109,7 @@ def problem_of(call: Call) -> Problem:
     x, weight, bias, stride, padding, dilation, activation, slope = call
     dtype = require_half_convolution(x, weight, bias)
     require(suits(weight.shape), "there is no kernel for this filter")
-    wants_x, *wanted = (torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias))
+    wants_x, *wanted = wanted_gradients(x, weight, bias)
     require(not wants_x, "the input needs a gradient")
     require(not (activation and any(wanted)), "the activation is fused only where no gradient is needed")
 

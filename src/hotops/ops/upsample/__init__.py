@@ -44,16 +44,16 @@ class _Upsample(Op[Problem]):
         return {**kernels_for(problem), PYTORCH: self.reference}
 
     def saving(self, problem: Problem) -> float:
-        return SAVING * problem.taps * (1 + any(problem.learns)) * math.prod(problem.output.shape) / 2**20
+        return SAVING * problem.taps * (1 + any(problem.needs_grad)) * math.prod(problem.output.shape) / 2**20
 
     def host_time(self, problem: Problem, candidate: str) -> float:
         others = len(problem.pieces) - 1
-        return 0.0 if candidate == PYTORCH else host_cost.of_kernels(any(problem.learns), others, fused=others > 0)
+        return 0.0 if candidate == PYTORCH else host_cost.of_kernels(any(problem.needs_grad), others, fused=others > 0)
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         x, output = problem.pieces[problem.resized], problem.output
         kind = [problem.mode, f"{dtype_name(x.dtype)} to {dtype_name(output.dtype)}"]
-        kind += ["contiguous" * (not x.channels_last), "grad" * problem.learns[problem.resized]]
+        kind += ["contiguous" * (not x.channels_last), "grad" * problem.needs_grad[problem.resized]]
         pixels = f"~{near(x.samples * x.pixels)} to ~{near(x.samples * output.pixels)} pixels"
         return ", ".join(filter(None, kind)), f"{x.channels} of {output.channels} channels, {pixels}"
 

@@ -32,7 +32,7 @@ class Axes:
 
 class Upsample(Implementation):
     def __init__(self, problem: Problem, is_separable: bool) -> None:
-        self.problem, self.differentiable, self._is_separable = problem, any(problem.learns), is_separable
+        self.problem, self.differentiable, self._is_separable = problem, any(problem.needs_grad), is_separable
         self._widths, self._new_output = [each.channels for each in problem.pieces], problem.output.buffer()
         self._strides = [each.strides for each in problem.pieces]
 
@@ -122,7 +122,7 @@ class Upsample(Implementation):
 def kernels_for(problem: Problem) -> dict[str, Upsample]:
     """The default comes first."""
     direct = {"triton": Upsample(problem, is_separable=False)}
-    if len(problem.scales) == 1 or not problem.learns[problem.resized]:
+    if len(problem.scales) == 1 or not problem.needs_grad[problem.resized]:
         return direct
     separable = {"triton-separable": Upsample(problem, is_separable=True)}
     readers = problem.taps ** len(problem.scales) * problem.output.pixels / problem.pieces[problem.resized].pixels

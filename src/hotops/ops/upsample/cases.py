@@ -15,13 +15,13 @@ from hotops.tuner.arguments import Arguments
 
 def arguments(
     make: Maker, shape: Sequence[int], mode: str, to: float | tuple[int, ...], *, contiguous: bool = False,
-    before: Sequence[int] = (), after: Sequence[int] = (), learns: bool = True, **options: Any,
+    before: Sequence[int] = (), after: Sequence[int] = (), needs_grad: bool = True, **options: Any,
 ) -> Arguments:  # fmt: skip
     """`to` is a scale or the sizes. `before` and `after` are the channels of what is concatenated."""
     sizes = to if isinstance(to, tuple) else [int(side * to) for side in shape[2:]]
 
     def images(*shape: int) -> Tensor:
-        return make.images(*shape, contiguous=contiguous).requires_grad_(learns)
+        return make.images(*shape, contiguous=contiguous).requires_grad_(needs_grad)
 
     others = ([images(shape[0], width, *sizes) for width in widths] for widths in (before, after))
     size, scale = (to, None) if isinstance(to, tuple) else (None, to)
@@ -41,7 +41,7 @@ _CASES = [
     _case("from one pixel", FP32, (2, 6, 1, 1), "bilinear", (3, 5), contiguous=True),
     _case("trilinear", FP16, (1, 8, 2, 2, 3), "trilinear", 1.5, cross_compile=True),
     _case("sequences", FP32, (2, 3, 37), "linear", 2.3, contiguous=True, align_corners=False),
-    _case("narrowed", FP32, (1, 16, 5, 5), "bilinear", 0.7, dtype=torch.float16, learns=False),
+    _case("narrowed", FP32, (1, 16, 5, 5), "bilinear", 0.7, dtype=torch.float16, needs_grad=False),
 ]
 _WORKLOADS = [
     _case("nearest x2", BF16, (1, 256, 512, 512), "nearest", 2.0),

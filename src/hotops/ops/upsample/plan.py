@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotops.ops.core.checks import FLOATS, is_list, require, require_floats, require_kernels, tried
+from hotops.ops.core.checks import FLOATS, is_list, require, require_floats, require_kernels, tried, wanted_gradients
 from hotops.ops.core.tiling import Images
 from hotops.runtime import hollow
 from hotops.runtime.layouts import Shape, dense_strides, suggests_channels_last
@@ -47,7 +47,7 @@ class Call(NamedTuple):
 @dataclass(frozen=True)
 class Problem:
     pieces: tuple[Images, ...]
-    learns: tuple[bool, ...]
+    needs_grad: tuple[bool, ...]
     resized: int
     """The index of the piece that is resized."""
     output: Images
@@ -96,7 +96,7 @@ def problem_of(call: Call) -> Problem:
     shape = len(x), sum(each[1] for each in shapes), *sizes
     return Problem(
         pieces=tuple(Images(tuple(each.shape), is_channels_last, each.dtype, x.device).checked() for each in pieces),
-        learns=tuple(each.requires_grad and torch.is_grad_enabled() for each in pieces),
+        needs_grad=wanted_gradients(*pieces),
         resized=len(call.before),
         output=Images(shape, is_channels_last, trial.dtype, x.device).checked(),
         mode=call.mode,

@@ -168,14 +168,14 @@ def parameter_gradients(
 @triton.jit
 def _units(stats: Pointer, fit: Pointer, N: int) -> tl.tuple:
     """The units of A and B, from bounds on their entries, and the count of ill-conditioned channels."""
-    a, b, doubts = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32)
+    a, b, flagged = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32)
     for first in range(0, N, WIDE):
         n = first + tl.arange(0, WIDE)
         scale, squares = tl.abs(channels.load(fit, n, N)), channels.load(stats + N * tiles.SQUARES_ROW, n, N)
         a = tl.maximum(a, scale * tl.sqrt(squares))
         b += scale * tl.abs(channels.load(fit + N, n, N)) * squares
-        doubts += channels.load(stats + N * tiles.DOUBT_ROW, n, N)
-    return tl.maximum(tl.max(a), TINY) / CEILING, tl.maximum(tl.sum(b), TINY) / CEILING, tl.sum(doubts)
+        flagged += channels.load(stats + N * tiles.FLAG_ROW, n, N)
+    return tl.maximum(tl.max(a), TINY) / CEILING, tl.maximum(tl.sum(b), TINY) / CEILING, tl.sum(flagged)
 
 
 @triton.jit
@@ -191,7 +191,7 @@ def fold_weights(
     """`folded` is B's two matrices above A. `shifts` has `_units`, and then each block of B's rows' share of c."""
     _, N, K = tiles.extent_of(sizes)
     first_j, k = tl.program_id(1) * S.depth, tiles.across(tl.program_id(0) * S.depth, S.depth)
-    a_unit, b_unit, doubts = _units(stats, fit, N)
+    a_unit, b_unit, flagged = _units(stats, fit, N)
     b, shift = tl.zeros((S.depth, S.depth), tl.float32), tl.zeros((S.columns, S.depth), tl.float32)
     for first in tl.range(0, N, S.columns, num_stages=S.stages):
         n = tiles.down(first, S.columns)
@@ -214,7 +214,7 @@ def fold_weights(
     if tl.program_id(0) + tl.program_id(1) == 0:
         tl.store(shifts, a_unit)
         tl.store(shifts + 1, b_unit)
-        tl.store(shifts + 2, doubts)
+        tl.store(shifts + 2, flagged)
 
 
 @kernel
@@ -225,7 +225,7 @@ def folded_input_gradient(
     M, N, K = tiles.extent_of(sizes)
     first_row, block = last_tile_first(K, S)
     row, k = tiles.down(first_row, S.rows), tiles.across(block * S.columns, S.columns)
-    a_unit, b_unit, doubts = tl.load(shifts), tl.load(shifts + 1), tl.load(shifts + 2)
+    a_unit, b_unit, flagged = tl.load(shifts), tl.load(shifts + 1), tl.load(shifts + 2)
     shift = tiles.of_shares(shifts + UNITS, k, K, K, S)
 
     total = tl.zeros((S.rows, S.columns), tl.float32)
@@ -239,7 +239,7 @@ def folded_input_gradient(
         total = tiles.product(values, tiles.load(folded + 2 * K * K, tiles.down(first, S.depth), k, N, K), total, S)
     total *= a_unit
 
-    for first in range(0, tl.where(doubts == 0, 0, N), SHALLOW):
+    for first in range(0, tl.where(flagged == 0, 0, N), SHALLOW):
         if tiles.is_ill_conditioned(stats, first, N):
             values = tiles.load(z_grad, row, tiles.across(first, SHALLOW), M, N)
             total = tiles.product(values, tiles.load(w, tiles.down(first, SHALLOW), k, N, K), total, S)

@@ -139,10 +139,10 @@ def recheck_statistics(
     variance, squares = _estimate(shares, VARIANCE, n, sizes, S), _estimate(shares, SQUARES, n, sizes, S)
     terms = _estimate(shares, TERMS, n, sizes, S) + squares * _estimate(shares, SPREADS, n, sizes, S) * RANGE_WEIGHT
     is_sound = (variance + eps >= terms * CANCELLATION) & (variance + terms < LARGEST)  # and so not NaN
-    doubt = 1 - tl.min(is_sound.to(tl.float32))
+    flag = 1 - tl.min(is_sound.to(tl.float32))
     if tl.program_id(1) == 0:
-        channels.store(stats + N * tiles.SQUARES_ROW, (squares, doubt.broadcast_to(n.shape)), n, N)
-    if doubt != 0:
+        channels.store(stats + N * tiles.SQUARES_ROW, (squares, flag.broadcast_to(n.shape)), n, N)
+    if flag != 0:
         tiles.recheck(x, w, None, rechecks, _estimate(shares, MEAN, n, sizes, S), n, sizes, S)
 
 

@@ -10,7 +10,7 @@ from hotops.ops.core.kernels import size_of
 from hotops.ops.norm.kernels import channels
 from hotops.runtime.jit import Pointer, kernel, quotient, within
 
-SQUARES_ROW, DOUBT_ROW, STATS_ROWS = map(tl.constexpr, range(5, 8))
+SQUARES_ROW, FLAG_ROW, STATS_ROWS = map(tl.constexpr, range(5, 8))
 
 
 @triton.jit
@@ -124,7 +124,7 @@ def convolved(x: Pointer, w: Pointer, row: tl.tensor, n: tl.tensor, sizes: tl.tu
 @triton.jit
 def is_ill_conditioned(stats: Pointer, first: int, N: int) -> tl.tensor:
     """Whether the group that has the channel `first` is ill-conditioned."""
-    return tl.load(stats + N * DOUBT_ROW + first) != 0
+    return tl.load(stats + N * FLAG_ROW + first) != 0
 
 
 @kernel

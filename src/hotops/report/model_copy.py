@@ -18,7 +18,7 @@ from hotops.tuner.log import one_line
 
 
 @dataclass
-class Rehearsal:
+class ModelCopy:
     model: nn.Module
     inputs: tuple[Any, ...]
     keyword_inputs: dict[str, Any]
@@ -53,13 +53,13 @@ class _Unconditional(State):
 
 
 @contextmanager
-def rehearse(model: nn.Module, inputs: tuple[Any, ...], keyword_inputs: dict[str, Any]) -> Iterator[Rehearsal]:
+def copied(model: nn.Module, inputs: tuple[Any, ...], keyword_inputs: dict[str, Any]) -> Iterator[ModelCopy]:
     model = frameworks.network(unwrapped(model))  # a copy of the wrapper would communicate
     with _Detaching():
-        twin, inputs, keyword_inputs = _deep_copy(model, inputs, keyword_inputs)
+        duplicate, inputs, keyword_inputs = _deep_copy(model, inputs, keyword_inputs)
     # Functions are not copied, so one that closes over the model still calls the original's layers.
     with private_randomness(), scratch_buffers(model), collectives.isolated():
-        yield Rehearsal(restore(twin), inputs, keyword_inputs)
+        yield ModelCopy(restore(duplicate), inputs, keyword_inputs)
 
 
 def _deep_copy(model: nn.Module, *inputs: Any) -> tuple[Any, ...]:
