@@ -9,9 +9,9 @@ from torch import nn
 
 from hotops.report.advice import Advice, Totals, advise
 from hotops.report.costs import Cost, Costs
+from hotops.report.model_copy import copied
 from hotops.report.observer import Call, Graph, Observer, OtherLayers
 from hotops.report.page import Line, Notes, Page, Report, Table, duration
-from hotops.report.model_copy import copied
 from hotops.report.step import step_microseconds
 from hotops.rewrite.model import capture_obstacle, graph_caches, graphs_setting, require_module
 from hotops.rewrite.replay.cache import GraphCache

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from hotops.report.page import Line, Notes, Page, Report, Table
 from hotops.report.model_copy import copied
+from hotops.report.page import Line, Notes, Page, Report, Table
 from hotops.rewrite.backend import backend, may_rewrite
 from hotops.rewrite.model import capture_obstacle, is_accelerated, require_module, unwrapped
 from hotops.runtime.dynamo import interruptible, seconds_to_load
