@@ -44,6 +44,18 @@ def rocm(monkeypatch):
         yield gpu
 
 
+SHAPES = {"x": (2, 4, 6, 6), "weight": (8, 4, 3, 3), "other": (4, 4, 2, 2)}
+
+
+class AsWithoutTheSwitch(torch.fx.Interpreter):
+    """Gives each node the example that Dynamo would on ROCm."""
+
+    def run_node(self, node):
+        value = super().run_node(node)
+        node.meta["example_value"] = value.contiguous() if node.target is torch.conv2d else value
+        return node.meta["example_value"]
+
+
 def step(memory_format=torch.contiguous_format):
     def model():
         torch.manual_seed(0)
@@ -94,6 +106,30 @@ def test_a_channels_last_model_gets_the_switch_if_it_gains(seconds, setting, roc
     step(torch.channels_last)
     assert rocm.raced
     assert os.environ.get(miopen.SWITCH) == setting
+
+
+@pytest.mark.parametrize(
+    ("reshape", "breaks"),
+    [
+        (lambda y: y.view(2, -1), True),
+        (lambda y: y.view(2, 8, -1), False),
+        (lambda y: y.reshape(2, -1), False),
+        (lambda y: y.contiguous().view(2, -1), False),
+        (lambda y: y.mean((2, 3), keepdim=True).view(2, -1), False),
+    ],
+)
+@pytest.mark.parametrize("operand", ["x", "weight"])
+def test_the_switch_stays_off_for_a_graph_whose_view_it_would_break(reshape, breaks, operand, rocm):
+    def forward(x, weight, other):
+        return reshape(torch.conv2d(x, weight).relu()), torch.conv2d(other, other)
+
+    graph = torch.fx.symbolic_trace(forward)
+    operands = {name: torch.ones(shape, device=DEVICE) for name, shape in SHAPES.items()}
+    for name in (operand, "other"):
+        operands[name] = operands[name].contiguous(memory_format=torch.channels_last)
+    AsWithoutTheSwitch(graph).run(*operands.values())
+    miopen.raced(graph.graph, [])
+    assert os.environ.get(miopen.SWITCH) == (None if breaks else "1")
 
 
 def test_no_clock_decides_for_a_deterministic_program(rocm, monkeypatch):

@@ -59,9 +59,43 @@ def raced(graph: fx.Graph, regions: list[R]) -> list[R]:
     """The regions that are faster turned. The switch stays on if there is one, or if a channels-last model gains."""
     if torch.version.hip is None:
         return regions
+    if SWITCH not in os.environ and _would_break(graph):
+        return []
     if asking := [node for node in graph.nodes if _asks_for_channels_last(node)]:
         _wins(asking, [])
     return [each for each in regions if _wins(each.convolutions, [*each.exits, *(n.args[0] for n in each.entries)])]
+
+
+def _would_break(graph: fx.Graph) -> bool:
+    """Whether it takes a view that works only as long as MIOpen makes channels-last operands contiguous."""
+    changed: set[fx.Node] = set()
+    for node in graph.nodes:
+        operands = node.all_input_nodes
+        is_source = nodes.calls(node, effects.CONVOLUTIONS) and any(map(_suggests_channels_last, operands))
+        if is_source or not (changed.isdisjoint(operands) or nodes.calls(node, {"contiguous"})):
+            changed.add(node)
+    views = (node for node in changed if nodes.calls(node, {"view", "view_as"}))
+    return not all(_is_a_view_channels_last(example(node.args[0]), example(node)) for node in views)
+
+
+def _suggests_channels_last(node: fx.Node) -> bool:
+    value = example(node)
+    return value is not None and layouts.suggests_channels_last(_on_meta(*example_geometry(value)))
+
+
+def _is_a_view_channels_last(source: Tensor | None, view: Tensor | None) -> bool:
+    if source is None or view is None or source.dim() not in (4, 5) or source.dtype != view.dtype:
+        return True
+    shape = example_geometry(source)[0]
+    try:
+        _on_meta(shape, layouts.channels_last_strides(shape)).view(example_geometry(view)[0])
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
+def _on_meta(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    return torch.empty_strided(shape, strides, device="meta")
 
 
 def _asks_for_channels_last(node: fx.Node) -> bool:
