@@ -11,7 +11,7 @@ from torch import nn
 import hotops
 from hotops.runtime.tracing import fast_guard
 from hotops.runtime.tracing.frames import Tracer
-from tests.support import DEVICE
+from tests.support import DEVICE, Net, images
 
 
 class Marked(nn.Module):
@@ -91,6 +91,23 @@ def test_a_change_to_the_model_is_seen(change, verdicts):
     change(model)
     torch.testing.assert_close(model(x), stock(x))
     assert not verdicts[1]
+
+
+def test_dynamo_is_left_no_guard_on_a_layer(monkeypatch):
+    """A release's new kind of guard would leave all results right, and each call several times as slow."""
+    layers, pattern = [], fast_guard._Walk.pattern
+
+    def watched(walk, manager, value, is_state):
+        found = pattern(walk, manager, value, is_state)
+        if isinstance(value, nn.Module):
+            layers.append(manager in walk.covered)
+        return found
+
+    monkeypatch.setattr(fast_guard._Walk, "pattern", watched)
+    model = hotops.accelerate(Net().to(DEVICE), graphs=False)
+    with hotops.backend("torch"):
+        model(images()), model(images())
+    assert layers == [True] * len([*model.modules()])
 
 
 def test_a_new_attribute_of_a_layers_base_is_seen(verdicts, monkeypatch):

@@ -32,7 +32,8 @@ _LITERALS = {bool, int, float, str, type(None), torch.dtype, torch.device}
 _ON_TYPES = {"TYPE_MATCH", "NOT_NONE"}
 _ON_LITERALS = {*_ON_TYPES, "EQUALS_MATCH", "LENGTH_CHECK", "NONE_MATCH", "TRUE_MATCH", "FALSE_MATCH"}
 _ON_CONTAINERS = {*_ON_TYPES, "LENGTH_CHECK", "DICT_LENGTH", "DICT_CONTAINS"}
-_ON_TENSORS = {*_ON_TYPES, "TENSOR_MATCH", "NO_TENSOR_ALIASING"}
+_ON_TENSORS = {*_ON_TYPES, "TENSOR_MATCH", "NO_TENSOR_ALIASING", "DIMENSION_DYNAMIC_MARKING_GUARD"}
+"""The last only watches for `mark_dynamic`, which changes no result."""
 _REGISTRIES = "_parameters", "_buffers", "_modules"
 _WAYS_TO_CLASS_DICTIONARIES = "TypeDictGuardAccessor", "TypeMROGuardAccessor", "TupleGetItemGuardAccessor"
 _NO_HASATTR = re.compile(r"not hasattr\([^#]*, '(\w+)'\)")
