@@ -1,9 +1,12 @@
 """What Dynamo's guards miss, and what changes too often to be guarded."""
 
+import gc
 import math
 import weakref
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
+from itertools import compress, repeat
+from operator import attrgetter, is_, is_not, ne
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -13,8 +16,11 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GetItemSource
 from torch._dynamo.variables import VariableTracker
 
+from hotops.runtime.tracing.known import module_of
+
 _ABSENT = object()
 _IS_HEAP_TYPE = 1 << 9
+_code, _ancestry = attrgetter("__code__"), attrgetter("__mro__")
 
 BAKED_VALUES = 3
 """So many make a value volatile. A number's second graph takes it as an input, which is usually the last."""
@@ -26,35 +32,45 @@ class Bindings:
     def __init__(
         self,
         classes: set[type],
-        modules: Iterable[Mapping[str, Any]],
+        modules: Iterable[dict[str, Any]],
         names: set[str],
-        missing: Iterable[tuple[Mapping[str, Any], str]],
+        missing: Iterable[tuple[dict[str, Any], str]],
         with_world: bool,
     ) -> None:
         self._names = names
         self._world = _world() if with_world else _ABSENT
-        self._classes = [
-            vars(each) for each in {b for cls in classes for b in cls.__mro__} if each.__flags__ & _IS_HEAP_TYPE
-        ]
-        self._ancestry = [(cls, cls.__mro__) for cls in classes if cls.__flags__ & _IS_HEAP_TYPE]
+        ancestors = {each for cls in classes for each in cls.__mro__ if each.__flags__ & _IS_HEAP_TYPE}
+        self._classes = gc.get_referents(*map(vars, ancestors))  # the dictionaries, as their proxies are slow
         self._size = sum(map(len, self._classes))
         self._attributes = list(map(self._watched, self._classes))
-        self._bound: list[tuple[Mapping[str, Any], str, Any]]
-        self._bound = [(each, name, each[name]) for each in self._classes for name in self._watched(each)]
-        self._bound += [(each, name, each[name]) for each in modules for name in names if callable(each.get(name))]
-        self._bound += [(each, name, _ABSENT) for each, name in missing]
-        functions = ((name, getattr(value, "__func__", value)) for _, name, value in self._bound)
-        self._codes = [(name, each, each.__code__) for name, each in functions if type(each) is FunctionType]
+
+        bound = [(each, name) for each in self._classes for name in self._watched(each)]
+        bound += [(each, name) for each in modules for name in names if callable(each.get(name))]
+        bound += missing
+        self._places = [each for each, _ in bound], [name for _, name in bound], repeat(_ABSENT)
+        self._values = list(map(dict.get, *self._places))
+        # A reloader replaces a function's code, and leaves PyTorch alone.
+        functions = (getattr(each, "__func__", each) for each in self._values)
+        self._functions = [f for f in functions if type(f) is FunctionType and not module_of(f).startswith("torch.")]
+        self._heirs = [each for each in classes if each in ancestors]
+        self._parts = self._current_parts()
 
     def _watched(self, namespace: Mapping[str, Any]) -> set[str]:
         return {
             name for name, value in namespace.items() if name in self._names or (name[:2] == "__" and callable(value))
         }
 
+    def _current_parts(self) -> list[Any]:
+        return [*map(_code, self._functions), *map(_ancestry, self._heirs)]
+
     def replaced(self) -> list[str]:
-        names = [name for namespace, name, value in self._bound if namespace.get(name, _ABSENT) is not value]
-        names += [name for name, function, code in self._codes if function.__code__ is not code]  # a reloader does that
-        names += ["__bases__" for cls, ancestors in self._ancestry if cls.__mro__ is not ancestors]
+        """Every call asks, so the usual answer takes no loop in Python."""
+        names = []
+        if not all(map(is_, map(dict.get, *self._places), self._values)):
+            names += compress(self._places[1], map(is_not, map(dict.get, *self._places), self._values))
+        if (parts := self._current_parts()) != self._parts:
+            owners = compress([*self._functions, *self._heirs], map(ne, parts, self._parts))
+            names += (each.__name__ for each in owners)
         if (size := sum(map(len, self._classes))) != self._size:  # a new attribute may hide an inherited one
             names += [
                 n for each, old in zip(self._classes, self._attributes, strict=True) for n in self._watched(each) - old
