@@ -1,15 +1,19 @@
 """Ordinary uses of a model that capturing its graph could break."""
 
+import abc
+import asyncio
 import copy
 import inspect
 import io
 import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import fx, nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
@@ -177,13 +181,74 @@ def test_a_step_counter_stops_being_captured(graphs):
     assert len(graphs) <= 3
 
 
-def test_a_class_that_refuses_subclasses_is_returned_with_a_warning():
-    class Final(nn.ReLU):
-        def __init_subclass__(cls):
-            raise KeyError("already registered")
+def test_the_programs_class_hooks_do_not_run_again(launches):
+    seen = []
 
-    with pytest.warns(RuntimeWarning, match="already registered"):
-        assert type(hotops.accelerate(Final())) is Final
+    class Registering(abc.ABCMeta):
+        def __init__(cls, name, *_, **__):
+            seen.append(name)
+
+    class Sized(nn.BatchNorm2d, metaclass=Registering):
+        def __init_subclass__(cls, size=None):
+            cls.size = size
+
+    class Small(Sized, size=3):
+        pass
+
+    _, ours = twins(Small(3))
+    ours(images())
+    assert (seen, ours.size, type(ours).__mro__[1:]) == (["Sized", "Small"], 3, Small.__mro__)
+    assert (isinstance(Small(3), type(ours)), isinstance(Small(3), Small)) == (False, True)
+    assert launches == ["forward_by_columns"]
+
+
+def test_a_method_replaced_through_the_models_type(launches):
+    class Norm(nn.BatchNorm2d):
+        pass
+
+    (stock, ours), x = twins(Norm(3)), images()
+    expected, old = stock(x), type(ours).forward
+    with mock.patch.object(type(ours), "forward", lambda self, x: old(self, x) * 2):
+        assert_close([each(x) for each in (stock, ours, copy.deepcopy(ours))], [expected * 2] * 3)
+    assert Norm.forward is nn.BatchNorm2d.forward
+    assert_close(ours(x), expected)
+    assert launches == ["forward_by_columns"] * 3
+
+
+def test_a_graph_module_that_is_edited_and_recompiled(launches):
+    models = [fx.symbolic_trace(nn.Sequential(nn.BatchNorm2d(3), nn.Tanh())).to(DEVICE) for _ in range(2)]
+    hotops.accelerate(models[1])
+    for model in models:
+        *_, norm, _, output = model.graph.nodes
+        output.args = (norm,)
+        model.recompile()
+    assert_same_step(*models, images())
+    assert "forward_by_columns" in launches
+
+
+async def _awaited(self, x):
+    return self.norm(x)
+
+
+def _yielded(self, x):
+    yield self.norm(x)
+
+
+FORWARDS = {
+    "static": (staticmethod(F.relu), lambda y: y),
+    "property": (property(lambda self: self.norm), lambda y: y),
+    "coroutine": (_awaited, asyncio.run),
+    "generator": (_yielded, list),
+}
+
+
+@pytest.mark.parametrize(("forward", "finish"), FORWARDS.values(), ids=FORWARDS)
+def test_a_forward_that_is_no_plain_method(forward, finish, graphs):
+    model, x = type("Model", (nn.Module,), {"forward": forward})(), images()
+    model.norm = nn.BatchNorm2d(3)
+    stock, ours = twins(model)
+    assert_close(finish(ours(x)), finish(stock(x)))
+    assert not graphs
 
 
 def test_a_changed_momentum_is_seen(launches):
@@ -342,6 +407,28 @@ def test_copies_are_accelerated_and_separate(duplicate, launches):
     assert_same_step(stock, duplicate(ours), images())
     assert launches == NET_FORWARD + NET_BACKWARD
     assert ours.block.norm.num_batches_tracked == 0
+
+
+def test_a_shallow_copy_is_accelerated_and_shares_its_layers(launches):
+    _, ours = twins(nn.Sequential(nn.BatchNorm2d(3)))
+    (duplicate := copy.copy(ours))(images())
+    assert duplicate[0] is ours[0]
+    assert launches == ["forward_by_columns"]
+
+
+def test_a_copy_of_a_wrapper_that_passes_attributes_on(launches):
+    class Wrapper(nn.Sequential):
+        def __getattr__(self, name):
+            return getattr(self._modules.get("0"), name)
+
+    copy.deepcopy(twins(Wrapper(nn.BatchNorm2d(3)))[1])(images())
+    assert launches == ["forward_by_columns"]
+
+
+def test_the_models_type_pickles_as_the_original():
+    stored = pickle.dumps(type(hotops.accelerate(Net())))
+    assert b"hotops" not in stored
+    assert pickle.loads(stored) is Net
 
 
 def test_pickles_name_nothing_private():

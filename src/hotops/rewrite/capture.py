@@ -34,7 +34,9 @@ MAX_FRESH_STARTS = 2
 
 _TAKES_ANY = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_READS_ITS_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
+_DEFERRED = _ASYNC | inspect.CO_GENERATOR
+"""Dynamo would assemble their code wrongly."""
+_READS_ITS_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "breakpoint", "set_trace"}
 _CALLS_LAYERS = (
     "torch.nn.modules.", "torch.nn.parallel.", "torch.fx.graph_module", "torch.utils._contextlib", "torch.amp.",
     "torch.utils.checkpoint", "torch.distributed.algorithms._checkpoint.", "hotops.rewrite.frameworks.",
@@ -217,7 +219,8 @@ def _needs_pytorch() -> bool:
 def _run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a layer's method through its traces."""
     call, layer = _current.get(), args[0] if args else None
-    if call is None or type(function) is not FunctionType or not isinstance(layer, nn.Module):
+    is_plain = type(function) is FunctionType and not function.__code__.co_flags & _DEFERRED
+    if call is None or not is_plain or not isinstance(layer, nn.Module):
         return _route(function, traces=False)(*args, **kwargs)
     if function is nn.Sequential.forward and getattr(type(layer), "__iter__", None) is nn.Sequential.__iter__:
         function = _unrolled(tuple(layer._modules))
@@ -284,7 +287,7 @@ def _is_worth_tracing(code: CodeType, module: str, selves: int = 1) -> bool:
         kinds = "batchnorm", "container", "conv", "linear", "normalization", "pooling", "transformer"
         return code.co_name == "forward" and module.removeprefix("torch.nn.modules.") in kinds
     takes_inputs = code.co_argcount > selves or code.co_flags & inspect.CO_VARARGS
-    return bool(takes_inputs) and not code.co_flags & inspect.CO_GENERATOR and not code.co_name.startswith("__")
+    return bool(takes_inputs) and not code.co_flags & _DEFERRED and not code.co_name.startswith("__")
 
 
 def _checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -139,7 +139,7 @@ def _accelerate(model: nn.Module, graphs: bool | None, is_portable: bool, is_dri
             state.expects_kernels = (module is root and not is_driven) or _is_convolutional(module)
             try:
                 capture_with(module, state)
-            except Exception as error:  # from the class's own `__init_subclass__` or metaclass
+            except Exception as error:  # a metaclass written in C may refuse
                 warn_unaccelerated(module, f"its class cannot be subclassed ({error!r})")
                 continue
         state_of(module).replay(graphs)
@@ -180,6 +180,9 @@ def _upkeep(original: Any) -> dict[str, Any]:
         return moved
 
     return {
+        **({} if hasattr(original, "__copy__") else {"__copy__": copying.shallow}),
+        # Unless `fx.GraphModule.recompile` finds it here, it makes one that calls itself.
+        **{name: member for name, member in vars(original).items() if name == "_wrapped_call"},
         "__reduce_ex__": reduce,
         "__setstate__": set_state,
         "__setattr__": set_attribute,

@@ -7,14 +7,14 @@ import sys
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
 from hotops.rewrite.backend import backend
 from hotops.rewrite.model import aside
-from hotops.rewrite.model.classes import is_accelerated
+from hotops.rewrite.model.classes import REPLACE, is_accelerated
 from hotops.rewrite.model.entries import is_forward
 from hotops.rewrite.replay.cache import GraphCache, replaying_from
 from hotops.runtime import device, dynamo, modes
@@ -144,21 +144,34 @@ def state_of(model: nn.Module) -> State:
 
 def entry_point(original: type, name: str) -> Callable[..., Any]:
     """It serves any instance of the class, as a library's wrapper may keep it for a copy, or after `restore`."""
-    is_a_forward, first = is_forward(name), getattr(original, name)
+    is_a_forward, first = is_forward(name), inspect.getattr_static(original, name)
+    owner: Any = original
+    plain = first if inspect.isfunction(first) else None
 
     def captured(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        method = getattr(original, name)  # the program may replace it
-        if method is not first and not inspect.isfunction(member := inspect.getattr_static(original, name)):
+        method = getattr(owner, name)  # the program may replace it
+        if method is not plain and not inspect.isfunction(member := inspect.getattr_static(owner, name)):
             return (member.__get__(self, type(self)) if hasattr(type(member), "__get__") else member)(*args, **kwargs)
         state = None if modes.interception() else getattr(type(self), STATE, None)
         run = state and state.route(is_a_forward, self, args, kwargs)
         return run(method, self, *args, **kwargs) if run else method(self, *args, **kwargs)
 
+    def replace(method: Any) -> Callable[..., Any]:
+        """The new method may call this entry point, which so must keep to the old one. Returns the next."""
+        nonlocal owner
+        vars(captured)["__wrapped__"] = old = inspect.getattr_static(original, name)
+        owner = SimpleNamespace(**{name: old})
+        is_put_back = inspect.isfunction(method) and method.__globals__ is globals()
+        setattr(original, name, vars(method)["__wrapped__"] if is_put_back else method)
+        return entry_point(original, name)
+
     # The program's own compiler starts here, and counts its limit on graphs by the code object and its name.
     captured.__code__ = captured.__code__.replace(co_name=f"captured_{next(_serial)}")
     with suppress(TypeError, ValueError):  # `getfullargspec` does not look inside a wrapper
-        vars(captured)["__signature__"] = inspect.signature(first)
-    return functools.wraps(first)(captured)
+        vars(captured)["__signature__"] = inspect.signature(getattr(original, name))
+    functools.update_wrapper(captured, getattr(original, name))
+    vars(captured)[REPLACE] = replace
+    return captured
 
 
 _serial = itertools.count()

@@ -3,12 +3,17 @@
 Nothing is stored on the instance, so its state, its replicas and direct calls to `forward` all behave.
 """
 
+import abc
+import copyreg
 import functools
+import operator
 from typing import Any
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+REPLACE = "_hotops_replace"
+"""An entry point's function for `type(model).forward = method`."""
 _ORIGINAL, _MEMBERS = "_hotops_original", "_hotops_members"
 _set_class = vars(object)["__class__"].__set__
 
@@ -22,9 +27,10 @@ def original_class(model: nn.Module) -> Any:
 
 
 def subclass(model: nn.Module, is_disguised: bool) -> None:
-    """If it `is_disguised`, `model.__class__` stays the original. Raises what that class's `__init_subclass__` does."""
+    """If it `is_disguised`, `model.__class__` stays the original."""
     cls = type(model)
-    if is_parametrized(model):  # removing the last parametrization removes the outermost class
+    # A copy is still empty, and its `__getattr__` may not work yet.
+    if "_modules" in vars(model) and is_parametrized(model):  # removing the last one removes the outermost class
         _set_class(model, type(cls.__name__, (_empty_subclass(cls.__bases__[0], False),), dict(vars(cls))))
     else:
         _set_class(model, _empty_subclass(cls, is_disguised))
@@ -52,24 +58,57 @@ def _own_subclass(model: nn.Module) -> type:
 
 
 def _empty_subclass(original: Any, is_disguised: bool) -> Any:
+    """The program's metaclass and `__init_subclass__` do not see it, as they might register it or set it up anew."""
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     if is_disguised:
         names["__class__"] = property(lambda _: original, _set_class)
     metaclass: Any = type(original)
-    cls = _writing_through(metaclass)(original.__name__, (original,), {_ORIGINAL: original, **names})
+    make: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
+    has_hook = any("__init_subclass__" in vars(each) for each in original.__mro__[:-1])
+    cls = make(_writing_through(metaclass, has_hook), original.__name__, (original,), {_ORIGINAL: original, **names})
     type.__setattr__(cls, _MEMBERS, {_ORIGINAL, _MEMBERS})
+    type.__setattr__(cls, "__bases__", (original,))  # which takes `_Unannounced` out
     return cls
 
 
+class _Unannounced:
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 @functools.cache
-def _writing_through(metaclass: Any) -> Any:
-    """A metaclass by which `type(self).count += 1` reaches the class that the program wrote."""
+def _writing_through(metaclass: Any, hides_hook: bool) -> Any:
+    """A metaclass by which `type(self).count += 1` reaches the class that the program wrote.
+
+    Hiding `__init_subclass__` takes an `mro` of its own, for which Python 3.13 turns its attribute cache off.
+    """
 
     def owner(cls: type, name: str) -> type:
         return vars(cls)[_ORIGINAL] if name not in vars(cls).get(_MEMBERS, (name,)) else cls
 
+    def set_attribute(cls: type, name: str, value: Any) -> None:
+        if name in vars(cls).get(_MEMBERS, ()) and (replace := getattr(vars(cls).get(name), REPLACE, None)):
+            type.__setattr__(cls, name, replace(value))
+        else:
+            metaclass.__setattr__(owner(cls, name), name, value)
+
+    def ancestors(cls: type) -> list[type]:
+        first, *others = metaclass.mro(cls)
+        is_being_made = _ORIGINAL in vars(cls) and _MEMBERS not in vars(cls)
+        return [first, *[_Unannounced] * is_being_made, *others]
+
     members = {
-        "__setattr__": lambda cls, name, value: metaclass.__setattr__(owner(cls, name), name, value),
+        "__setattr__": set_attribute,
         "__delattr__": lambda cls, name: metaclass.__delattr__(owner(cls, name), name),
+        **({"mro": ancestors} if hides_hook else {}),
     }
-    return type(metaclass.__name__, (metaclass,), members)
+    writing: Any = type(metaclass.__name__, (metaclass,), members)
+    copyreg.pickle(writing, _pickled_as_original)
+    return writing
+
+
+def _pickled_as_original(cls: type) -> Any:
+    """Checkpoints may hold `type(model)`."""
+    return (operator.getitem, ([vars(cls)[_ORIGINAL]], 0)) if _ORIGINAL in vars(cls) else cls.__qualname__

@@ -1,5 +1,6 @@
 """What `copy`, pickle and TorchScript make of an accelerated model."""
 
+import copy
 import copyreg
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,15 @@ def reduced_portably(model: nn.Module, protocol: int, accelerate: Callable[[Any]
         return accelerate(build(*args))
 
     return __newobj__ if build is vars(copyreg)["__newobj__"] else build, *rest
+
+
+def shallow(model: nn.Module) -> nn.Module:
+    """`copy.copy` would leave a `_Rebuilt` as it is."""
+    recipe: Any = model.__reduce_ex__(4)
+    build, args, *contents = recipe
+    args = [copy.copy(each) if isinstance(each, _Rebuilt) else each for each in args]
+    duplicate: Any = copy.copy(_Rebuilt(build, tuple(args), *contents))
+    return duplicate
 
 
 def scriptable(model: nn.Module) -> nn.Module:
@@ -53,8 +63,8 @@ def _shell(module: nn.Module, cls: Any) -> Any:
 class _Rebuilt:
     """Copies and unpickles as `build(*args)`."""
 
-    def __init__(self, build: Any, args: tuple[Any, ...]) -> None:
-        self.recipe = build, args
+    def __init__(self, build: Any, args: tuple[Any, ...], *contents: Any) -> None:
+        self.recipe = build, args, *contents
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.recipe
