@@ -360,6 +360,69 @@ class Logging(nn.Module):
         return x
 
 
+@tail
+def numpy_bound(self, y):
+    return y[:, : _NUMBERS[0]]
+
+
+_NUMBERS = (np.int64(2),)
+
+
+@tail
+def numpy_number_in_a_tuple(self, y):
+    return y * (1 + (2 in _NUMBERS))
+
+
+@tail
+def switch_inside_a_mode(self, y):
+    with torch.no_grad():
+        torch.set_grad_enabled(True)
+        return y * 2
+
+
+class Attributes(dict):
+    def __init__(self):
+        self.__dict__ = self
+
+
+@tail
+def object_that_is_its_own_dictionary(self, y):
+    output = Attributes()
+    output.y = y
+    return y * len(output)
+
+
+class Doubled(collections.OrderedDict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value * 2)
+
+
+@tail
+def ordered_dictionary_with_its_own_setter(self, y):
+    return Doubled(y=y)["y"]
+
+
+@tail
+def products_that_fit_only_when_scaled(self, y):
+    large = y.new_full((1,), 512, dtype=torch.float16)
+    y = y + torch.zeros_like(large).addcmul_(large, large, value=2**-18)
+    return y + torch.addcdiv(large, large, 1 / large, value=2**-9) / 512
+
+
+@tail
+def filled_from_a_tensor(self, y):
+    return y * (1 + torch.full((1,), torch.tensor(3)).is_floating_point())
+
+
+@tail
+def debugger(self, y):
+    unused = y * 2  # noqa: F841
+    return y * _debugger.set_trace()
+
+
+_debugger = types.SimpleNamespace(set_trace=lambda: 1 + ("unused" in sys._getframe(1).f_locals))
+
+
 @pytest.mark.parametrize("tail", TAILS.values(), ids=TAILS)
 def test_python_after_the_layers(tail, launches):
     assert_same_runs(lambda: followed_by(tail))
@@ -451,6 +514,7 @@ CHANGES = {
     "method on the instance": lambda model, _: setattr(model, "scaled", torch.sin),
     "private method of a layer": lambda model, _: setattr(model.conv, "_conv_forward", lambda x, w, b: F.conv2d(x, -w)),
     "code": lambda model, _: setattr(_original(model).scaled, "__code__", (lambda self, y: y * 7).__code__),
+    "compiled layer": lambda model, _: setattr(model.conv, "_compiled_call_impl", lambda x: -model.conv.forward(x)),
     "layer's class": lambda _, patch: patch.setattr(nn.Conv2d, "forward", lambda self, x: F.conv2d(x, -self.weight)),
     "inherited method": lambda _, patch: patch.setattr(nn.Conv2d, "__call__", lambda self, x: -self.forward(x), False),
     "function of PyTorch's": lambda _, patch: patch.setattr(F, "relu", torch.tanh),
@@ -486,6 +550,11 @@ STATE = {
     "type in a tuple": ("", "y = y * isinstance(self.k[0], int)", "model.k = (1.0,) if step else (1,)"),
     "two lists": ("a = [[], []]", "y = y * (a[0] is a[1])", "if step: a[1] = a[0]"),
     "two layers": ("a = [nn.ReLU(), nn.ReLU()]", "y = y * (a[0] == a[1])", "if step: a[1] = a[0]"),
+    "layer in a list": ("a = [nn.ReLU()]; b = nn.ReLU()", "y = y * (b in a)", "if step: a[0] = b"),
+    "order of keys": ("a = dict(a=1, b=2)", "y = y * [*{**a}.values()][0]", "if step: a['a'] = a.pop('a')"),
+    "kept method": ("", "y = self.f(y)", "model.f = types.MethodType([lambda _, y: y, lambda _, y: -y][step], model)"),
+    "tensor's method": ("", "y = self.f(y)", "model.f = [torch.Tensor.sin, torch.Tensor.cos][step]"),
+    "function's new attribute": ("def f(): pass", "y = y * getattr(f, 'k', 2)", "if step: f.k = 3"),
     "larger number": ("", "y = y * isinstance(max(self.scale, 9), int)", "model.scale = step + 0.5"),
     "formatted number": ("", "y = y * len(f'{self.scale:.2f}')", "model.scale = step + 9.5"),
     "rounding": ("", "y = y * 2 if self.scale + 1e17 - 1e17 else y", "model.scale = step + 0.5"),
@@ -500,6 +569,7 @@ def test_state_outside_the_model(start, forward, change, launches, monkeypatch):
     def make():
         scope.clear()
         scope.update(collections=collections, math=math, nn=nn, put=monkeypatch.setitem, sys=sys, types=types)
+        scope.update(torch=torch)
         exec(f"{start}\ndef tail(self, y):\n    {forward}\n    return y", scope)
         return followed_by(scope["tail"])
 
@@ -710,6 +780,16 @@ def test_deleted_models_leave_little_behind(count, launches):
     print(f"{kept / count / 1e6:.3f} MB each")
     assert kept / count < 0.25e6
     assert launches.count(NORM) == 2 + count
+
+
+def test_tracing_leaves_nothing_on_the_tensors_and_no_cycle_around_them():
+    _, ours = twins(nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU()))
+    ours(x := images(2, 3, 2, 2))
+    assert not vars(ours[0].weight)
+    assert not weakref.getweakrefs(x)  # `swap_tensors` would refuse it
+    references = [weakref.ref(each) for each in (x, ours[0].weight)]
+    del ours, x
+    assert [each() for each in references] == [None, None]
 
 
 def test_what_the_program_has_compiled_stays_compiled(launches):

@@ -4,16 +4,17 @@ import gc
 import math
 import weakref
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from itertools import compress, repeat
 from operator import attrgetter, is_, is_not, ne
-from types import FunctionType
+from types import FunctionType, MethodDescriptorType, MethodType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GetItemSource
+from torch._dynamo.source import AttrSource, GetItemSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import VariableTracker
 
 from hotops.runtime.tracing.known import module_of
@@ -22,6 +23,7 @@ _ABSENT = object()
 _IS_HEAP_TYPE = 1 << 9
 _code, _ancestry = attrgetter("__code__"), attrgetter("__mro__")
 
+HOLDERS = variables.BaseListVariable, variables.ConstDictVariable, variables.UserDefinedObjectVariable
 BAKED_VALUES = 3
 """So many make a value volatile. A number's second graph takes it as an input, which is usually the last."""
 
@@ -65,11 +67,11 @@ class Bindings:
 
     def replaced(self) -> list[str]:
         """Every call asks, so the usual answer takes no loop in Python."""
-        names = []
+        names: list[str] = []
         if not all(map(is_, map(dict.get, *self._places), self._values)):
             names += compress(self._places[1], map(is_not, map(dict.get, *self._places), self._values))
         if (parts := self._current_parts()) != self._parts:
-            owners = compress([*self._functions, *self._heirs], map(ne, parts, self._parts))
+            owners: Any = compress([*self._functions, *self._heirs], map(ne, parts, self._parts))
             names += (each.__name__ for each in owners)
         if (size := sum(map(len, self._classes))) != self._size:  # a new attribute may hide an inherited one
             names += [
@@ -85,9 +87,13 @@ def _world() -> object:
 
 
 def guard_beyond_equality(source: Any, value: Any) -> None:
-    """Dynamo's guards take -0.0 for 0.0 and `(1.0,)` for `(1,)`, and do not notice `move_to_end`."""
+    """Dynamo's guards take -0.0 for 0.0, `(1.0,)` for `(1,)` and one method for another, and miss `move_to_end`."""
     if type(value) is float and value == 0:
         install_guard(source.make_guard(_same_sign))
+    elif type(value) is MethodType and type(value.__func__) is FunctionType:
+        install_guard(AttrSource(source, "__func__").make_guard(GuardBuilder.CLOSURE_MATCH))
+    elif type(value) in (MethodDescriptorType, WrapperDescriptorType) and value.__objclass__ is torch._C.TensorBase:
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
     elif isinstance(value, OrderedDict) and len(value) > 1:
         guard_on_keys(source)
     elif type(value) is tuple and variables.ConstantVariable.is_literal(value):
@@ -98,6 +104,25 @@ def guard_beyond_equality(source: Any, value: Any) -> None:
 
 def guard_on_keys(source: Any) -> None:
     install_guard(source.make_guard(_same_keys))
+
+
+def guard_on_order_too(guard_on_key_set: Callable[[Any], None], dictionary: Any) -> None:
+    """For a dictionary that is read whole, as by `**`."""
+    guard_on_key_set(dictionary)
+    if dictionary.source:
+        InstructionTranslator.current_tx().output.guard_on_key_order.add(dictionary.source)
+
+
+def guard_on_identities(instruction: str, left: Any, right: Any) -> None:
+    """For `is`, `==` and `in`. Dynamo guards that two objects stay one, but not that they stay two."""
+    if instruction == "CONTAINS_OP":
+        is_searched = isinstance(left, HOLDERS) and isinstance(right, variables.BaseListVariable)
+        for item in right.items if is_searched else ():
+            guard_on_identities("COMPARE_OP", left, item.realize())
+    elif left is not right and all(isinstance(each, HOLDERS) and each.source for each in (left, right)):
+        kind = left.python_type()
+        if kind is right.python_type() and (instruction == "IS_OP" or kind.__eq__ is object.__eq__):
+            install_guard(*(each.source.make_guard(GuardBuilder.ID_MATCH) for each in (left, right)))
 
 
 def _same_sign(builder: Any, guard: Any) -> None:

@@ -35,6 +35,7 @@ CONFIG = {
     "skip_guards_on_constant_func_defaults": False,
     "assume_dunder_attributes_remain_unchanged": False,
     "allow_unspec_int_on_nn_module": True,  # else a step counter makes a graph on every step
+    "enable_dynamo_decompositions": False,
     "record_runtime_overhead": False,
     # Defaults that the program may have changed for its own `torch.compile`.
     "nested_graph_breaks": False,
@@ -81,6 +82,10 @@ class Trace:
         self._check = FastGuard(self._guards.root)
         self._deaths, self._references = deaths, references
 
+        # `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
+        for mode in (graph.tracing_context.fake_mode, getattr(graph, "_old_fake_mode", None)):
+            convert_frame._clear_fake_mode_weakrefs(mode)
+
     def serves(self, variables: dict[str, Any]) -> bool:
         return not self._deaths and self._check(variables)
 
@@ -106,18 +111,24 @@ class Tracer:
         `volatile_lines` gains the places where a value turns out to be volatile.
         """
         with _private_dynamo(self._sizes):
-            while True:
-                rules = Rules(self.volatility, volatile_lines)
-                with rules.in_force():
-                    output = with_room(_compile, function, variables, partial(_compile_graph, backend))
-                if output is None:
-                    return None
-                trace = Trace(output, function.__code__, rules.bindings(), rules.is_provisional)
-                volatile = self.volatility.learn(rules.reads.values())
-                if not volatile:
-                    breaks.note_trace(output)
-                    return trace
-                volatile_lines.update(read.line for read in volatile)
+            return self._trace(function, variables, partial(_compile_graph, backend), volatile_lines)
+
+    def _trace(
+        self, function: FunctionType, variables: dict[str, Any], backend: dynamo.Backend, volatile_lines: set[Hashable]
+    ) -> Trace | None:
+        """Its locals must be gone before the collector runs again."""
+        while True:
+            rules = Rules(self.volatility, volatile_lines)
+            with rules.in_force():
+                output = with_room(_compile, function, variables, backend)
+            if output is None:
+                return None
+            trace = Trace(output, function.__code__, rules.bindings(), rules.is_provisional)
+            volatile = self.volatility.learn(rules.reads.values())
+            if not volatile:
+                breaks.note_trace(output)
+                return trace
+            volatile_lines.update(read.line for read in volatile)
 
 
 def _compile(function: Any, variables: dict[str, Any], backend: dynamo.Backend) -> Any:

@@ -5,6 +5,7 @@ import argparse
 import builtins
 import collections
 import contextlib
+import dataclasses
 import enum
 import functools
 import inspect
@@ -14,6 +15,7 @@ import operator
 import sys
 import types
 import typing
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -70,7 +72,7 @@ _SUBSTITUTED = {
     object.__new__, tuple.__new__, dict.__new__,
 }  # fmt: skip
 
-_CONTAINERS = {dict, frozenset, list, set, tuple, collections.OrderedDict, torch.Size}
+_CONTAINERS = {dict, frozenset, list, set, tuple, OrderedDict, torch.Size}
 _MODES = {torch.no_grad, torch.enable_grad, torch.autocast, torch.cuda.amp.autocast, contextlib.nullcontext}
 _CONSTRUCTORS = {
     *_CONTAINERS, *_MODES, *ON_NUMBERS, *_named(builtins, "enumerate filter map range reversed slice super type zip"),
@@ -78,14 +80,14 @@ _CONSTRUCTORS = {
     functools.partial, collections.defaultdict, torch._C.DisableTorchFunctionSubclass,
 }  # fmt: skip
 _VALUES = {
-    *_CONTAINERS, *_MODES, bool, bytes, classmethod, complex, float, int, property, range, slice, staticmethod, str,
+    *_CONTAINERS, *_MODES, bool, bytes, classmethod, complex, float, int, property, range, staticmethod, str,
     *_named(torch, "device dtype finfo iinfo layout memory_format"), argparse.Namespace,
     *_named(types, "CellType CodeType EllipsisType GenericAlias MappingProxyType NoneType NotImplementedType"),
     *_named(types, "GetSetDescriptorType MemberDescriptorType MethodDescriptorType WrapperDescriptorType"),
     *_named(types, "ClassMethodDescriptorType SimpleNamespace UnionType"),
     inspect.Signature, object, type(torch._C._VariableFunctions), DeviceContext,
 }  # fmt: skip
-_BASES = {object, dict, list, tuple, collections.OrderedDict, abc.ABC, typing.Generic, *Tensor.__mro__}
+_BASES = {object, dict, list, tuple, OrderedDict, abc.ABC, typing.Generic, *Tensor.__mro__}
 _PURE_LIBRARIES = {"abc", "collections", "_collections_abc", "dataclasses", "enum", "typing"}
 """Of the standard library. Dynamo does not guard the state of the others, such as `os.environ`."""
 
@@ -134,6 +136,8 @@ def is_substituted(function: object) -> bool:
 def is_value(value: Any) -> bool:
     """Whether a trace may look at it. A Python function is then inlined, unless it `is_substituted`."""
     kind = type(value)
+    if kind is slice:
+        return all(map(is_value, (value.start, value.stop, value.step)))
     if kind in _VALUES or issubclass(kind, Tensor | enum.Enum | type | types.ModuleType) or is_substituted(value):
         return True
     if issubclass(kind, collections.defaultdict):  # reading it changes it
@@ -164,6 +168,9 @@ def is_compiled(value: object) -> bool:
 def is_constructor(cls: type) -> bool:
     if cls in _CONSTRUCTORS or issubclass(cls, BaseException | enum.Enum):
         return True
+    sets_its_own_way = issubclass(cls, OrderedDict) and cls.__setitem__ is not OrderedDict.__setitem__
+    if sets_its_own_way and not dataclasses.is_dataclass(cls):  # Dynamo's model of `__init__` would not call that
+        return False
     is_ordinary = type(cls).__call__ is type.__call__ and not hasattr(cls, "__del__")
     return is_ordinary and _is_written_in_python(cls) and not issubclass(cls, Tensor)
 

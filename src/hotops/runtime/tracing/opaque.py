@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 from torch._dynamo import exc
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables import BaseListVariable, ConstantVariable, VariableTracker
 
-_BINARY = "BINARY_", "INPLACE_", "COMPARE_OP", "CONTAINS_OP", "IS_OP"
+_BINARY = "BINARY_", "INPLACE_", "IS_OP"
 _UNARY = "UNARY_", "POP_JUMP_", "JUMP_IF_", "TO_BOOL", "GET_ITER", "UNPACK_", "LIST_EXTEND", "DICT_", "MATCH_"
 
 
@@ -30,7 +30,16 @@ def is_opaque(variable: Any) -> bool:
     return isinstance(variable.realize(), Opaque)
 
 
-def looks_into_opaque(instruction: str, stack: list[Any]) -> bool:
+def _holds_opaque(variable: Any) -> bool:
+    value = variable.realize()
+    return any(map(_holds_opaque, value.items)) if isinstance(value, BaseListVariable) else isinstance(value, Opaque)
+
+
+def looks_into_opaque(instruction: str, arg: int, stack: list[Any]) -> bool:
+    if instruction.endswith("_SLICE"):  # Dynamo would take its own model of a bound for the bound
+        return any(map(is_opaque, stack[-(arg if instruction == "BUILD_SLICE" else 2) :]))
+    if instruction in ("COMPARE_OP", "CONTAINS_OP"):
+        return any(map(_holds_opaque, stack[-2:]))
     operands = stack[-2:] if instruction.startswith(_BINARY) else stack[-1:] if instruction.startswith(_UNARY) else []
     if instruction == "IS_OP" and any(isinstance(each, ConstantVariable) and each.value is None for each in operands):
         return False  # its type is guarded

@@ -25,8 +25,8 @@ from torch._dynamo.variables import ConstantVariable, VariableTracker, base, bui
 from torch._dynamo.variables.builder import VariableBuilder
 
 from hotops.runtime import dynamo, memory
-from hotops.runtime.tracing import fakes, known, likeness, tensors
-from hotops.runtime.tracing.changes import Bindings, Read, Volatility, guard_beyond_equality, guard_on_keys
+from hotops.runtime.tracing import changes, fakes, known, likeness, tensors
+from hotops.runtime.tracing.changes import Bindings, Read, Volatility, guard_on_keys
 from hotops.runtime.tracing.opaque import Opaque, is_opaque, leave_to_python, load_method_of_opaque, looks_into_opaque
 
 _MODES = (
@@ -35,13 +35,14 @@ _MODES = (
     ctx_manager.NullContextVariable,
     ctx_manager.TorchFunctionDisableVariable,
 )
+_SWITCHES = "set_grad_enabled", "_set_grad_enabled", "set_autocast_enabled", "set_autocast_dtype"
 _BLIND_TO_ORDER = "CONTAINS_OP", "STORE_FAST", "STORE_DEREF", "JUMP_FORWARD", "POP_JUMP_", "TO_BOOL", "UNARY_NOT"
 _IN_PLACE = range(13, 26)
 """BINARY_OP's arguments, from `+=` to `^=`."""
 _HAS_SPEC = 4
 _HOOKS = "_forward_pre_hooks", "_forward_hooks"
+_IS_NOT_COMPILED = partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr="_compiled_call_impl")
 _MUTABLE = list, dict, set, deque
-_HOLDERS = variables.BaseListVariable, variables.ConstDictVariable, variables.UserDefinedObjectVariable
 _CONTROL_FLOW = exc.TorchDynamoException, symbolic_convert.ReturnValueOp, symbolic_convert.YieldValueOp
 
 
@@ -68,12 +69,14 @@ class Rules:
     def in_force(self) -> Iterator[None]:
         wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
             (VariableBuilder, "_wrap", self._read),
+            (VariableBuilder, "mark_static_input", lambda *_, **__: None),  # it would leave an attribute on each weight
             (InstructionTranslatorBase, "_load_attr", load_method_of_opaque),
             (InstructionTranslatorBase, "call_function", self._call),
-            (InstructionTranslator, "should_compile_partial_graph", _resumes_outside_loops),
+            (InstructionTranslator, "should_compile_partial_graph", self._may_resume),
             (InstructionTranslatorBase, "is_non_empty_graph", lambda _, tx: utils.count_calls(tx.output.graph) > 0),
             (SideEffects, "check_allowed_side_effect", _mutate),
             (variables.TensorVariable, "call_method", _call_tensor_method),
+            (variables.ConstDictVariable, "install_dict_keys_match_guard", changes.guard_on_order_too),
             (misc.AutogradFunctionVariable, "call_apply", tensors.apply_function),
             (misc.StringFormatVariable, "__init__", _format),
             (functions.LocalGeneratorObjectVariable, "reconstruct", lambda *_: leave_to_python("a live generator")),
@@ -103,7 +106,7 @@ class Rules:
                 if issubclass(kind, types.ModuleType):
                     self._namespaces[id(vars(value))] = vars(value)
                 if kind not in (float, tuple) or not _is_pytorchs(tx):  # spares a guard for each size and rate
-                    guard_beyond_equality(reader.source, value)
+                    changes.guard_beyond_equality(reader.source, value)
                 self.reads[name] = Read(name, line, variable)
                 return variable
         reader.install_guards(GuardBuilder.TYPE_MATCH)
@@ -120,12 +123,14 @@ class Rules:
             leave_to_python("a context manager")
         if name == "STORE_ATTR" and isinstance(tx.stack[-1], variables.TensorVariable):
             leave_to_python("setting a tensor's attribute")
-        if looks_into_opaque(name, tx.stack):
+        if name == "STORE_ATTR" and instruction.argval == "__dict__":
+            leave_to_python("replacing an object's __dict__")
+        if looks_into_opaque(name, instruction.arg, tx.stack):
             leave_to_python("a value that the trace cannot see into")
         if _is_modelled_loosely(name, instruction.arg, tx.stack):
             leave_to_python("an instruction that Dynamo models loosely")
-        if name in ("IS_OP", "COMPARE_OP"):
-            _guard_on_identities(name, tx.stack[-2:])
+        if name in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+            changes.guard_on_identities(name, *(each.realize() for each in tx.stack[-2:]))
         if name == "IMPORT_NAME" and not _is_pytorchs(tx) and instruction.argval.partition(".")[0] != "torch":
             leave_to_python("an import")
         if name == "LOAD_GLOBAL":
@@ -140,6 +145,14 @@ class Rules:
         _errors_left_to_python(handler, tx, instruction)
         if tx.stack and _is_set(tx.stack[-1]) and not module.startswith("torch.") and _may_see_its_order(tx):
             leave_to_python("a set, which Dynamo would go through in the order of insertion")
+
+    def _may_resume(self, may_resume: Callable[[Any], bool], tx: Any) -> bool:
+        """In a loop, Dynamo would give up the whole function, or resume with a copy of the iterator.
+
+        It resumes a `with` by entering it again, which would undo a switch made inside.
+        """
+        may_switch = tx.block_stack and not self._names.isdisjoint(_SWITCHES)
+        return may_resume(tx) and not (may_switch or _is_in_loop(tx))
 
     def _note(self, attribute: str) -> None:
         if self._volatility.is_replaced_often(attribute):
@@ -179,10 +192,12 @@ class Rules:
                 leave_to_python(f"{callee.__name__} of a tensor or an object")
             if callee in (max, min) and _mixes_types(args):
                 leave_to_python("the larger of an int and a float, which Dynamo would make a float")
+            if tensors.is_decomposed(callee, args, keywords):
+                leave_to_python(f"{callee.__name__}, which Dynamo would compute in other steps")
             if callee is reversed and isinstance(args[0], variables.ListVariable):
                 return tx.push(tx.inline_user_function_return(VariableTracker.build(tx, _backwards), args, {}))
             if callee in (getattr, hasattr, setattr):
-                if isinstance(owner := _callee(args[0].realize()), types.ModuleType):
+                if isinstance(owner := _callee(args[0].realize()), types.ModuleType | types.FunctionType):
                     self._note_if_missing(vars(owner), args[1].as_python_constant())
                 self._note(args[1].as_python_constant())
                 _check_attribute(tx, args[0], "" if callee is setattr else args[1].as_python_constant())
@@ -194,6 +209,8 @@ class Rules:
             leave_to_python("a lazy layer's first call")
         if layer._forward_hooks_always_called or layer._compiled_call_impl or known.is_compiled(layer.forward):
             leave_to_python("a layer with a hook for errors, or that the program has compiled")
+        if source and "_compiled_call_impl" not in vars(layer):
+            install_guard(source.make_guard(_IS_NOT_COMPILED))
         for name in (each for each in _HOOKS if source and len(getattr(layer, each)) > 1):
             guard_on_keys(AttrSource(source, name))
 
@@ -246,29 +263,19 @@ def _is_modelled_loosely(instruction: str, arg: int, stack: list[Any]) -> bool:
         target = stack[-2].realize()
         is_addition = instruction == "INPLACE_ADD" or arg == _IN_PLACE.start
         is_plain = is_addition and type(target) is variables.ListVariable and not target.source
-        return isinstance(target, _HOLDERS) and not is_plain and issubclass(target.python_type(), _MUTABLE)
+        return isinstance(target, changes.HOLDERS) and not is_plain and issubclass(target.python_type(), _MUTABLE)
     if instruction == "FORMAT_WITH_SPEC" or (instruction == "FORMAT_VALUE" and arg & _HAS_SPEC):
         return isinstance(stack[-2].realize(), variables.SymNodeVariable)
     return False
-
-
-def _guard_on_identities(instruction: str, operands: list[Any]) -> None:
-    """Dynamo guards that two objects stay one, but not that they stay two."""
-    left, right = (each.realize() for each in operands)
-    if left is not right and all(isinstance(each, _HOLDERS) and each.source for each in (left, right)):
-        kind = left.python_type()
-        if kind is right.python_type() and (instruction == "IS_OP" or kind.__eq__ is object.__eq__):
-            install_guard(*(each.source.make_guard(GuardBuilder.ID_MATCH) for each in (left, right)))
 
 
 def _is_inlined(variable: Any) -> bool:
     return type(variable) in (functions.UserFunctionVariable, functions.LocalGeneratorFunctionVariable)
 
 
-def _resumes_outside_loops(may_resume: Callable[[Any], bool], tx: Any) -> bool:
-    """In a loop, Dynamo would give up the whole function, or resume with a copy of the iterator."""
+def _is_in_loop(tx: Any) -> bool:
     here, jumps = tx.current_instruction.offset or 0, (each for each in tx.instructions if each.target)
-    return may_resume(tx) and not any((each.target.offset or 0) <= here <= (each.offset or 0) for each in jumps)
+    return any((each.target.offset or 0) <= here <= (each.offset or 0) for each in jumps)
 
 
 def _is_in_try(tx: Any, instruction: Any) -> bool:
@@ -288,8 +295,10 @@ def _check_attribute(tx: Any, owner: Any, name: str) -> None:
         if _is_mutable_literal(inspect.getattr_static(owner.value, name, None)):
             leave_to_python("a class's list, which torch 2.11 takes for a constant")
     elif isinstance(owner, variables.UserDefinedObjectVariable) and owner.source:
-        if known.is_compiled(inspect.getattr_static(owner.value, name, None)):
+        if known.is_compiled(member := inspect.getattr_static(owner.value, name, None)):
             leave_to_python("a function that the program has compiled")
+        if type(member) is types.MethodType:  # torch 2.11 does not guard one that a layer keeps
+            VariableTracker.build(tx, member, AttrSource(owner.source, name)).realize()
         is_the_classes = hasattr(type(owner.value), name) and name not in getattr(owner.value, "__dict__", {name})
         if is_the_classes:  # Dynamo does not notice an instance's new attribute that hides it
             install_guard(owner.source.make_guard(partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)))

@@ -55,6 +55,7 @@ def taken() -> Iterator[None]:
         if gc.isenabled():  # nearly all that a trace makes lives until it ends
             gc.disable()
             undo.callback(gc.enable)
+            undo.callback(gc.collect, 0)  # or its cycles would keep the inputs, and a deleted model's weights
         yield
 
 

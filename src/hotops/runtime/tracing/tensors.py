@@ -37,6 +37,13 @@ def remove_unless_it_may_raise(remove: Callable[..., None], output: Any, node: t
         remove(output, node)
 
 
+def is_decomposed(function: object, args: list[Any], keywords: dict[str, Any]) -> bool:
+    """Whether Dynamo would put other calls in its place, which give another dtype or may overflow."""
+    if function is torch.full:
+        return "dtype" not in keywords and any(each.is_tensor() for each in (*args[1:], *keywords.values()))
+    return function is torch.addcdiv and "value" in keywords
+
+
 def run_fake(
     results: Results, run: Callable[..., Any], tracer: Any, node: torch.fx.Node, args: Any, keywords: Any, module: Any
 ) -> Any:
