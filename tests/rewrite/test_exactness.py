@@ -1,6 +1,7 @@
 """Programs that Dynamo's model of Python gets wrong. Each must do as in stock PyTorch, and keep its kernels."""
 
 import collections
+import contextlib
 import copy
 import functools
 import gc
@@ -378,6 +379,42 @@ def switch_inside_a_mode(self, y):
     with torch.no_grad():
         torch.set_grad_enabled(True)
         return y * 2
+
+
+@tail
+def mode_made_before_a_break(self, y):
+    frozen = torch.no_grad()
+    self.history.append(torch.is_grad_enabled())
+    for _ in range(2):
+        with frozen:
+            shift = y.mean()
+        y = y + shift
+    return y
+
+
+@tail
+def mode_made_inside_another(self, y):
+    with torch.no_grad():
+        frozen = torch.no_grad()
+    with frozen:
+        shift = y.mean()
+    return y + shift
+
+
+@tail
+def mode_handed_to_python(self, y):
+    return _unentered(torch.no_grad()) * y
+
+
+_unentered = functools.lru_cache(lambda mode: 1 + torch.is_grad_enabled())
+
+
+@tail
+def context_with_a_value(self, y):
+    context = contextlib.nullcontext(3)
+    self.history.append(1)
+    with context as gain:
+        return y * gain
 
 
 class Attributes(dict):
@@ -758,6 +795,15 @@ def test_what_changes_on_every_step_stops_being_captured(make, change, captures,
     assert_same_runs(make, steps=40, between=between)
     assert counts[40 + 4] == len(captures)
     assert launches.count(NORM) == 40
+
+
+def test_a_value_that_kept_changing_becomes_none():
+    def between(model, step):
+        model.scale = None if step == 4 else "a" * step
+
+    assert_same_runs(
+        lambda: followed_by(lambda self, y: y if self.scale is None else y * len(self.scale)), steps=5, between=between
+    )
 
 
 @pytest.mark.parametrize("count", [4, pytest.param(100, marks=pytest.mark.slow)])

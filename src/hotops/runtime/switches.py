@@ -12,6 +12,10 @@ GRAD_MODE, _ENTER_AUTOCAST = torch._C._set_grad_enabled, torch.amp.autocast_mode
 TARGETS = GRAD_MODE, _ENTER_AUTOCAST, torch.amp.autocast_mode._exit_autocast
 
 
+def grad_mode(is_enabled: bool) -> Any:
+    return torch.enable_grad() if is_enabled else torch.no_grad()
+
+
 def inherit_autocast_cache(graph: fx.Graph) -> None:
     """So that a caller can turn the cache of cast weights off, although `torch.cuda.amp.autocast` asks for it."""
     for node in graph.find_nodes(op="call_function", target=_ENTER_AUTOCAST):

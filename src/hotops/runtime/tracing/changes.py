@@ -161,7 +161,7 @@ class Volatility:
         """Returns those of a finished trace's reads that have turned out to be volatile."""
         found = []
         for read in reads:
-            if (baked := _baked(read.variable)) is not None:
+            if read.source not in self.sources and (baked := _baked(read.variable)) is not None:
                 self._baked[read.source].add(baked)
                 if len(self._baked[read.source]) >= BAKED_VALUES:
                     found.append(read)

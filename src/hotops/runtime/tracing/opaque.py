@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from torch._dynamo import exc
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import BaseListVariable, ConstantVariable, VariableTracker
+from torch._dynamo.variables import BaseListVariable, VariableTracker
 
 _BINARY = "BINARY_", "INPLACE_", "IS_OP"
 _UNARY = "UNARY_", "POP_JUMP_", "JUMP_IF_", "TO_BOOL", "GET_ITER", "UNPACK_", "LIST_EXTEND", "DICT_", "MATCH_"
@@ -41,7 +41,7 @@ def looks_into_opaque(instruction: str, arg: int, stack: list[Any]) -> bool:
     if instruction in ("COMPARE_OP", "CONTAINS_OP"):
         return any(map(_holds_opaque, stack[-2:]))
     operands = stack[-2:] if instruction.startswith(_BINARY) else stack[-1:] if instruction.startswith(_UNARY) else []
-    if instruction == "IS_OP" and any(isinstance(each, ConstantVariable) and each.value is None for each in operands):
+    if instruction == "IS_OP" and any(each.realize().is_constant_none() for each in operands):
         return False  # its type is guarded
     return any(map(is_opaque, operands))
 

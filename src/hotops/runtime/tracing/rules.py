@@ -8,7 +8,7 @@ import inspect
 import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -24,7 +24,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTra
 from torch._dynamo.variables import ConstantVariable, VariableTracker, base, builder, ctx_manager, functions, lazy, misc
 from torch._dynamo.variables.builder import VariableBuilder
 
-from hotops.runtime import dynamo, memory
+from hotops.runtime import dynamo, memory, switches
 from hotops.runtime.tracing import changes, fakes, known, likeness, tensors
 from hotops.runtime.tracing.changes import Bindings, Read, Volatility, guard_on_keys
 from hotops.runtime.tracing.opaque import Opaque, is_opaque, leave_to_python, load_method_of_opaque, looks_into_opaque
@@ -77,6 +77,10 @@ class Rules:
             (SideEffects, "check_allowed_side_effect", _mutate),
             (variables.TensorVariable, "call_method", _call_tensor_method),
             (variables.ConstDictVariable, "install_dict_keys_match_guard", changes.guard_on_order_too),
+            (ctx_manager.GradModeVariable, "enter", _enter_grad_mode),
+            # It would outlive a break as `set_grad_enabled`, which switches as soon as it is made.
+            (ctx_manager.GradModeVariable, "module_name", lambda *_: switches.__name__),
+            (ctx_manager.GradModeVariable, "fn_name", lambda *_: switches.grad_mode.__name__),
             (misc.AutogradFunctionVariable, "call_apply", tensors.apply_function),
             (misc.StringFormatVariable, "__init__", _format),
             (functions.LocalGeneratorObjectVariable, "reconstruct", lambda *_: leave_to_python("a live generator")),
@@ -99,7 +103,7 @@ class Rules:
         line: Any = tx.f_code.co_filename, tx.lineno, kind
         if line in self._volatile_lines:  # a caller's trace has just found it so
             self._volatility.sources.add(name)
-        if known.is_value(value) and name not in self._volatility.sources:
+        if value is None or (known.is_value(value) and name not in self._volatility.sources):  # no `Opaque` is None
             variable = wrap(reader, value)
             if kind is not types.FunctionType or known.is_substituted(value) or _is_inlined(variable):
                 self._classes.add(value if issubclass(kind, type) else kind)
@@ -181,6 +185,8 @@ class Rules:
                 call = partial(self._likeness.call, call)
         elif isinstance(callee, type) and not known.is_constructor(callee):
             leave_to_python(f"making a {callee.__name__}")
+        elif callee is nullcontext and (args or keywords):
+            leave_to_python("a nullcontext's value, which a break would lose")
         if tensors.reads_batch_counter(tx, function):
             return tx.push(ConstantVariable.create(1 / dynamo.CUMULATIVE))
         if isinstance(callee, types.FunctionType | types.BuiltinFunctionType | type):
@@ -376,6 +382,12 @@ def _mutate(check: Callable[..., Any], effects: Any, item: Any) -> Any:
     if isinstance(item.mutation_type, base.ValueMutationExisting | base.AttributeMutationExisting):
         leave_to_python("a change to an object from outside")
     return check(effects, item)
+
+
+def _enter_grad_mode(enter: Callable[..., Any], mode: Any, tx: Any) -> Any:
+    """Dynamo would go back to the mode in which the context manager was made."""
+    mode.initial_values = [torch.is_grad_enabled()]
+    return enter(mode, tx)
 
 
 def _call_tensor_method(call: Callable[..., Any], tensor: Any, tx: Any, name: str, *args: Any, **keywords: Any) -> Any:
