@@ -539,6 +539,31 @@ def test_a_checkpoint_runs_its_python_again(reentrant, launches):
     assert launches.count(NORM) == 9
 
 
+FILLS = {
+    "attribute": "if self.grid is None: self.grid = torch.tensor(np.pi)",
+    "method": "if self.grid is None: self.fill()",
+    "dictionary": "if 1 not in self.grids: self.grids[1] = np.ones(1)",
+    "lazy layer": "self.lazy(y)",
+}
+
+
+@pytest.mark.parametrize("fill", FILLS.values(), ids=FILLS)
+def test_a_checkpoint_whose_first_run_fills_a_cache(fill, launches):
+    block = defined(f"import torch, numpy as np\ndef _(self, y):\n y = self.norm(y)\n {fill}\n return y.relu()")
+
+    class Model(followed_by(lambda self, y: checkpoint(block, self, y, use_reentrant=False))):
+        def __init__(self):
+            super().__init__()
+            self.grid, self.grids = None, {}
+            self.lazy = nn.LazyInstanceNorm2d(affine=False, track_running_stats=False)
+
+        def fill(self):
+            self.grid = torch.ones(())
+
+    assert_same_runs(lambda: Model, steps=2)
+    assert launches.count(NORM) == 6
+
+
 def _original(model):
     return next(each for each in reversed(type(model).__mro__) if "scaled" in vars(each))
 

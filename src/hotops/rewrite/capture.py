@@ -53,10 +53,12 @@ class _Site:
     """The oldest first, so that a checkpoint's recomputation gets the trace of its first run."""
     attempts: int = 0
     is_barren: bool = True
+    is_routed: bool = False
+    """For good, where `attempts` may be forgiven."""
 
     @property
     def may_trace(self) -> bool:
-        return self.attempts < (MAX_BARREN_TRACES if self.is_barren else MAX_TRACES)
+        return not self.is_routed and self.attempts < (MAX_BARREN_TRACES if self.is_barren else MAX_TRACES)
 
 
 @dataclass
@@ -157,15 +159,18 @@ class Capture:
         if key not in self._sites:
             # The closure may hold tensors.
             code, cells = function.__code__, tuple(type(cell)() for cell in function.__closure__ or ())
-            self._sites[key] = _Site(FunctionType(code, function.__globals__, closure=cells))
-            if not _READS_ITS_FRAME.isdisjoint(code.co_names) or frameworks.is_left_to_python(function):
-                self._sites[key].attempts = MAX_TRACES
+            is_routed = not _READS_ITS_FRAME.isdisjoint(code.co_names) or frameworks.is_left_to_python(function)
+            self._sites[key] = _Site(FunctionType(code, function.__globals__, closure=cells), is_routed=is_routed)
         return self._sites[key]
 
     def _trace(
         self, call: _Call, site: _Site, layer: nn.Module, function: FunctionType, variables: dict[str, Any]
     ) -> Trace | None:
+        learns = False
+
         def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+            nonlocal learns
+            learns = any(dynamo.needs_grad(node) for node in module.graph.nodes if node.op != "placeholder")
             dynamo.enclose(module.graph, layer)
             run = self._backend(module, inputs)
             site.is_barren = site.is_barren and not any(map(_is_fruitful, module.graph.nodes))
@@ -180,6 +185,10 @@ class Capture:
             if memory.ran_out(error):  # the next call traces again
                 return None
             trace, call.failure = None, call.failure or one_line(error)
+        if trace and trace.may_fill_a_cache and learns and modes.has_saved_tensor_hooks() and not modes.in_backward():
+            # A checkpoint's recomputation would fuse across the break, and save other tensors. Routed runs save alike.
+            site.traces, site.is_routed = [], True
+            return None
         if trace and trace.is_provisional:
             return trace
         if trace and not trace.breaks and site.traces and all(each.breaks for each in site.traces):

@@ -21,7 +21,7 @@ from torch._guards import CompileContext, CompileId, compile_context
 from hotops.runtime import dynamo, quiet, switches
 from hotops.runtime.stack import with_room
 from hotops.runtime.tracing import breaks, shortcuts
-from hotops.runtime.tracing.changes import Bindings, Volatility
+from hotops.runtime.tracing.changes import Volatility
 from hotops.runtime.tracing.fast_guard import FastGuard
 from hotops.runtime.tracing.rules import Rules
 
@@ -61,11 +61,12 @@ _trace_frame = convert_frame.trace_frame.__wrapped__  # type: ignore[attr-define
 class Trace:
     """Stands in for a function's code wherever `serves` says so."""
 
-    def __init__(self, output: Any, source: CodeType, bindings: Bindings, is_provisional: bool) -> None:
+    def __init__(self, output: Any, source: CodeType, rules: Rules) -> None:
         graph = output.tracer_output.output_graph
         self.code: CodeType = output.bytecode
         self.breaks: bool = graph.compile_subgraph_reason.graph_break
-        self.bindings, self.is_provisional = bindings, is_provisional
+        self.bindings, self.is_provisional = rules.bindings(), rules.is_provisional
+        self.may_fill_a_cache = self.breaks and rules.may_fill_a_cache(source)
         weakref.finalize(self, _call_each, graph.cleanups).atexit = False  # they remove Dynamo's globals
 
         # Guards compare addresses, which another object may get. Dynamo's own watch would keep them for ever.
@@ -123,7 +124,7 @@ class Tracer:
                 output = with_room(_compile, function, variables, backend)
             if output is None:
                 return None
-            trace = Trace(output, function.__code__, rules.bindings(), rules.is_provisional)
+            trace = Trace(output, function.__code__, rules)
             volatile = self.volatility.learn(rules.reads.values())
             if not volatile:
                 breaks.note_trace(output)

@@ -4,6 +4,7 @@ A graph then holds only tensor operators, with no handler around them. So if one
 happened before it are as in stock PyTorch.
 """
 
+import dis
 import inspect
 import types
 from collections import deque
@@ -35,6 +36,7 @@ _MODES = (
     ctx_manager.NullContextVariable,
     ctx_manager.TorchFunctionDisableVariable,
 )
+_STORES = "STORE_ATTR", "STORE_GLOBAL"
 _SWITCHES = "set_grad_enabled", "_set_grad_enabled", "set_autocast_enabled", "set_autocast_dtype"
 _BLIND_TO_ORDER = "CONTAINS_OP", "STORE_FAST", "STORE_DEREF", "JUMP_FORWARD", "POP_JUMP_", "TO_BOOL", "UNARY_NOT"
 _IN_PLACE = range(13, 26)
@@ -53,6 +55,7 @@ class Rules:
         self.reads: dict[str, Read] = {}
         self.is_provisional = False
         """Whether the graph broke at something that will be gone by the next call."""
+        self._has_branched = self._changes_state = False
         self._volatility, self._volatile_lines = volatility, volatile_lines
         self._classes: set[type] = set()
         self._namespaces: dict[int, dict[str, Any]] = {}
@@ -65,6 +68,14 @@ class Rules:
         modules, missing = self._namespaces.values(), self._missing.values()
         return Bindings(self._classes, modules, self._names, missing, self._asks_about_groups)
 
+    def may_fill_a_cache(self, code: types.CodeType) -> bool:
+        """Whether the traced function may take another way if it is called again."""
+        stores = (
+            each.opname == "STORE_SUBSCR" or (each.opname in _STORES and each.argval in self._names)
+            for each in dis.get_instructions(code)
+        )
+        return self.is_provisional or (self._has_branched and (self._changes_state or any(stores)))
+
     @contextmanager
     def in_force(self) -> Iterator[None]:
         wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
@@ -74,7 +85,7 @@ class Rules:
             (InstructionTranslatorBase, "call_function", self._call),
             (InstructionTranslator, "should_compile_partial_graph", self._may_resume),
             (InstructionTranslatorBase, "is_non_empty_graph", lambda _, tx: utils.count_calls(tx.output.graph) > 0),
-            (SideEffects, "check_allowed_side_effect", _mutate),
+            (SideEffects, "check_allowed_side_effect", self._mutate),
             (variables.TensorVariable, "call_method", _call_tensor_method),
             (variables.ConstDictVariable, "install_dict_keys_match_guard", changes.guard_on_order_too),
             (ctx_manager.GradModeVariable, "enter", _enter_grad_mode),
@@ -119,6 +130,7 @@ class Rules:
     def _execute(self, handler: Callable[..., None], tx: Any, instruction: Any) -> None:
         dynamo.interruption.get()()
         name, module = instruction.opname, _module(tx)
+        self._has_branched |= name.startswith("POP_JUMP_") and tx is tx.output.root_tx
         if not module.startswith("torch."):
             self._likeness.spoil()
         if not module.startswith("torch._dynamo.") and _is_in_try(tx, instruction):
@@ -157,6 +169,13 @@ class Rules:
         """
         may_switch = tx.block_stack and not self._names.isdisjoint(_SWITCHES)
         return may_resume(tx) and not (may_switch or _is_in_loop(tx))
+
+    def _mutate(self, check: Callable[..., Any], effects: Any, item: Any) -> Any:
+        """Dynamo would make the change after the graph has run, and not at all if the graph raises."""
+        if isinstance(item.mutation_type, base.ValueMutationExisting | base.AttributeMutationExisting):
+            self._changes_state = True
+            leave_to_python("a change to an object from outside")
+        return check(effects, item)
 
     def _note(self, attribute: str) -> None:
         if self._volatility.is_replaced_often(attribute):
@@ -375,13 +394,6 @@ def _is_container(variable: Any) -> bool:
 def _asks_about_hotops(tx: Any) -> bool:
     """hotops' own operators step aside for a tracer. A layer's call only skips the hooks for errors."""
     return _module(tx).startswith("hotops.") or tx.f_code is nn.Module._call_impl.__code__
-
-
-def _mutate(check: Callable[..., Any], effects: Any, item: Any) -> Any:
-    """Dynamo would make the change after the graph has run, and not at all if the graph raises."""
-    if isinstance(item.mutation_type, base.ValueMutationExisting | base.AttributeMutationExisting):
-        leave_to_python("a change to an object from outside")
-    return check(effects, item)
 
 
 def _enter_grad_mode(enter: Callable[..., Any], mode: Any, tx: Any) -> Any:
