@@ -132,6 +132,13 @@ def test_stored_statistics_need_no_eps():
         torch.testing.assert_close(hotops.accelerate(copy.deepcopy(stock))(x), stock(x), rtol=1e-4, atol=1e-4)
 
 
+def test_stored_statistics_are_applied_before_the_input_is_overwritten():
+    stock = Layers(lambda m, x: m.tracked(y := x * 2) + y.relu_()).to(DEVICE).eval()
+    x = images(2, 8, 4, 6).contiguous()
+    with torch.no_grad():
+        torch.testing.assert_close(hotops.accelerate(copy.deepcopy(stock))(x), stock(x), rtol=1e-4, atol=1e-4)
+
+
 def input_overwritten(m, x):
     y = x * 2
     z = m.instance(y)
