@@ -62,6 +62,7 @@ BETWEEN = {
     "a slice escapes": lambda y: (y, y[:, :3]),
     "a mean escapes": lambda y: (y, y.mean((2, 3), keepdim=True), F.adaptive_avg_pool2d(y, 1).view(2, 8)),
     "shuffled": lambda y: (y.view(2, 2, 4, 6, 6).transpose(1, 2).contiguous().view(2, 8, 6, 6),),
+    "viewed as its dtype": lambda y: (y.view(y.dtype),),
     "raw strides": lambda y: (y + y.as_strided((1,), (1,), 5),),
     "dropout": lambda y: (F.dropout(y, 0.5),),
     "resized": lambda y: (F.interpolate(torch.cat(y.chunk(2, 1)[::-1], 1), scale_factor=2.0),),

@@ -248,8 +248,9 @@ def _leaves_channels_alone(reshape: fx.Node, writes: effects.Writes) -> bool:
     before, after = example(source), example(reshape)
     if before is None or after is None or not _is_contiguous(source) or nodes.calls(reshape, {"contiguous"}):
         return _makes_contiguous(reshape) and _is_contiguous(source)
-    is_alike = before.dtype == after.dtype and example_geometry(before)[0][:2] == example_geometry(after)[0][:2]
-    is_method = reshape.op == "call_method" and not reshape.kwargs
+    is_alike = example_geometry(before)[0][:2] == example_geometry(after)[0][:2]
+    takes_sizes = not (reshape.kwargs or isinstance(reshape.args[-1], torch.dtype))  # so a `view` can be a `reshape`
+    is_method = reshape.op == "call_method" and takes_sizes
     return is_alike and is_method and _is_image(reshape) and writes.is_final(source, reshape)
 
 
