@@ -201,6 +201,12 @@ def test_autocasts_dtypes_are_kept_and_its_cast_is_made_on_the_way(regions):
     assert regions == ["bias+mul+add+float16", "add", "square+mul"]
 
 
+def test_a_power_of_integers_does_not_overflow():
+    stock, ours = twins(lambda m, x: x**2.0 / 255)
+    x = torch.full((2, 8, 4, 5), 200, dtype=torch.uint8, device=DEVICE)
+    assert_close(ours(x), stock(x))
+
+
 def test_parameters_that_pytorch_does_not_save_may_change_before_backward(regions):
     grads = []
     for model in twins(lambda m, x: F.gelu(m.linear(m.a(x).permute(0, 2, 3, 1)))):

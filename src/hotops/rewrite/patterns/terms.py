@@ -76,6 +76,11 @@ def strides_of(node: fx.Node) -> tuple[int, ...]:
     return () if (value := example(node)) is None else example_geometry(value)[1]
 
 
+def _is_floating(operand: Any) -> bool:
+    """An integer's power of 2.0 is a float, where its square would overflow."""
+    return is_tensor(operand) and ((dtype := dtype_of(operand)) is None or dtype.is_floating_point)
+
+
 def _reduction(name: str, input: Any, dim: Any, keepdim: Any) -> Term | None:
     rank = len(fusing.shape_of(input))
     axes = range(rank) if dim is None else dim if isinstance(dim, tuple | list) else [dim]
@@ -105,7 +110,7 @@ _BY_NAME: dict[str, Callable[..., Term | None]] = {
     "truediv": _binary("div"),
     "clone": lambda input: Term("clone", (input,)),
     "addcmul": lambda input, tensor1, tensor2: Term("addcmul", (input, tensor1, tensor2)),
-    "pow": lambda input, exponent: Term("square", (input,)) if exponent == 2 and is_tensor(input) else None,
+    "pow": lambda input, exponent: Term("square", (input,)) if exponent == 2 and _is_floating(input) else None,
     "leaky_relu": lambda input, negative_slope=0.01, inplace=False: Term("leaky_relu", (input, negative_slope)),
     "hardtanh": lambda input, min_val=-1.0, max_val=1.0, inplace=False: Term("hardtanh", (input, min_val, max_val)),
     "gelu": lambda input, approximate="none": Term("gelu" if approximate == "none" else "gelu_tanh", (input,)),
