@@ -28,6 +28,7 @@ from tests.support import (
     assert_close,
     assert_same_step,
     images,
+    outcome,
     twins,
 )
 
@@ -376,6 +377,13 @@ def test_bad_input_raises_pytorchs_error_and_harms_nothing(model, shape, launche
     launches.clear()
     assert_same_step(stock, ours, images())
     assert launches == NET_FORWARD + NET_BACKWARD
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_an_input_of_another_dtype_raises_pytorchs_error(dtype):
+    stock, ours = twins(nn.Sequential(nn.Conv2d(3, 4, 1, bias=False), nn.ReLU()))
+    expected, found = (outcome(model, images(dtype=dtype)) for model in (stock, ours))
+    assert (type(found), str(found)) == (RuntimeError, str(expected))
 
 
 def test_a_failed_rewrite_warns_once_and_runs_the_original(monkeypatch, launches):

@@ -12,11 +12,13 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from hotops.runtime import dynamo
+from hotops.runtime import dynamo, modes
 from hotops.runtime.collectives import SyncBatchNormFunction, peers_in
 from hotops.runtime.tracing import known
 from hotops.runtime.tracing.fakes import Results
 from hotops.runtime.tracing.opaque import leave_to_python
+
+_PRODUCTS = F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, F.linear
 
 
 def without_demands(describe: Callable[..., Any], tensor: Any, *args: Any, **keywords: Any) -> Any:
@@ -54,6 +56,8 @@ def run_fake(
         args, keywords = torch.fx.node.map_aggregate(
             (args, keywords), lambda each: each.node.hint if isinstance(each, torch.SymFloat) else each
         )
+    if node.target in _PRODUCTS and _mixes_dtypes((*args, *keywords.values())):
+        leave_to_python("operands of different dtypes")  # torch 2.11's fakes take them, and a rewrite would cast them
     if node.target is F.dropout and _drops_nothing(*args, **keywords) and args:
         return args[0]  # torch 2.11's fake is a copy
     result = results.of(node.target, args, keywords, lambda: run(tracer, node, args, keywords, module))
@@ -62,6 +66,11 @@ def run_fake(
     if isinstance(result, float | torch.SymFloat) and _roundings(node) > 1 and _is_simplified(node, result):
         leave_to_python("arithmetic that Dynamo would simplify as if floats were exact")
     return result
+
+
+def _mixes_dtypes(operands: tuple[Any, ...]) -> bool:
+    fakes = (each for each in operands if isinstance(each, torch.Tensor) and dynamo.is_ordinary(each))
+    return len({modes.autocast_dtype(each) or each.dtype for each in fakes}) > 1
 
 
 def _is_simplified(node: torch.fx.Node, result: Any) -> bool:
