@@ -159,6 +159,12 @@ def test_a_value_that_leaves_the_graph_gets_all_its_gradient(program, launches):
     assert CONVOLVE in launches
 
 
+def test_an_output_of_one_channel_may_be_overwritten(launches):
+    model = Program(lambda x, conv: conv(x).mul_(2), (8, 1)).to(DEVICE)
+    assert_same_step(model, hotops.accelerate(copy.deepcopy(model)), images(2, 8, 4, 4).contiguous())
+    assert CONVOLVE in launches
+
+
 def test_a_loss_that_leaves_a_convolution_out_does_not_reach_its_parameters():
     def program(x, a, b):
         y = a(x)

@@ -89,7 +89,10 @@ class Convolution(Convolver):
         return self._returned(y) if before is None else (self._returned(y), self._returned(before))
 
     def _returned(self, y: Tensor) -> Tensor:
-        return exactly_strided(self._contiguous(y), self._contiguous.new.strides) if self._problem.contiguous else y
+        if not self._problem.contiguous:
+            return y
+        # With one channel or one pixel this is a view, which autograd would forbid the program to overwrite.
+        return exactly_strided(self._contiguous(y), self._contiguous.new.strides).detach()
 
     def _launch(self) -> Launch:
         from hotops.ops.dense.kernels.patches import convolve_dense
