@@ -57,6 +57,36 @@ def test_the_model_is_changed_in_place_and_looks_the_same(launches):
     assert launches == NET_FORWARD + NET_BACKWARD
 
 
+class Missing:
+    """As MONAI's `optional_import` gives for a library that is not installed."""
+
+    def __call__(self): ...
+
+    def __getattr__(self, name):
+        raise ImportError(name)
+
+
+class WithAMissingLibrary(Net):
+    dim = Missing()
+
+    def forward(self, x):
+        return super().forward(x) * x.dim()
+
+
+class Scriptable(Net):
+    def forward(self, x):
+        y = self.stem(x)
+        return (
+            self.block(y) if torch.jit.isinstance(y, torch.Tensor) and not torch.jit.isinstance(1, torch.Tensor) else y
+        )
+
+
+@pytest.mark.parametrize("model", [WithAMissingLibrary, Scriptable])
+def test_monais_idioms_make_one_graph(model, graphs):
+    twins(model())[1](images())
+    assert len(graphs) == 1
+
+
 def test_restore(launches):
     stock, ours = twins(Net())
     assert hotops.restore(hotops.restore(ours)) is ours

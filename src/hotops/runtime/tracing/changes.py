@@ -21,6 +21,8 @@ from hotops.runtime.tracing.known import module_of
 
 _ABSENT = object()
 _IS_HEAP_TYPE = 1 << 9
+_METHODS = MethodType, classmethod, staticmethod
+"""Nothing else is asked for its `__func__`: a stand-in for a missing library raises whatever it is asked."""
 _code, _ancestry = attrgetter("__code__"), attrgetter("__mro__")
 
 HOLDERS = variables.BaseListVariable, variables.ConstDictVariable, variables.UserDefinedObjectVariable
@@ -50,9 +52,9 @@ class Bindings:
         bound += [(each, name) for each in modules for name in names if callable(each.get(name))]
         bound += missing
         self._places = [each for each, _ in bound], [name for _, name in bound], repeat(_ABSENT)
-        self._values = list(map(dict.get, *self._places))
+        self._values: list[Any] = list(map(dict.get, *self._places))
         # A reloader replaces a function's code, and leaves PyTorch alone.
-        functions = (getattr(each, "__func__", each) for each in self._values)
+        functions = (each.__func__ if issubclass(type(each), _METHODS) else each for each in self._values)
         self._functions = [f for f in functions if type(f) is FunctionType and not module_of(f).startswith("torch.")]
         self._heirs = [each for each in classes if each in ancestors]
         self._parts = self._current_parts()

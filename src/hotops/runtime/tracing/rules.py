@@ -219,6 +219,8 @@ class Rules:
                 leave_to_python("the larger of an int and a float, which Dynamo would make a float")
             if tensors.is_decomposed(callee, args, keywords):
                 leave_to_python(f"{callee.__name__}, which Dynamo would compute in other steps")
+            if callee is torch.jit.isinstance and len(args) == 2 and _callee(args[1].realize()) is torch.Tensor:
+                function = VariableTracker.build(tx, isinstance)  # Dynamo refuses to trace TorchScript's
             if callee is reversed and isinstance(args[0], variables.ListVariable):
                 return tx.push(tx.inline_user_function_return(VariableTracker.build(tx, _backwards), args, {}))
             if callee in (getattr, hasattr, setattr):
