@@ -90,6 +90,11 @@ def medical_block(m, x):
     return torch.cat([F.leaky_relu(y, 0.1, inplace=True), x], 1)[:, 4:12]
 
 
+def idle_dropouts(m, x):
+    x = F.leaky_relu(F.dropout(m.instance(m.a(x)), 0.0), 0.1, inplace=True)
+    return F.relu(F.dropout2d(m.group(m.b(x)), 0.5, training=False))
+
+
 def attention(m, x):
     x = m.b(m.a(x))
     tokens = m.group(x.view(2, 8, 24).transpose(1, 2).transpose(1, 2)).transpose(1, 2)
@@ -97,6 +102,7 @@ def attention(m, x):
 
 
 FUSED = {
+    idle_dropouts: ["bias+instance_norm+leaky_relu", "bias+group_norm+relu"],
     diffusion_block: ["bias", "group_norm+silu", "bias+group_norm+silu", "bias+add+div"],
     scale_and_shift: ["bias+group_norm+scale+add+silu"],
     medical_block: ["bias+instance_norm+leaky_relu", "bias+instance_norm+add+leaky_relu"],

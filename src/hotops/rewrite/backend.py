@@ -27,6 +27,7 @@ from hotops.rewrite.replay.segment import Segment
 from hotops.rewrite.subclasses import dispatching_once
 
 PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
+    effects.skip_idle_dropouts,
     effects.follow_writes,
     layer_norm.find,
     group_norm.replace,

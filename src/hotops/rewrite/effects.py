@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from hotops.ops.core.contract import Op
@@ -23,7 +24,10 @@ from hotops.runtime import compilers
 from hotops.runtime.dynamo import ANNOUNCEMENTS, example, is_module_state, is_size, needs_grad
 from hotops.runtime.layouts import contiguous_view
 
-_ARITHMETIC = "add", "sub", "mul", "div", "truediv", "neg", "pow", "abs", "exp", "sqrt", "rsqrt", "clamp", "tanh"
+_ARITHMETIC = (
+    "add", "sub", "mul", "div", "truediv", "neg", "pow", "abs", "exp", "log", "sqrt", "rsqrt", "reciprocal", "clamp",
+    "sin", "cos", "tanh",
+)  # fmt: skip
 _INPLACE_AT = {
     "relu": 1, "relu6": 1, "silu": 1, "hardswish": 1, "hardsigmoid": 1, "mish": 1, "selu": 1,
     "leaky_relu": 2, "elu": 2, "celu": 2, "hardtanh": 3, "dropout": 3, "dropout2d": 3, "dropout3d": 3,
@@ -49,6 +53,8 @@ _PLAIN = {
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and_", "or_", "xor")
 }
 DROPOUT = spellings("dropout")
+_CHANNEL_DROPOUTS = {3: F.dropout1d, 4: F.dropout2d, 5: F.dropout3d}
+"""By the rank of a batch. Given another, they reshape it or warn."""
 VIEWS = {*DROPOUT, *spellings("permute", "transpose", "chunk", "split", "getitem", "dropout2d", "dropout3d")}
 """They may return their first argument's memory, and whether they do does not depend on its strides."""
 VIEWS |= {"to", "float", "type_as", "expand_as"}
@@ -83,7 +89,9 @@ def is_in_place(node: fx.Node) -> bool:
 
 def drops_nothing(node: fx.Node) -> bool:
     """Whether it is a dropout that returns its input."""
-    return calls(node, DROPOUT) and (not argument(node, 2, "training", True) or argument(node, 1, "p", 0.5) == 0)
+    value = example(node)
+    is_dropout = calls(node, DROPOUT) or (value is not None and node.target is _CHANNEL_DROPOUTS.get(value.dim()))
+    return is_dropout and (not argument(node, 2, "training", True) or argument(node, 1, "p", 0.5) == 0)
 
 
 def is_fresh(node: fx.Node) -> bool:
@@ -176,6 +184,14 @@ def may_write_unseen(node: fx.Node, value: fx.Node) -> bool:
     tensor = example(value)
     is_statistic = tensor is not None and tensor.dim() <= 1 and not tensor.requires_grad
     return calls(node, {compilers.DATA_ATTRIBUTE}) or (is_statistic and calls(node, _TRACKS_STATISTICS))
+
+
+def skip_idle_dropouts(graph: fx.Graph) -> None:
+    """MONAI puts one between each norm and its activation."""
+    for node in graph.nodes:
+        if drops_nothing(node) and len(node.all_input_nodes) == 1:
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
 
 
 def follow_writes(graph: fx.Graph) -> None:

@@ -1,4 +1,4 @@
-"""Readies a graph for `pointwise`: idle calls go, and the copies that a region could make are spelled out."""
+"""Readies a graph for `pointwise`: repeated calls go, and the copies that a region could make are spelled out."""
 
 from typing import Any
 
@@ -14,16 +14,8 @@ from hotops.runtime.dynamo import example, inherit, is_size, needs_grad
 
 
 def prepare(graph: fx.Graph) -> None:
-    _skip_idle_dropouts(graph)
     _merge_like_activations(graph)
     _spell_out_copies(graph)
-
-
-def _skip_idle_dropouts(graph: fx.Graph) -> None:
-    for node in graph.nodes:
-        if effects.drops_nothing(node) and len(node.all_input_nodes) == 1 and is_large(node):
-            node.replace_all_uses_with(node.all_input_nodes[0])
-            graph.erase_node(node)
 
 
 def _merge_like_activations(graph: fx.Graph) -> None:
