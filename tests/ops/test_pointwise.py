@@ -24,7 +24,7 @@ from tests.support import DEVICE, images, needs_gpu, outcome
 pytestmark = pytest.mark.usefixtures("triton_backend")
 
 UNARY = [name for name, each in OPERATORS.items() if not any(each.derivatives[1:]) and name not in REDUCTIONS | CASTS]
-BOUNDS = {"leaky_relu": [0.3], "hardtanh": [-0.5, 0.75]}
+BOUNDS = {"leaky_relu": [0.3], "elu": [0.7], "hardtanh": [-0.5, 0.75]}
 
 
 def laid_out(draw, shape, dtype, order):
@@ -171,6 +171,16 @@ def test_an_infinity_or_nan_reaches_what_it_would_and_no_more(region, poison, la
     args = map_tensors(lambda each: each, args._replace(inputs=[each.requires_grad_() for each in args.inputs]))
     assert_as_accurate_as_pytorch(args, [torch.randn_like(each) for each in POINTWISE.reference(*args)])
     assert launches
+
+
+@pytest.mark.parametrize("slopes", [[0.25], [-0.5, 0, 2]])
+def test_a_learnt_slope_at_its_extremes(slopes, launches):
+    x = torch.tensor([[0, -0.0, -2, 3, math.inf], [-1, 1, 0, -4, 2], [math.nan, 5, -5, 0, 1]], device=DEVICE).t()
+    inputs = [x.requires_grad_(), torch.tensor(slopes, device=DEVICE, requires_grad=True)]
+    args, grads = Args(inputs, "t0 = prelu(x0, x1, 1); return t0"), [torch.randn_like(x)]
+    found = results_of(POINTWISE, args, grads)
+    torch.testing.assert_close(found, results_of(POINTWISE.reference, args, grads), equal_nan=True)
+    assert launches[:2] == ["region_forward", "region_backward"]
 
 
 def test_the_gradient_of_a_norm_of_zeros_is_zero(launches):

@@ -149,7 +149,33 @@ def reciprocals(m, x):
     return torch.div(2, y) * 3 + 2 / y
 
 
+def snake(m, x):
+    x = m.biased(x)
+    return m.a(x + (m.scale.abs() + 1).reciprocal() * torch.sin(m.scale * x).pow(2))
+
+
+def learnt_slopes(m, x):
+    return F.prelu(m.biased(x), m.shift) + F.prelu(m.a(x), m.shift[:1])
+
+
+def computed_bias(m, x):
+    return F.leaky_relu(F.conv2d(x, m.a.weight, m.shift * 2)) * 1.4
+
+
+def computed_slopes(m, x):
+    return F.prelu(m.a(x), m.shift.abs())
+
+
+def exponentials(m, x):
+    return F.elu(m.biased(x), 0.5), F.elu(m.a(x) + x, inplace=True)
+
+
 REGIONS = {
+    snake: ["bias+mul+sin+square+mul+add"],
+    learnt_slopes: ["bias+prelu+prelu+add"],
+    computed_bias: ["bias+leaky_relu+mul"],
+    computed_slopes: ["prelu"],
+    exponentials: ["bias+elu"],
     squeeze_and_excite: ["mean+fork", "sigmoid+mul"],
     global_response: ["bias+gelu+norm", "add+div+mul+addcmul+add"],
     layer_scale: ["bias+mul+div+mul+add"],

@@ -56,6 +56,21 @@ def activation(make: Maker, *shape: int, name: str) -> Args:
     return Args([make.images(*shape), make.normal(shape[1])], f"t0 = bias(x0, x1, 1); t1 = {name}(t0); return t1")
 
 
+def snake(make: Maker, n: int, c: int, length: int) -> Args:
+    """A vocoder's activation, with the convolution's bias before it."""
+    vectors = make.normal(c), make.normal(1, c, 1), make.normal(1, c, 1)
+    steps = "t0 = bias(x0, x1, 1); t1 = mul(x2, t0); t2 = sin(t1); t3 = square(t2); t4 = mul(x3, t3); t5 = add(t0, t4)"
+    return Args([make.images(n, c, length), *vectors], f"{steps}; return t5")
+
+
+def learnt_slope(make: Maker, *shape: int, slopes: int) -> Args:
+    return Args([make.images(*shape), make.normal(slopes)], "t0 = prelu(x0, x1, 1); return t0")
+
+
+def exponential(make: Maker, *shape: int) -> Args:
+    return Args([make.images(*shape) for _ in range(2)], "t0 = add(x0, x1); t1 = elu(t0, k0); return t1", (1.0,))
+
+
 def piece(make: Maker, n: int, c: int, *sizes: int) -> Args:
     """Half of the channels, for a convolution and two other users."""
     return Args([make.images(n, 2 * c, *sizes)[:, c:]], "t0 = clone(x0); return t0, x0, x0")
@@ -95,6 +110,10 @@ _CASES = [
     _case("layer scale", BF16, layer_scale, 2, 16, 3, 5, fixed=[3]),
     _case("response", BF16, response, 2, 8, 9, 9, cross_compile=True),
     _case("recalibration", BF16, recalibration, 2, 16, 4, 3),
+    _case("snake", FLOATS, snake, 2, 16, 21),
+    _case("a slope for each channel", BF16, learnt_slope, 2, 16, 3, 5, slopes=16),
+    _case("one slope", FP32, learnt_slope, 2, 4, 3, 2, 5, slopes=1),
+    _case("sum and ELU", FP32, exponential, 2, 8, 19),
     _case("piece", FP16, piece, 2, 8, 3, 5),
     _case("transposed", FP32, transposed, 2, 6, 5, 7),
     _case("loss", FP32, loss, 3, 5, 8),
@@ -108,6 +127,8 @@ _WORKLOADS = [
     _case("global response", BF16, recalibration, 64, 1536, 14, 14),
     _case("scaled residual", BF16, residual, 16, 64, 128, 128),
     _case("bias and GELU", BF16, _gelu, 64, 768, 28, 28),
+    _case("bias and snake", BF16, snake, 16, 96, 16384),
+    _case("PReLU", BF16, learnt_slope, 4, 16, 96, 96, 96, slopes=1),
 ]
 
 

@@ -59,12 +59,23 @@ REDUCTIONS = {
     ),
 }
 """But for "pool", their settings are the axes, and whether to keep them."""
-OPERATORS = REDUCTIONS | {
+ALONG_AN_AXIS = {
+    "bias": Operator(biased, "a + b", ("g", "g")),
+    "prelu": Operator(
+        lambda x, slopes, axis: F.prelu(x, slopes),
+        "where(a > 0, a, a * b)",
+        ("where(a > 0, g, g * b)", "where(a > 0, 0.0, g * a)"),
+        kinks=(0,),
+    ),
+}
+"""Their second operand is a vector, and their setting is the axis that it lies along. For "prelu" that is 1."""
+OPERATORS = {
+    **REDUCTIONS,
+    **ALONG_AN_AXIS,
     "add": Operator(operator.add, "a + b", ("g", "g"), operator.iadd),
     "sub": Operator(operator.sub, "a - b", ("g", "-g"), operator.isub),
     "mul": Operator(operator.mul, "a * b", ("g * b", "g * a"), operator.imul),
     "div": Operator(operator.truediv, "a / b", ("g / b", "-g * (a / b / b)"), operator.itruediv),
-    "bias": Operator(biased, "a + b", ("g", "g")),
     "addcmul": Operator(torch.addcmul, "a + b * c", ("g", "g * c", "g * b")),
     "clone": Operator(torch.clone, "a", ("g",)),
     "neg": Operator(torch.neg, "-a", ("-g",), torch.neg_),
@@ -72,11 +83,15 @@ OPERATORS = REDUCTIONS | {
     "square": Operator(torch.square, "a * a", ("g * (2 * a)",)),
     "sqrt": Operator(torch.sqrt, "sqrt(a)", ("g / (2 * y)",), torch.sqrt_),
     "rsqrt": Operator(torch.rsqrt, "1 / sqrt(a)", ("g * (-0.5 * y * y * y)",), torch.rsqrt_),
+    "sin": Operator(torch.sin, "sin(a)", ("g * cos(a)",), torch.sin_),
+    "cos": Operator(torch.cos, "cos(a)", ("-g * sin(a)",), torch.cos_),
     "sigmoid": Operator(torch.sigmoid, "sigmoid(a, precise)", ("g * ((1 - y) * y)",), torch.sigmoid_),
     "tanh": Operator(torch.tanh, "tanh(a)", ("g * (1 - y * y)",), torch.tanh_),
     "relu": _activation(F.relu, "where(a <= 0, 0.0, a)", "where(y <= 0, 0.0, g)"),
     "relu6": _activation(F.relu6, "clamp(a, 0.0, 6.0)", "where((a <= 0) | (a >= 6), 0.0, g)"),
     "leaky_relu": _activation(F.leaky_relu, "where(a > 0, a, a * b)", "where(y > 0, g, g * b)", None),
+    # Not in place: PyTorch then keeps only the result, where this derivative would keep the operand too.
+    "elu": Operator(F.elu, "where(a > 0, a, b * expm1(a))", ("where(a > 0, g, g * (b * exp(a)))", None), kinks=(0,)),
     "hardtanh": _activation(F.hardtanh, "clamp(a, b, c)", "where((a <= b) | (a >= c), 0.0, g)", None, None),
     "hardsigmoid": _activation(
         F.hardsigmoid, "clamp(a + 3, 0.0, 6.0) * (1 / 6)", "where((a > -3) & (a < 3), g * (1 / 6), 0.0)"
@@ -106,7 +121,12 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "magnitude": torch.abs,
     "sign": torch.sign,
     "sqrt": torch.sqrt,
+    "sin": torch.sin,
+    "cos": torch.cos,
     "tanh": torch.tanh,
+    # Only for ELU. Unclamped, an overflow in the branch not taken would make second derivatives NaN.
+    "exp": lambda a: a.clamp(max=0).exp(),
+    "expm1": lambda a: a.clamp(max=0).expm1(),
     "nonzero": lambda a: torch.where(a == 0, math.inf, a),
     "sigmoid": lambda a, precise: torch.sigmoid(a),
     "normal_share": lambda a, precise: 0.5 + 0.5 * torch.erf(a * 0.5**0.5),

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hotops.ops.core.checks import FLOATS, MAX_PIXELS, require, require_floats, require_kernels, tried
 from hotops.ops.core.codegen.geometry import Form, Space
-from hotops.ops.pointwise.operators import CASTS, OPERATORS, REDUCTIONS
+from hotops.ops.pointwise.operators import ALONG_AN_AXIS, CASTS, OPERATORS, REDUCTIONS
 from hotops.ops.pointwise.program import INPUTS, NUMBERS, Args, Program, Step, parsed
 from hotops.runtime import hollow
 from hotops.runtime.layouts import Shape, is_dense
@@ -84,7 +84,7 @@ def problem_of(args: Args) -> Problem:
     forms = {name: Form(tuple(each.shape), each.stride(), each.dtype, axes[name]) for name, each in given.items()}
     for step in program.steps:
         spanned = {axis for name in step.operands for axis in axes.get(name, ())}
-        if step.operator in REDUCTIONS or step.operator == "bias":
+        if step.operator in REDUCTIONS or step.operator in ALONG_AN_AXIS:
             require(len(found[step.operands[0]].shape) == len(shape), "an operand lacks some of the region's axes")
         if step.operator in REDUCTIONS:
             summed = _summed_axes(step, len(shape))
@@ -141,10 +141,11 @@ def _broadcast(program: Program, given: dict[str, Tensor]) -> tuple[Shape, dict[
     rank = max(each.dim() for each in given.values())
     padded = {name: (1,) * (rank - each.dim()) + tuple(each.shape) for name, each in given.items()}
     for step in program.steps:
-        if step.operator == "bias":
+        if step.operator in ALONG_AN_AXIS:
             name, readings = step.operands[1], [each for other in program.steps for each in other.operands]
             is_vector = name in given and given[name].dim() == 1 and readings.count(name) == 1
-            require(is_vector and step.settings in [(axis,) for axis in range(rank)], "a bias is unusual")
+            axes = [axis for axis in range(rank) if axis == 1 or step.operator == "bias"]
+            require(is_vector and step.settings in [(axis,) for axis in axes], "a bias or a slope is unusual")
             padded[name] = tuple(len(given[name]) if (axis,) == step.settings else 1 for axis in range(rank))
     shape = tuple(map(max, zip(*padded.values(), strict=True)))
     fits = all(size in (1, whole) for each in padded.values() for size, whole in zip(each, shape, strict=True))

@@ -15,7 +15,7 @@ from torch import fx
 
 from hotops.ops.norm import BATCH_NORM, CHAIN
 from hotops.ops.pointwise import POINTWISE
-from hotops.ops.pointwise.operators import REDUCTIONS
+from hotops.ops.pointwise.operators import ALONG_AN_AXIS, REDUCTIONS
 from hotops.ops.pointwise.program import Program, Step
 from hotops.rewrite import effects, nodes, weights
 from hotops.rewrite.patterns import fusing, operands
@@ -78,9 +78,8 @@ def _rooted(terms: dict[fx.Node, Term]) -> list[_Region]:
     for root in reversed(terms):
         if root not in taken:
             _grow(region := _Region(root, {root: terms[root]}), terms)
-            has_a_bias = any(
-                term.operator == "bias" for term in region.terms.values()
-            )  # whose pattern has a lower limit
+            # A bias's own pattern has a lower limit.
+            has_a_bias = any(term.operator == "bias" for term in region.terms.values())
             if has_a_bias or is_large(terms[root].operands[0] if _sums(terms[root]) else root):
                 regions.append(region)
                 taken.update(region.terms)
@@ -95,6 +94,7 @@ def _grow(region: _Region, terms: dict[fx.Node, Term]) -> None:
         node = node.prev
         awaited.discard(node)
         joins = node in terms and not _sums(terms[node]) and members.keys() >= node.users.keys()
+        joins = joins and not any(_is_vector_of(members[user], node) for user in node.users)
         # Waiting keeps its operands in memory, where it would have kept its result.
         if joins and not (is_far and sum(is_tensor(each) and not is_small(each) for each in node.all_input_nodes) > 1):
             members[node] = terms[node]
@@ -203,7 +203,7 @@ class _Writer:
 
     def name(self, value: Any) -> str:
         if isinstance(value, Term):
-            read = [self.name, self._bias if value.operator == "bias" else self.name, self.name]
+            read = [self.name, self._vector if value.operator in ALONG_AN_AXIS else self.name, self.name]
             names = tuple(reader(each) for reader, each in zip(read, value.operands, strict=False))
             self.steps.append(Step(f"t{len(self.steps)}", value.operator, names, value.settings, value.in_place))
             return self.steps[-1].result
@@ -225,7 +225,7 @@ class _Writer:
         self.inputs.append(node)
         return f"x{len(self.inputs) - 1}"
 
-    def _bias(self, node: fx.Node) -> str:
+    def _vector(self, node: fx.Node) -> str:
         """It is an input of its own each time, as its axis is not that of broadcasting."""
         name = self._input(node)
         self.volatile += [name] * (not weights.is_a_cast(node))
@@ -269,6 +269,11 @@ def _may_be_passed(node: fx.Node) -> bool:
 
 def _takes_memory(node: fx.Node) -> bool:
     return effects.is_fresh(node) and not is_size(node) and not is_small(node)
+
+
+def _is_vector_of(term: Term, node: fx.Node) -> bool:
+    """Such a vector is not broadcast as the region's other values are, so it must be an input."""
+    return term.operator in ALONG_AN_AXIS and term.operands[1] is node
 
 
 def _sums(term: Term) -> bool:

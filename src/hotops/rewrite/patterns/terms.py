@@ -103,7 +103,12 @@ def _unary(name: str) -> Callable[..., Term]:
     return lambda input, inplace=False: Term(name, (input,))
 
 
-_UNARY = "neg", "abs", "sqrt", "rsqrt", "sigmoid", "tanh", "relu", "relu6", "hardsigmoid", "hardswish", "silu"
+def _prelu(input: Any, weight: Any) -> Term | None:
+    return Term("prelu", (input, weight), (1,)) if len(fusing.shape_of(input)) > 1 else None
+
+
+_ACTIVATIONS = "sigmoid", "tanh", "relu", "relu6", "hardsigmoid", "hardswish", "silu"
+_UNARY = "neg", "abs", "sqrt", "rsqrt", "sin", "cos", *_ACTIVATIONS
 _BY_NAME: dict[str, Callable[..., Term | None]] = {
     **{name: _binary(name) for name in ("add", "sub", "mul", "div")},
     **{name: _unary(name) for name in (*_UNARY, "square")},
@@ -112,6 +117,8 @@ _BY_NAME: dict[str, Callable[..., Term | None]] = {
     "addcmul": lambda input, tensor1, tensor2: Term("addcmul", (input, tensor1, tensor2)),
     "pow": lambda input, exponent: Term("square", (input,)) if exponent == 2 and _is_floating(input) else None,
     "leaky_relu": lambda input, negative_slope=0.01, inplace=False: Term("leaky_relu", (input, negative_slope)),
+    "prelu": _prelu,
+    "elu": lambda input, alpha=1.0, inplace=False: Term("elu", (input, alpha)),
     "hardtanh": lambda input, min_val=-1.0, max_val=1.0, inplace=False: Term("hardtanh", (input, min_val, max_val)),
     "gelu": lambda input, approximate="none": Term("gelu" if approximate == "none" else "gelu_tanh", (input,)),
     "sum": lambda input, dim=None, keepdim=False: _reduction("sum", input, dim, keepdim),

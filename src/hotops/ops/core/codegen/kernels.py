@@ -93,6 +93,28 @@ def sqrt(a: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sin(a: tl.tensor) -> tl.tensor:
+    return tl.sin(a)
+
+
+@triton.jit
+def cos(a: tl.tensor) -> tl.tensor:
+    return tl.cos(a)
+
+
+@triton.jit
+def exp(a: tl.tensor) -> tl.tensor:
+    return tl.exp2(a * LOG2_E)
+
+
+@triton.jit
+def expm1(a: tl.tensor) -> tl.tensor:
+    """Near 0, where subtracting 1 cancels, it is the Taylor series."""
+    series = a * (1 + a * (1 / 2 + a * (1 / 6 + a * (1 / 24 + a * (1 / 120 + a * (1 / 720 + a * (1 / 5040)))))))
+    return tl.where(tl.abs(a) < 0.35, series, exp(a) - 1)
+
+
+@triton.jit
 def tanh(a: tl.tensor) -> tl.tensor:
     """Near 0, where the exponential's form cancels, it is a Padé approximant."""
     square, is_small = a * a, tl.abs(a) < 0.6
