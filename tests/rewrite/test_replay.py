@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import hotops
@@ -87,6 +88,46 @@ def reasons(model):
 def test_training_with_dropout(graphs, replays):
     assert_same_training(*pair(graphs=graphs), usual_step)
     assert len(replays) == 4 + 4  # the first step is plain
+
+
+WEIGHT_HOOKS = {
+    "weight norm": nn.utils.weight_norm,
+    "spectral norm": nn.utils.spectral_norm,
+    "pruning": lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("hook", WEIGHT_HOOKS.values(), ids=WEIGHT_HOOKS)
+def test_a_hook_that_computes_a_weight_breaks_no_graph(hook, replays):
+    def hooked():
+        torch.manual_seed(0)
+        shared = hook(nn.Conv2d(4, 4, 3, padding=1))
+        return nn.Sequential(hook(nn.Conv2d(3, 4, 3)), nn.ReLU(), shared, nn.ReLU(), shared).to(DEVICE)
+
+    def step(model, i):
+        if i == 3:
+            with pytest.raises(RuntimeError, match="channels"):
+                model(images(2, 5, 8, 8))
+        y = model.train(i != 5)(images(2, 3, 8, 8))
+        weights = [model[0].weight, model[2].weight]
+        weights[0].retain_grad()
+        (weights[1].square().sum() + (0 if i == 4 else y.sum())).backward()
+        return y, weights, weights[0].grad
+
+    ours = hotops.accelerate(hooked(), graphs=True)
+    assert_same_training(hooked(), ours, step, steps=3)
+    assert (graph_caches(ours)[0].calls, replays) == (3, [])
+    assert segment.HOOKED in str(hotops.explain(ours, images()))
+
+    def inference(model, i):
+        with torch.no_grad():
+            next(model.parameters()).add_(1)
+            return model(images(2, 3, 8, 8)), model[0].weight, model[2].weight
+
+    assert_same_training(hooked(), hotops.accelerate(hooked(), graphs=True), inference, steps=4)
+    assert len(replays) == 3
+    assert_same_training(hooked(), hotops.accelerate(hooked(), graphs=True), step, steps=7)
 
 
 def test_graphs_false_never_records(replays):

@@ -44,6 +44,7 @@ CONTIGUOUS = spellings("linear", "layer_norm", "new_empty", "new_zeros", "new_on
 """Their results are contiguous, whatever they are given."""
 _FRESH = {*ELEMENTWISE, *CONVOLUTIONS, *SPATIAL, *CONTIGUOUS, join, torch.stack, torch.linalg.vector_norm}
 _FRESH |= spellings("norm", "empty", "rand", "floor", "matmul", "bmm", "softmax", "scaled_dot_product_attention")
+_FRESH |= spellings("_weight_norm")
 
 DRAWS_IN_PLACE = spellings("bernoulli_")
 _IN_PLACE = spellings(*(f"{name}_" for name in _ELEMENTWISE_NAMES), "floor_", "iadd", "isub", "imul", "itruediv")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import fx
@@ -19,6 +20,8 @@ ANNOUNCEMENTS = torch._assert, torch._C._log_api_usage_once
 
 CUMULATIVE = -(2.0**100)
 """The momentum that a graph has for a batch norm whose own is None. Reading its counter would break the graph."""
+weight_setters: "WeakSet[fx.Graph]" = WeakSet()
+"""The graphs that return weights for layers to keep, as the hook of `torch.nn.utils.weight_norm` makes them."""
 
 
 class Break(NamedTuple):

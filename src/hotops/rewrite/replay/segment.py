@@ -28,6 +28,8 @@ TOO_SHORT = "it makes too few calls to gain from a replay"
 GPU_BOUND = "the GPU sets its pace, not the host"
 COPY_BOUND = "copying its inputs and outputs would take longer than launching its kernels"
 
+HOOKED = "a hook sets a layer's weight in training, where torch.nn.utils.parametrizations would be replayed"
+
 
 class Unrecordable(Exception):
     """The message says why."""
@@ -175,4 +177,7 @@ def _obstacle(node: fx.Node) -> str | None:
         return "it takes an object that is neither a tensor nor a number"
     if nodes.calls(node, nodes.spellings("as_strided", "as_strided_", "as_strided_scatter")):
         return "it addresses a tensor's storage, which a copy does not have"
+    if node.op == "output" and node.graph in dynamo.weight_setters:
+        # The layer keeps that weight, and with it the whole arena, after a forward that gets no backward.
+        return HOOKED if any(map(dynamo.needs_grad, node.all_input_nodes)) else None
     return "it communicates with other ranks" if effects.communicates(node) else None

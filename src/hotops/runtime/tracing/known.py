@@ -20,6 +20,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._device import DeviceContext
 
 from hotops.runtime.dynamo import ANNOUNCEMENTS
@@ -49,6 +52,9 @@ GROUP_QUERIES = (
     _named(torch.distributed, "is_initialized get_rank get_world_size") if torch.distributed.is_available() else set()
 )
 """Dynamo folds them with no guard, so a trace that asks one lasts only as long as the default process group."""
+
+WEIGHT_HOOKS = {each.__call__.__code__ for each in (BasePruningMethod, SpectralNorm, WeightNorm)}
+"""Each sets a layer's weight anew before every call, so no call reads one that an error has left unset."""
 
 _TENSOR_FUNCTIONS = _all_of(*_named(torch._C, "_VariableFunctions _nn _fft _linalg _special")) - {torch.detach_}
 _OPERATORS = _all_of(operator) - _named(operator, "iadd iand iconcat imul ior isub ixor")  # they may change a container

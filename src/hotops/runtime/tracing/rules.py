@@ -173,8 +173,11 @@ class Rules:
     def _mutate(self, check: Callable[..., Any], effects: Any, item: Any) -> Any:
         """Dynamo would make the change after the graph has run, and not at all if the graph raises."""
         if isinstance(item.mutation_type, base.ValueMutationExisting | base.AttributeMutationExisting):
-            self._changes_state = True
-            leave_to_python("a change to an object from outside")
+            output = InstructionTranslator.current_tx().output
+            if not _sets_a_weight(output.current_tx):
+                self._changes_state = True
+                leave_to_python("a change to an object from outside")
+            dynamo.weight_setters.add(output.graph)
         return check(effects, item)
 
     def _note(self, attribute: str) -> None:
@@ -294,6 +297,10 @@ def _is_modelled_loosely(instruction: str, arg: int, stack: list[Any]) -> bool:
     if instruction == "FORMAT_WITH_SPEC" or (instruction == "FORMAT_VALUE" and arg & _HAS_SPEC):
         return isinstance(stack[-2].realize(), variables.SymNodeVariable)
     return False
+
+
+def _sets_a_weight(tx: Any) -> bool:
+    return (tx.parent if tx.f_code is nn.Module.__setattr__.__code__ and tx.parent else tx).f_code in known.WEIGHT_HOOKS
 
 
 def _is_inlined(variable: Any) -> bool:
