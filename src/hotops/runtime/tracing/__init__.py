@@ -5,6 +5,7 @@
 | `frames` | Traces one call of one function, and leaves nothing changed in the process |
 | `known` | The values and calls that a trace reproduces exactly |
 | `rules` | Has Dynamo break the graph at everything else |
+| `gaps` | Where Dynamo's model of containers, numbers and text differs from Python |
 | `opaque` | Values that a trace may only pass on |
 | `tensors` | Corrections to the nodes that Dynamo makes, and to their fake values |
 | `shortcuts`, `fakes`, `likeness` | Less work for Dynamo, to the same result |

@@ -7,7 +7,6 @@ happened before it are as in stock PyTorch.
 import dis
 import inspect
 import types
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -22,11 +21,11 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, VariableTracker, base, builder, ctx_manager, functions, lazy, misc
+from torch._dynamo.variables import ConstantVariable, VariableTracker, base, builder, ctx_manager, functions, misc
 from torch._dynamo.variables.builder import VariableBuilder
 
 from hotops.runtime import dynamo, memory, switches
-from hotops.runtime.tracing import changes, fakes, known, likeness, tensors
+from hotops.runtime.tracing import changes, fakes, gaps, known, likeness, tensors
 from hotops.runtime.tracing.changes import Bindings, Read, Volatility, guard_on_keys
 from hotops.runtime.tracing.opaque import Opaque, is_opaque, leave_to_python, load_method_of_opaque, looks_into_opaque
 
@@ -38,13 +37,8 @@ _MODES = (
 )
 _STORES = "STORE_ATTR", "STORE_GLOBAL"
 _SWITCHES = "set_grad_enabled", "_set_grad_enabled", "set_autocast_enabled", "set_autocast_dtype"
-_BLIND_TO_ORDER = "CONTAINS_OP", "STORE_FAST", "STORE_DEREF", "JUMP_FORWARD", "POP_JUMP_", "TO_BOOL", "UNARY_NOT"
-_IN_PLACE = range(13, 26)
-"""BINARY_OP's arguments, from `+=` to `^=`."""
-_HAS_SPEC = 4
 _HOOKS = "_forward_pre_hooks", "_forward_hooks"
 _IS_NOT_COMPILED = partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr="_compiled_call_impl")
-_MUTABLE = list, dict, set, deque
 _CONTROL_FLOW = exc.TorchDynamoException, symbolic_convert.ReturnValueOp, symbolic_convert.YieldValueOp
 
 
@@ -93,7 +87,7 @@ class Rules:
             (ctx_manager.GradModeVariable, "module_name", lambda *_: switches.__name__),
             (ctx_manager.GradModeVariable, "fn_name", lambda *_: switches.grad_mode.__name__),
             (misc.AutogradFunctionVariable, "call_apply", tensors.apply_function),
-            (misc.StringFormatVariable, "__init__", _format),
+            (misc.StringFormatVariable, "__init__", gaps.format_text),
             (functions.LocalGeneratorObjectVariable, "reconstruct", lambda *_: leave_to_python("a live generator")),
             (variables.ListIteratorVariable, "reconstruct", lambda *_: leave_to_python("a live iterator")),
             (OutputGraph, "remove_node", tensors.remove_unless_it_may_raise),
@@ -143,7 +137,7 @@ class Rules:
             leave_to_python("replacing an object's __dict__")
         if looks_into_opaque(name, instruction.arg, tx.stack):
             leave_to_python("a value that the trace cannot see into")
-        if _is_modelled_loosely(name, instruction.arg, tx.stack):
+        if gaps.is_modelled_loosely(name, instruction.arg, tx.stack):
             leave_to_python("an instruction that Dynamo models loosely")
         if name in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
             changes.guard_on_identities(name, *(each.realize() for each in tx.stack[-2:]))
@@ -159,7 +153,7 @@ class Rules:
             if name != "LOAD_SUPER_ATTR":
                 _check_attribute(tx, tx.stack[-1], instruction.argval)
         _errors_left_to_python(handler, tx, instruction)
-        if tx.stack and _is_set(tx.stack[-1]) and not module.startswith("torch.") and _may_see_its_order(tx):
+        if tx.stack and gaps.is_set(tx.stack[-1]) and not module.startswith("torch.") and gaps.may_see_its_order(tx):
             leave_to_python("a set, which Dynamo would go through in the order of insertion")
 
     def _may_resume(self, may_resume: Callable[[Any], bool], tx: Any) -> bool:
@@ -195,7 +189,7 @@ class Rules:
         if tx.is_tracing_resume_prologue:  # Dynamo's own code, which enters the modes again
             return call(tx, function, args, keywords)
         function = function.realize()
-        callee = _callee(function)
+        callee = gaps.callee_of(function)
         if callee is inspect.signature:
             return tx.push(_signature(tx, [*args, *keywords.values()]))
         is_inlined = isinstance(function, functions.BaseUserFunctionVariable) or isinstance(callee, nn.Module)
@@ -215,19 +209,19 @@ class Rules:
             if callee in known.COMPILER_QUERIES and not _asks_about_hotops(tx):
                 return tx.push(ConstantVariable.create(False))
             self._asks_about_groups |= callee in known.GROUP_QUERIES
-            is_plain = _is_container if callee is bool else _is_plain_data
+            is_plain = gaps.is_container if callee is bool else gaps.is_plain_data
             if callee in known.ON_NUMBERS and not all(map(is_plain, [*args, *keywords.values()])):
                 leave_to_python(f"{callee.__name__} of a tensor or an object")
-            if callee in (max, min) and _mixes_types(args):
+            if callee in (max, min) and gaps.mixes_types(args):
                 leave_to_python("the larger of an int and a float, which Dynamo would make a float")
             if tensors.is_decomposed(callee, args, keywords):
                 leave_to_python(f"{callee.__name__}, which Dynamo would compute in other steps")
             if callee is torch.jit.isinstance and len(args) == 2 and _callee(args[1].realize()) is torch.Tensor:
                 function = VariableTracker.build(tx, isinstance)  # Dynamo refuses to trace TorchScript's
             if callee is reversed and isinstance(args[0], variables.ListVariable):
-                return tx.push(tx.inline_user_function_return(VariableTracker.build(tx, _backwards), args, {}))
+                return tx.push(tx.inline_user_function_return(VariableTracker.build(tx, gaps.backwards), args, {}))
             if callee in (getattr, hasattr, setattr):
-                if isinstance(owner := _callee(args[0].realize()), types.ModuleType | types.FunctionType):
+                if isinstance(owner := gaps.callee_of(args[0].realize()), types.ModuleType | types.FunctionType):
                     self._note_if_missing(vars(owner), args[1].as_python_constant())
                 self._note(args[1].as_python_constant())
                 _check_attribute(tx, args[0], "" if callee is setattr else args[1].as_python_constant())
@@ -272,33 +266,6 @@ def _is_pytorchs(tx: Any) -> bool:
     return _module(tx).startswith(("torch.", "hotops."))
 
 
-def _backwards(items: list[Any]) -> object:
-    """Traced in place of `reversed`, for which Dynamo copies the list."""
-
-    def down_from(index: int) -> object:
-        while 0 <= index < items.__len__():
-            yield items[index]
-            index -= 1
-
-    return down_from(items.__len__() - 1)
-
-
-def _is_modelled_loosely(instruction: str, arg: int, stack: list[Any]) -> bool:
-    if instruction == "CONTAINS_OP":  # Python tries identity, and then the truth of `==`
-        return isinstance(stack[-2], variables.TensorVariable) and isinstance(stack[-1], variables.BaseListVariable)
-    if instruction == "DICT_MERGE":  # a keyword given twice is an error
-        old, new = (getattr(each.realize(), "items", None) for each in (stack[-arg - 1], stack[-1]))
-        return isinstance(old, dict) and bool(old) and isinstance(new, dict) and not old.keys().isdisjoint(new)
-    if instruction.startswith("INPLACE_") or (instruction == "BINARY_OP" and arg in _IN_PLACE):  # it may get a copy
-        target = stack[-2].realize()
-        is_addition = instruction == "INPLACE_ADD" or arg == _IN_PLACE.start
-        is_plain = is_addition and type(target) is variables.ListVariable and not target.source
-        return isinstance(target, changes.HOLDERS) and not is_plain and issubclass(target.python_type(), _MUTABLE)
-    if instruction == "FORMAT_WITH_SPEC" or (instruction == "FORMAT_VALUE" and arg & _HAS_SPEC):
-        return isinstance(stack[-2].realize(), variables.SymNodeVariable)
-    return False
-
-
 def _sets_a_weight(tx: Any) -> bool:
     return (tx.parent if tx.f_code is nn.Module.__setattr__.__code__ and tx.parent else tx).f_code in known.WEIGHT_HOOKS
 
@@ -326,7 +293,7 @@ def _check_attribute(tx: Any, owner: Any, name: str) -> None:
         if name not in known.TENSOR_ATTRIBUTES and not callable(getattr(torch.Tensor, name, None)):
             leave_to_python(f"a tensor's {name}")
     elif isinstance(owner, variables.UserDefinedClassVariable):
-        if _is_mutable_literal(inspect.getattr_static(owner.value, name, None)):
+        if gaps.is_mutable_literal(inspect.getattr_static(owner.value, name, None)):
             leave_to_python("a class's list, which torch 2.11 takes for a constant")
     elif isinstance(owner, variables.UserDefinedObjectVariable) and owner.source:
         if known.is_compiled(member := inspect.getattr_static(owner.value, name, None)):
@@ -338,40 +305,6 @@ def _check_attribute(tx: Any, owner: Any, name: str) -> None:
             install_guard(owner.source.make_guard(partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)))
 
 
-def _is_mutable_literal(value: Any) -> bool:
-    if type(value) is tuple:
-        return any(map(_is_mutable_literal, value))
-    return type(value) in (list, set) and ConstantVariable.is_literal(value)
-
-
-def _is_set(variable: Any) -> bool:
-    return issubclass(_peek(variable), set | frozenset | variables.SetVariable)
-
-
-def _peek(variable: Any) -> type:
-    """The class of a value, or of Dynamo's model of it. Making that model would guard on the value."""
-    if not issubclass(type(variable), lazy.LazyVariableTracker):
-        return type(variable)
-    return type(variable.realize()) if variable.is_realized() else variable.peek_type()
-
-
-def _may_see_its_order(tx: Any) -> bool:
-    """Of the next instruction, and the set on top of the stack."""
-    if tx.instruction_pointer is None or tx.output.should_exit:
-        return False
-    following = tx.instructions[tx.instruction_pointer]
-    if following.opname in ("CALL", "PRECALL", "CALL_FUNCTION") and following.arg == 1:
-        callee = next(each for each in reversed(tx.stack[:-1]) if _peek(each) is not misc.NullVariable)
-        return _callee(callee.realize()) not in (len, max, min, bool, set, frozenset)
-    return not following.opname.startswith(_BLIND_TO_ORDER)
-
-
-def _callee(function: Any) -> Any:
-    if type(function).__name__.endswith("BuiltinVariable"):  # torch 2.14 has a class for each of several
-        return function.as_python_constant()
-    return next((vars(function)[each] for each in ("fn", "value") if each in vars(function)), None)
-
-
 def _signature(tx: Any, args: list[Any]) -> Any:
     """The real object, as a constant. Libraries ask for one on each call, to see which keywords to pass on."""
     function: Any = args[0].realize() if len(args) == 1 else None
@@ -380,24 +313,6 @@ def _signature(tx: Any, args: list[Any]) -> Any:
     is_bound, plain = isinstance(function, functions.UserMethodVariable), function.fn
     signature = inspect.signature(types.MethodType(plain, object()) if is_bound else plain)
     return VariableTracker.build(tx, signature, GlobalSource(tx.output.install_global("__signature", signature)))
-
-
-def _is_plain_data(variable: Any) -> bool:
-    if isinstance(variable, variables.BaseListVariable):
-        return all(map(_is_plain_data, variable.items))
-    if isinstance(variable, variables.SetVariable):
-        return all(_is_plain_data(each.vt) for each in variable.items)
-    return isinstance(variable, ConstantVariable | variables.SymNodeVariable)
-
-
-def _mixes_types(args: list[Any]) -> bool:
-    numbers = [each.realize() for each in (args[0].items if isinstance(args[0], variables.BaseListVariable) else args)]
-    is_symbolic = any(isinstance(each, variables.SymNodeVariable) for each in numbers)
-    return is_symbolic and len({each.python_type() for each in numbers}) > 1
-
-
-def _is_container(variable: Any) -> bool:
-    return isinstance(variable, variables.BaseListVariable | variables.ConstDictVariable) or _is_plain_data(variable)
 
 
 def _asks_about_hotops(tx: Any) -> bool:
@@ -415,14 +330,3 @@ def _call_tensor_method(call: Callable[..., Any], tensor: Any, tx: Any, name: st
     if not known.is_tensor_method(name):
         leave_to_python(f"a tensor's {name}")
     return call(tensor, tx, name, *args, **keywords)
-
-
-def _format(make: Callable[..., None], text: Any, template: str, args: Any, keywords: Any, **options: Any) -> None:
-    """Dynamo formats after the graph has run, when a tensor may have other values."""
-    if not all(_is_text(each) or _is_plain_data(each) for each in (*args, *keywords.values())):
-        leave_to_python("formatting a tensor or an object")
-    make(text, template, args, keywords, **options)
-
-
-def _is_text(variable: Any) -> bool:
-    return issubclass(_peek(variable), misc.StringFormatVariable | lazy.LazySymNodeFormatString)
