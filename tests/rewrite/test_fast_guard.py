@@ -110,6 +110,28 @@ def test_dynamo_is_left_no_guard_on_a_layer(monkeypatch):
     assert layers == [True] * len([*model.modules()])
 
 
+def test_a_model_that_looks_into_its_own_dictionary_as_those_of_diffusers_do(verdicts):
+    class Configured(Model):
+        def __getattr__(self, name):
+            return (
+                self.__dict__["options"][name]
+                if name in self.__dict__.get("options", ())
+                else super().__getattr__(name)
+            )
+
+        def forward(self, x):
+            return self.body(x) + self.shift + sum(each.sum() for each in self.parameters())
+
+    stock, x = Configured().to(DEVICE), torch.randn(1, 2, 4, 4, device=DEVICE)
+    model = hotops.accelerate(copy.deepcopy(stock), graphs=False)
+    for _ in range(3):
+        model(x)
+    assert verdicts == [True]
+    for change in (CHANGES["a literal"], CHANGES["a dictionary's value"], CHANGES["a parameter that goes"]):
+        change(stock), change(model)
+        torch.testing.assert_close(model(x), stock(x))
+
+
 def test_a_new_attribute_of_a_layers_base_is_seen(verdicts, monkeypatch):
     stock, model = warmed(x := torch.randn(1, 2, 4, 4, device=DEVICE))
     monkeypatch.setattr(Marked, "doubles", True, raising=False)

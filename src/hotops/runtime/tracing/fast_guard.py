@@ -113,7 +113,7 @@ class _Walk:
             way, known = f"{kind.__name__.title()}GetItemGuardAccessor", _ON_CONTAINERS
             parts = (self._part(below, [f"{way}({i})"], item, is_state) for i, item in enumerate(value))
             pattern = [_SEQUENCE, kind, *parts]
-        elif (attributes := below.get("GetGenericDictGuardAccessor")) and not issubclass(kind, type):
+        elif (attributes := self._attributes(below, value)) and not issubclass(kind, type):
             own = object.__getattribute__(value, "__dict__")
             pattern, known = [_INSTANCE, kind, None, self.pattern(attributes, own, is_state)], _ON_TYPES
         else:
@@ -125,6 +125,13 @@ class _Walk:
         if is_state and tests <= known and self.covered.issuperset(_children(manager)):
             self.covered.add(manager)
         return pattern
+
+    def _attributes(self, below: dict[str, Manager], value: Any) -> Manager | None:
+        """If the class has a `__getattr__` of its own, torch 2.14 reaches the layers through the name `__dict__`."""
+        is_plain = issubclass(type(value), nn.Module) and type(value).__getattribute__ is object.__getattribute__
+        ways = "GetGenericDictGuardAccessor", *["GetAttrGuardAccessor(__dict__)"] * is_plain
+        managers = [below[way] for way in ways if way in below]
+        return max(managers, key=lambda each: len(managers) > 1 and len([*_tree(each)]), default=None)
 
     def _is_a_plain_layer(self, value: Any) -> bool:
         """Whether its class's version and its dictionaries' keys decide which attributes it has."""
