@@ -105,6 +105,16 @@ def tail(function):
 
 
 @tail
+def writing_ahead_in_a_dictionary(self, y):
+    maps = {"low": y, "high": y + 1}
+    for each in maps.values():
+        maps["high"] = each * 2
+    for name, each in maps.items():
+        maps[name] = each + 1
+    return maps["high"]
+
+
+@tail
 def shuffle(self, y):
     order = list(range(4))
     random.shuffle(order)
@@ -566,6 +576,25 @@ def test_a_checkpoint_whose_first_run_fills_a_cache(fill, launches):
 
 def _original(model):
     return next(each for each in reversed(type(model).__mro__) if "scaled" in vars(each))
+
+
+@pytest.mark.parametrize("place", ["closure", "default"])
+def test_state_in_a_method_of_an_object_that_forward_makes(place):
+    def make():
+        gains = [1.0]
+
+        class Scaler:
+            def closure(self, y):
+                return y * gains[0]
+
+            def default(self, y, given=gains):
+                return y * given[0]
+
+        model = followed_by(lambda self, y: getattr(Scaler(), place)(y))
+        model.gains = gains
+        return model
+
+    assert_same_runs(make, between=lambda model, step: model.gains.__setitem__(0, step + 2.0))
 
 
 CHANGES = {

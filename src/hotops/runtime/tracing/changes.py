@@ -104,6 +104,16 @@ def guard_beyond_equality(source: Any, value: Any) -> None:
             guard_beyond_equality(inner, item)
 
 
+def has_unguarded_state(function: Any) -> bool:
+    """Dynamo has no way to guard the closure and the defaults of a method whose object the trace has made."""
+    if not isinstance(function, variables.UserFunctionVariable) or function.source or getattr(function, "source_fn", 0):
+        return False
+    plain = function.fn
+    defaults = *(plain.__defaults__ or ()), *(plain.__kwdefaults__ or {}).values()
+    has_variables = not all(callable(cell.cell_contents) for cell in plain.__closure__ or ())
+    return has_variables or any(isinstance(each, list | dict | set) for each in defaults)
+
+
 def guard_on_keys(source: Any) -> None:
     install_guard(source.make_guard(_same_keys))
 

@@ -28,6 +28,9 @@ def is_modelled_loosely(instruction: str, arg: int, stack: list[Any]) -> bool:
         is_addition = instruction == "INPLACE_ADD" or arg == _IN_PLACE.start
         is_plain = is_addition and type(target) is variables.ListVariable and not target.source
         return isinstance(target, changes.HOLDERS) and not is_plain and issubclass(target.python_type(), _MUTABLE)
+    if instruction == "STORE_SUBSCR" and isinstance(table := stack[-2].realize(), variables.ConstDictVariable):
+        old = table.maybe_getitem_const(stack[-1].realize()) if stack[-1].is_python_constant() else None
+        return old is not None and any(_is_yet_to_give(each, old) for each in stack)
     if instruction == "FORMAT_WITH_SPEC" or (instruction == "FORMAT_VALUE" and arg & _HAS_SPEC):
         return isinstance(stack[-2].realize(), variables.SymNodeVariable)
     return False
@@ -94,6 +97,13 @@ def callee_of(function: Any) -> Any:
     if type(function).__name__.endswith("BuiltinVariable"):  # torch 2.14 has a class for each of several
         return function.as_python_constant()
     return next((vars(function)[each] for each in ("fn", "value") if each in vars(function)), None)
+
+
+def _is_yet_to_give(iterator: Any, value: Any) -> bool:
+    """torch 2.11 goes through a copy of a dictionary's values."""
+    items = iterator.items[iterator.index :] if issubclass(type(iterator), variables.ListIteratorVariable) else []
+    pairs = (each.items if type(each) is variables.TupleVariable else [each] for each in items)
+    return any(each is value for pair in pairs for each in pair)
 
 
 def _is_text(variable: Any) -> bool:

@@ -130,6 +130,11 @@ def is_library(module: str) -> bool:
     return package in sys.stdlib_module_names or package == "numpy"
 
 
+def is_trusted(function: types.FunctionType) -> bool:
+    """Whether it is from Python, NumPy, PyTorch or hotops, whose closures and defaults do not change."""
+    return is_library(module := module_of(function)) or module.startswith(("torch.", "hotops."))
+
+
 def is_substituted(function: object) -> bool:
     """Whether Dynamo may make it a node, fold it, or use its own version."""
     if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):

@@ -79,6 +79,7 @@ class Rules:
             (InstructionTranslatorBase, "call_function", self._call),
             (InstructionTranslator, "should_compile_partial_graph", self._may_resume),
             (InstructionTranslatorBase, "is_non_empty_graph", lambda _, tx: utils.count_calls(tx.output.graph) > 0),
+            (symbolic_convert.InliningInstructionTranslator, "build_inline_tracer", _inline),
             (SideEffects, "check_allowed_side_effect", self._mutate),
             (variables.TensorVariable, "call_method", _call_tensor_method),
             (variables.ConstDictVariable, "install_dict_keys_match_guard", changes.guard_on_order_too),
@@ -216,7 +217,7 @@ class Rules:
                 leave_to_python("the larger of an int and a float, which Dynamo would make a float")
             if tensors.is_decomposed(callee, args, keywords):
                 leave_to_python(f"{callee.__name__}, which Dynamo would compute in other steps")
-            if callee is torch.jit.isinstance and len(args) == 2 and _callee(args[1].realize()) is torch.Tensor:
+            if callee is torch.jit.isinstance and len(args) == 2 and gaps.callee_of(args[1].realize()) is torch.Tensor:
                 function = VariableTracker.build(tx, isinstance)  # Dynamo refuses to trace TorchScript's
             if callee is reversed and isinstance(args[0], variables.ListVariable):
                 return tx.push(tx.inline_user_function_return(VariableTracker.build(tx, gaps.backwards), args, {}))
@@ -264,6 +265,12 @@ def _module(tx: Any) -> str:
 
 def _is_pytorchs(tx: Any) -> bool:
     return _module(tx).startswith(("torch.", "hotops."))
+
+
+def _inline(begin: Callable[..., Any], tx: Any, function: Any, *args: Any, **keywords: Any) -> Any:
+    if changes.has_unguarded_state(function) and not known.is_trusted(function.fn):
+        leave_to_python("a method with a closure or a mutable default, of an object that was made in the call")
+    return begin(tx, function, *args, **keywords)
 
 
 def _sets_a_weight(tx: Any) -> bool:
