@@ -130,6 +130,25 @@ def test_a_hook_that_computes_a_weight_breaks_no_graph(hook, replays):
     assert_same_training(hooked(), hotops.accelerate(hooked(), graphs=True), step, steps=7)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_parameters_may_be_swapped(assign, replays, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+
+    def step(model, i):
+        if i == 3:
+            model.load_state_dict({name: each * 2 for name, each in model.state_dict().items()}, assign=assign)
+        if i == 5:
+            model.to(memory_format=torch.contiguous_format)
+        return [each.detach().clone() for each in usual_step(model, i)[:2]]
+
+    seen = []
+    for model in pair():
+        torch.manual_seed(1)
+        seen.append([(step(model, i), [each.grad.clone() for each in model.stem.parameters()]) for i in range(8)])
+    assert_close(*seen)
+    assert replays
+
+
 def test_graphs_false_never_records(replays):
     assert_same_training(*pair(graphs=False), usual_step, steps=3)
     assert not replays
@@ -652,6 +671,15 @@ def test_parameters_that_keep_moving_are_given_up(replays):
         usual_step(ours, i)
     assert len(replays) <= 8
     assert cache.CHANGING in str(hotops.explain(ours, images()))
+
+
+def test_parameters_that_are_detached_anew_for_each_call_are_given_up(replays):
+    _, ours = pair(nn.Sequential(nn.Conv2d(3, 3, 1, bias=False), *(nn.Softplus() for _ in range(9))), graphs=None)
+    x = images()
+    for _ in range(200):
+        torch.func.functional_call(ours, {name: each.detach() for name, each in ours.named_parameters()}, x)
+    assert len(replays) <= 6  # one for each recording
+    assert cache.CHANGING in reasons(ours)
 
 
 def test_a_buffer_that_is_replaced_on_each_call_is_explained():

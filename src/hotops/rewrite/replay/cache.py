@@ -48,7 +48,8 @@ _current: ContextVar["GraphCache | None"] = ContextVar("hotops.graph_cache", def
 class _Kind:
     """Calls with one key."""
 
-    static: list["weakref.ref[torch.Tensor]"]
+    static: list["weakref.ref[torch.UntypedStorage]"]
+    """Not the tensors themselves: `torch.utils.swap_tensors` refuses one that has a weak reference."""
     why_not_worthwhile: str | None
     last_call: int = 0
     plain_calls: int = 0
@@ -157,13 +158,17 @@ class GraphCache:
         return self._run_plainly(segment, history, kind, inputs) if kind else segment.run(*inputs)
 
     def _new_kind(self, segment: Segment, history: _History, key: Key, inputs: Sequence[Any]) -> _Kind:
-        if any(other.addresses != key.addresses for other, kind in history.kinds.items() if kind.recordings):
+        recorded = {other: kind.recordings for other, kind in history.kinds.items() if kind.recordings}
+        if any(other.addresses != key.addresses for other in recorded):
             self._drop(lambda each: each.is_stale, CHANGING)
+        # New tensors on the same memory, as a `functional_call` with detached parameters brings each time.
+        for other in (each for each in recorded if each.addresses == key.addresses and each.owners != key.owners):
+            self._drop(recorded[other].__contains__, CHANGING)
         if len(history.kinds) > 2 and next(reversed(history.kinds.values())).plain_calls == 1:
             history.reason = CHANGING
         if len(history.kinds) >= MAX_KINDS:
             history.kinds = {other: kind for other, kind in history.kinds.items() if kind.recordings}
-        static = [weakref.ref(inputs[i]) for i in segment.static]
+        static = [weakref.ref(inputs[i].untyped_storage()) for i in segment.static]
         history.kinds[key] = _Kind(static, None if self.insists else segment.why_not_worthwhile(inputs), self._clock)
         return history.kinds[key]
 
