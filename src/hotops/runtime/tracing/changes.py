@@ -106,7 +106,8 @@ def guard_beyond_equality(source: Any, value: Any) -> None:
 
 def has_unguarded_state(function: Any) -> bool:
     """Dynamo has no way to guard the closure and the defaults of a method whose object the trace has made."""
-    if not isinstance(function, variables.UserFunctionVariable) or function.source or getattr(function, "source_fn", 0):
+    source = function.source or getattr(function, "source_fn", None)
+    if source or not isinstance(function, variables.UserFunctionVariable):
         return False
     plain = function.fn
     defaults = *(plain.__defaults__ or ()), *(plain.__kwdefaults__ or {}).values()

@@ -128,7 +128,8 @@ class _Walk:
 
     def _attributes(self, below: dict[str, Manager], value: Any) -> Manager | None:
         """If the class has a `__getattr__` of its own, torch 2.14 reaches the layers through the name `__dict__`."""
-        is_plain = issubclass(type(value), nn.Module) and type(value).__getattribute__ is object.__getattribute__
+        kind: Any = type(value)
+        is_plain = issubclass(kind, nn.Module) and kind.__getattribute__ is object.__getattribute__
         ways = "GetGenericDictGuardAccessor", *["GetAttrGuardAccessor(__dict__)"] * is_plain
         managers = [below[way] for way in ways if way in below]
         return max(managers, key=lambda each: len(managers) > 1 and len([*_tree(each)]), default=None)
