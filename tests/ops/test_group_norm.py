@@ -45,8 +45,9 @@ def test_stored_statistics_need_no_eps():
     assert_close(ours, stock)
 
 
-def test_the_fallback_is_right_for_a_channels_last_gradient_of_one_sample():
-    x, grad = images(1, 8, 3, 5).requires_grad_(), images(1, 8, 3, 5)
+@pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_the_fallback_is_right_for_a_channels_last_gradient_of_one_sample(memory_format):
+    x, grad = images(1, 8, 3, 5).contiguous(memory_format=memory_format).requires_grad_(), images(1, 8, 3, 5)
     with hotops.backend("torch"):
         ours = torch.autograd.grad(H.instance_norm_act(x), x, grad)
     assert_close(ours, torch.autograd.grad(F.instance_norm(x), x, grad.contiguous()))

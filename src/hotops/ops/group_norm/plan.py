@@ -68,7 +68,7 @@ class Call(NamedTuple):
             x, (weight, bias) = x.float(), (each if each is None else each.float() for each in (weight, bias))
         if self.groups is None:
             z = F.instance_norm(x, self.running_mean, self.running_var, weight, bias, True, self.momentum, self.eps)
-            if x.shape[0] == 1 and lies_channels_last(self.x):  # on CPUs its backward misreads such a gradient
+            if x.shape[0] == 1:  # on CPUs its backward misreads a channels-last gradient
                 z = contiguous_view(z)
         else:
             z = F.group_norm(x, self.groups, weight, bias, self.eps)
