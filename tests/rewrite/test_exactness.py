@@ -115,6 +115,15 @@ def writing_ahead_in_a_dictionary(self, y):
 
 
 @tail
+def reshaping_in_place(self, y):
+    y = y[None] * 2
+    before = y.mean(-1)
+    same = y.squeeze_(0)
+    torch.ops.aten.transpose_(y, 0, 1)
+    return y * (y.dim() + len(y) + (same is y)) / 16 + before.mean()
+
+
+@tail
 def shuffle(self, y):
     order = list(range(4))
     random.shuffle(order)

@@ -227,7 +227,7 @@ def test_autocasts_dtypes_are_kept_and_its_cast_is_made_on_the_way(regions):
     assert regions == ["bias+mul+add+float16", "add", "square+mul"]
 
 
-def test_a_value_is_summed_with_the_shape_that_it_had_then(regions):
+def test_a_value_is_summed_with_the_shape_that_it_had_then():
     def body(m, x):
         y = m.a(x)[None] * 2 + 1
         return y.mean(-1), y.squeeze_(0)
@@ -235,7 +235,6 @@ def test_a_value_is_summed_with_the_shape_that_it_had_then(regions):
     stock, ours = twins(body)
     with torch.no_grad():
         assert_close(ours(x := images(2, 8, 4, 5)), stock(x))
-    assert regions
 
 
 def test_a_power_of_integers_does_not_overflow():

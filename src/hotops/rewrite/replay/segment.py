@@ -175,7 +175,7 @@ def _written_unseen(graph: fx.Graph) -> set[object]:
 def _obstacle(node: fx.Node) -> str | None:
     if node.op == "placeholder" and dynamo.example(node) is None and not dynamo.is_size(node):
         return "it takes an object that is neither a tensor nor a number"
-    if nodes.calls(node, nodes.spellings("as_strided", "as_strided_", "as_strided_scatter")):
+    if nodes.calls(node, nodes.spellings("as_strided", "as_strided_scatter")):
         return "it addresses a tensor's storage, which a copy does not have"
     if node.op == "output" and node.graph in dynamo.weight_setters:
         # The layer keeps that weight, and with it the whole arena, after a forward that gets no backward.

@@ -13,10 +13,6 @@ from torch import fx
 from hotops.rewrite import nodes
 from hotops.runtime import dynamo, switches
 
-_RESHAPES_IN_PLACE = nodes.spellings(
-    "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "detach_", "as_strided_"
-)
-
 
 def memory(node: object) -> object:
     """Equal for nodes whose values shared memory in the traced call. None if that is unknown."""
@@ -55,7 +51,7 @@ def _late_views(graph: fx.Graph) -> set[fx.Node]:
     """Those that share memory, that nothing in the graph uses, and that would be the same if made at its end."""
     output = graph.output_node()
     holders = Counter(map(memory, {*graph.find_nodes(op="placeholder"), *output.all_input_nodes}))
-    barriers = [node for node in graph.nodes if nodes.calls(node, {switches.GRAD_MODE, *_RESHAPES_IN_PLACE})]
+    barriers = [node for node in graph.nodes if nodes.calls(node, {switches.GRAD_MODE})]
 
     def can_wait(node: fx.Node) -> bool:
         return is_view(node) and not (barriers and node < barriers[-1])

@@ -104,12 +104,18 @@ TENSOR_ATTRIBUTES = {
 _PYTHON_METHODS = {"split", "norm", "unflatten", "as_subclass", "type", "new"}
 _INEXACT_METHODS = {
     # They hand the tensor to Python, or to autograd.
-    "apply_", "backward", "data_ptr", "detach_", "item", "numpy", "record_stream", "requires_grad_", "retain_grad",
+    "apply_", "backward", "data_ptr", "item", "numpy", "record_stream", "requires_grad_", "retain_grad",
     "tolist",
     # A fake tensor's strides are a prediction.
-    "is_contiguous", "resize_", "resize_as_", "set_", "storage_offset", "stride", "untyped_storage",
+    "is_contiguous", "storage_offset", "stride", "untyped_storage",
     "__format__", "__hash__", "__repr__", "__str__",
 }  # fmt: skip
+
+RESHAPES_IN_PLACE = {
+    "as_strided_", "detach_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_",
+    "unsqueeze_",
+}  # fmt: skip
+"""A node has one example, which could not show a tensor both before and after one of these."""
 
 FLOATS_ONLY_SCALE = {
     "alpha_dropout", "batch_norm", "bernoulli", "celu", "clamp", "dropout", "dropout1d", "dropout2d", "dropout3d",
@@ -188,7 +194,7 @@ def is_constructor(cls: type) -> bool:
 
 def is_tensor_method(name: str) -> bool:
     is_operator = name.startswith("__") or hasattr(torch._C.TensorBase, name) or name in _PYTHON_METHODS
-    return is_operator and name not in _INEXACT_METHODS
+    return is_operator and name not in _INEXACT_METHODS | RESHAPES_IN_PLACE
 
 
 def _is_impure(module: str) -> bool:

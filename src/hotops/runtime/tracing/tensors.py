@@ -19,7 +19,6 @@ from hotops.runtime.tracing.fakes import Results
 from hotops.runtime.tracing.opaque import leave_to_python
 
 _PRODUCTS = F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, F.linear
-_RESHAPES_IN_PLACE = "as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"
 
 
 def without_demands(describe: Callable[..., Any], tensor: Any, *args: Any, **keywords: Any) -> Any:
@@ -59,8 +58,8 @@ def run_fake(
         )
     if node.target in _PRODUCTS and _mixes_dtypes((*args, *keywords.values())):
         leave_to_python("operands of different dtypes")  # torch 2.11's fakes take them, and a rewrite would cast them
-    if node.target in _RESHAPES_IN_PLACE and args:
-        _keep_earlier_examples(node.graph, args[0])
+    if str(getattr(node.target, "__name__", node.target)).partition(".")[0] in known.RESHAPES_IN_PLACE:
+        leave_to_python("a change in place to more than a tensor's values")
     if node.target is F.dropout and _drops_nothing(*args, **keywords) and args:
         return args[0]  # torch 2.11's fake is a copy
     result = results.of(node.target, args, keywords, lambda: run(tracer, node, args, keywords, module))
@@ -74,14 +73,6 @@ def run_fake(
 def _mixes_dtypes(operands: tuple[Any, ...]) -> bool:
     fakes = (each for each in operands if isinstance(each, torch.Tensor) and dynamo.is_ordinary(each))
     return len({modes.autocast_dtype(each) or each.dtype for each in fakes}) > 1
-
-
-def _keep_earlier_examples(graph: torch.fx.Graph, fake: torch.Tensor) -> None:
-    """The nodes so far share the fake tensor that is about to change its shape."""
-    earlier = fake.detach().requires_grad_(fake.requires_grad)
-    for node in graph.nodes:
-        if dynamo.example(node) is fake:
-            node.meta["example_value"] = earlier
 
 
 def _is_simplified(node: torch.fx.Node, result: Any) -> bool:
