@@ -606,6 +606,21 @@ def test_state_in_a_method_of_an_object_that_forward_makes(place):
     assert_same_runs(make, between=lambda model, step: model.gains.__setitem__(0, step + 2.0))
 
 
+@pytest.mark.parametrize(
+    "gains", [[np.sqrt(2)] * 6, [np.float64(n) for n in (1, -0.0, 0, 2, 3, 4)], [np.sqrt(2), 2, None]]
+)
+def test_numpy_floats_in_arithmetic_with_tensors(gains, captures):
+    def body(self, y):
+        y = self.scale - self.scale * y / (self.scale + y.abs() + 1)
+        y *= self.scale
+        return y
+
+    assert_same_runs(
+        lambda: followed_by(body), steps=len(gains), between=lambda model, step: setattr(model, "scale", gains[step])
+    )
+    assert len(set(gains)) > 1 or captures == ["forward"]
+
+
 CHANGES = {
     "method": lambda model, _: setattr(_original(model), "scaled", lambda self, y: y * 3),
     "forward": lambda model, _: setattr(_original(model), "forward", lambda self, x: self.norm(self.conv(x))),

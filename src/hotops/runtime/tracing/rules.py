@@ -27,7 +27,14 @@ from torch._dynamo.variables.builder import VariableBuilder
 from hotops.runtime import dynamo, memory, switches
 from hotops.runtime.tracing import changes, fakes, gaps, known, likeness, tensors
 from hotops.runtime.tracing.changes import Bindings, Read, Volatility, guard_on_keys
-from hotops.runtime.tracing.opaque import Opaque, is_opaque, leave_to_python, load_method_of_opaque, looks_into_opaque
+from hotops.runtime.tracing.opaque import (
+    Opaque,
+    is_opaque,
+    leave_to_python,
+    load_method_of_opaque,
+    looks_into_opaque,
+    reveal_numbers,
+)
 
 _MODES = (
     ctx_manager.GradModeVariable,
@@ -120,7 +127,7 @@ class Rules:
                 self.reads[name] = Read(name, line, variable)
                 return variable
         reader.install_guards(GuardBuilder.TYPE_MATCH)
-        return Opaque(kind, source=reader.source)
+        return Opaque.of(value, reader.source)
 
     def _execute(self, handler: Callable[..., None], tx: Any, instruction: Any) -> None:
         dynamo.interruption.get()()
@@ -136,6 +143,7 @@ class Rules:
             leave_to_python("setting a tensor's attribute")
         if name == "STORE_ATTR" and instruction.argval == "__dict__":
             leave_to_python("replacing an object's __dict__")
+        reveal_numbers(tx, instruction)
         if looks_into_opaque(name, instruction.arg, tx.stack):
             leave_to_python("a value that the trace cannot see into")
         if gaps.is_modelled_loosely(name, instruction.arg, tx.stack):
