@@ -1,7 +1,7 @@
 """Has Dynamo break the graph at whatever is not `known`, and before any effect on Python's state.
 
 A graph then holds only tensor operators, with no handler around them. So if one raises, the error and all that has
-happened before it are as in stock PyTorch.
+happened before it are as in stock PyTorch. The one effect that waits for the graph is that of `known.WEIGHT_HOOKS`.
 """
 
 import dis
