@@ -80,7 +80,7 @@ def resources(compiled):
         "widest_load": next((size for size, pattern in loads.items() if re.search(pattern, code)), 0),
         "multiplies": sorted(set(re.findall(r"v_mfma\w+|v_wmma\w+|mma\.sync|wgmma", code))),
         "flushes": "s_icache_inv" in code,
-        **(amd_registers(code) if is_amd else nvidia_registers(compiled.asm["cubin"])),
+        **(amd_registers(code) if is_amd else nvidia_registers(code, compiled.asm["cubin"])),
     }
 
 
@@ -94,12 +94,14 @@ def amd_registers(code):
     return {name: int(notes[note]) for name, note in names.items()}
 
 
-def nvidia_registers(cubin):
+def nvidia_registers(ptx, cubin):
+    """The stack also has the array in which a sine reduces a huge argument. That is no spill."""
+    array = re.search(r"__local_depot\d+\[(\d+)\]", ptx) if "__cudart_i2opi_f" in ptx else None
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return {"spilled": int(re.search(r"STACK:(\d+)", usage)[1])}
+    return {"spilled": int(re.search(r"STACK:(\d+)", usage)[1]) - (-(-int(array[1]) // 8) * 8 if array else 0)}
 
 
 def convolution_config(launch):

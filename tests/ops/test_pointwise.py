@@ -183,6 +183,15 @@ def test_a_learnt_slope_at_its_extremes(slopes, launches):
     assert launches[:2] == ["region_forward", "region_backward"]
 
 
+def test_the_second_derivative_of_elu(launches):
+    x, found = torch.tensor([-1.0, 0, 1, 200], device=DEVICE, requires_grad=True), []
+    for run in (POINTWISE, POINTWISE.reference):
+        (y,) = run(*Args([x], "t0 = mul(x0, k0); t1 = elu(t0, k1); return t1", (2.0, 1.0)))
+        found.append(torch.autograd.grad(torch.autograd.grad(y.sum(), x, create_graph=True)[0].sum(), x))
+    torch.testing.assert_close(*found)
+    assert launches == ["region_forward"]
+
+
 def test_the_gradient_of_a_norm_of_zeros_is_zero(launches):
     x = torch.zeros(2, 8, 3, device=DEVICE, requires_grad=True)
     (norms,) = POINTWISE(*Args([x], "t0 = norm(x0, (2,), True); return t0"))

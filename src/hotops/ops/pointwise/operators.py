@@ -91,7 +91,7 @@ OPERATORS = {
     "relu6": _activation(F.relu6, "clamp(a, 0.0, 6.0)", "where((a <= 0) | (a >= 6), 0.0, g)"),
     "leaky_relu": _activation(F.leaky_relu, "where(a > 0, a, a * b)", "where(y > 0, g, g * b)", None),
     # Not in place: PyTorch then keeps only the result, where this derivative would keep the operand too.
-    "elu": Operator(F.elu, "where(a > 0, a, b * expm1(a))", ("where(a > 0, g, g * (b * exp(a)))", None), kinks=(0,)),
+    "elu": Operator(F.elu, "where(a > 0, a, b * expm1(a))", ("where(a <= 0, g * (b * exp(a)), g)", None), kinks=(0,)),
     "hardtanh": _activation(F.hardtanh, "clamp(a, b, c)", "where((a <= b) | (a >= c), 0.0, g)", None, None),
     "hardsigmoid": _activation(
         F.hardsigmoid, "clamp(a + 3, 0.0, 6.0) * (1 / 6)", "where((a > -3) & (a < 3), g * (1 / 6), 0.0)"
@@ -125,7 +125,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cos": torch.cos,
     "tanh": torch.tanh,
     # Only for ELU. Unclamped, an overflow in the branch not taken would make second derivatives NaN.
-    "exp": lambda a: a.clamp(max=0).exp(),
+    "exp": lambda a: torch.where(a < 0, a, 0).exp(),
     "expm1": lambda a: a.clamp(max=0).expm1(),
     "nonzero": lambda a: torch.where(a == 0, math.inf, a),
     "sigmoid": lambda a, precise: torch.sigmoid(a),
