@@ -112,6 +112,7 @@ def test_a_channels_last_model_gets_the_switch_if_it_gains(seconds, setting, roc
     ("reshape", "breaks"),
     [
         (lambda y: y.view(2, -1), True),
+        (lambda y: y.flatten(2).view(2, -1), True),
         (lambda y: y.view(2, 8, -1), False),
         (lambda y: y.reshape(2, -1), False),
         (lambda y: y.contiguous().view(2, -1), False),

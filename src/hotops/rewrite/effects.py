@@ -92,7 +92,9 @@ def drops_nothing(node: fx.Node) -> bool:
     """Whether it is a dropout that returns its input."""
     value = example(node)
     is_dropout = calls(node, DROPOUT) or (value is not None and node.target is _CHANNEL_DROPOUTS.get(value.dim()))
-    return is_dropout and (not argument(node, 2, "training", True) or argument(node, 1, "p", 0.5) == 0)
+    rate = argument(node, 1, "p", 0.5)
+    is_valid = is_dropout and (isinstance(rate, fx.Node) or 0 <= rate <= 1)
+    return is_valid and (not argument(node, 2, "training", True) or rate == 0)
 
 
 def is_fresh(node: fx.Node) -> bool:

@@ -84,7 +84,7 @@ def _suggests_channels_last(node: fx.Node) -> bool:
 
 
 def _is_a_view_channels_last(source: Tensor | None, view: Tensor | None) -> bool:
-    if source is None or view is None or source.dim() not in (4, 5) or source.dtype != view.dtype:
+    if source is None or view is None or source.dim() not in (3, 4, 5) or source.dtype != view.dtype:
         return True
     shape = example_geometry(source)[0]
     try:
