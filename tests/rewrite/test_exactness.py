@@ -587,6 +587,37 @@ def _original(model):
     return next(each for each in reversed(type(model).__mro__) if "scaled" in vars(each))
 
 
+@pytest.mark.parametrize("heights", [(4, 6), (4, 5, 6, 7), (6, 4)], ids=str)
+def test_checkpoints_that_hit_and_miss_a_cache_before_one_backward(heights):
+    def block(self, y):
+        y, height = self.norm(y).relu(), y.shape[2]
+        if height not in self.grids:
+            self.grids[height] = torch.arange(height, device=DEVICE)[:, None] / 8
+        return y * self.grids[height]
+
+    def tail(self, y):
+        scales = (F.interpolate(y, (height, 2)) for height in heights)
+        return sum(checkpoint(block, self, each, use_reentrant=False).mean() for each in scales)
+
+    def make():
+        model = followed_by(tail)
+        model.grids = {height: torch.ones(height, 1, device=DEVICE) for height in (4, 5)}
+        return model
+
+    assert_same_runs(make, steps=2)
+
+
+def test_a_checkpoints_recomputation_sets_a_hooked_weight():
+    weights = []
+    for prepare in (lambda model: model), hotops.accelerate:
+        torch.manual_seed(0)
+        model = prepare(nn.Sequential(nn.utils.spectral_norm(nn.Conv2d(3, 4, 1)), nn.Tanh(), nn.Softplus()).to(DEVICE))
+        model(x := images(grad=True))
+        checkpoint(model, x, use_reentrant=False).sum().backward()
+        weights.append(model[0].weight)
+    assert_close(*weights)
+
+
 @pytest.mark.parametrize("place", ["closure", "default"])
 def test_state_in_a_method_of_an_object_that_forward_makes(place):
     def make():

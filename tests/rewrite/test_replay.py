@@ -676,9 +676,9 @@ def test_parameters_that_keep_moving_are_given_up(replays):
 def test_parameters_that_are_detached_anew_for_each_call_are_given_up(replays):
     _, ours = pair(nn.Sequential(nn.Conv2d(3, 3, 1, bias=False), *(nn.Softplus() for _ in range(9))), graphs=None)
     x = images()
-    for _ in range(200):
+    for _ in range(400):
         torch.func.functional_call(ours, {name: each.detach() for name, each in ours.named_parameters()}, x)
-    assert len(replays) <= 6  # one for each recording
+    assert len(replays) <= 10  # each recording is replayed about once, and the pauses between them double
     assert cache.CHANGING in reasons(ours)
 
 

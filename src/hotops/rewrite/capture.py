@@ -6,6 +6,7 @@ That code, and any function that cannot be traced at all, is *routed*: a layer t
 
 import inspect
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -62,6 +63,22 @@ class _Site:
 
 
 @dataclass
+class _CheckpointRun:
+    """A function that its first run has routed must be routed again, even if a trace would serve by then."""
+
+    routed: set[tuple[int, int]]
+    """Shared by all runs of one checkpoint. A site's id, and which of its calls."""
+    calls: Counter[int] = field(default_factory=Counter)
+
+    def trace_for(self, site: _Site, choose: Callable[[], Trace | None]) -> Trace | None:
+        self.calls[id(site)] += 1
+        turn = id(site), self.calls[id(site)]
+        if (trace := None if turn in self.routed else choose()) is None:
+            self.routed.add(turn)
+        return trace
+
+
+@dataclass
 class _Call:
     """One call of the model."""
 
@@ -72,6 +89,7 @@ class _Call:
     has_healed: bool = False
     """Whether a function that broke its graph before has now made a whole one, as after filling a cache."""
     has_checkpoints: bool = False
+    checkpoint: _CheckpointRun | None = None
     volatile_lines: set[Hashable] = field(default_factory=set)
     failure: str | None = None
 
@@ -144,6 +162,13 @@ class Capture:
         if variables is None or function in self._untraced or _needs_pytorch():
             return None
         site = self._site(call.model, layer, function)
+        if call.checkpoint:
+            return call.checkpoint.trace_for(site, partial(self._choose, call, site, layer, function, variables))
+        return self._choose(call, site, layer, function, variables)
+
+    def _choose(
+        self, call: _Call, site: _Site, layer: nn.Module, function: FunctionType, variables: dict[str, Any]
+    ) -> Trace | None:
         trace = _find(site, variables)
         if trace is None and site.may_trace and not modes.capturing():
             with self._lock:
@@ -185,9 +210,10 @@ class Capture:
             if memory.ran_out(error):  # the next call traces again
                 return None
             trace, call.failure = None, call.failure or one_line(error)
-        if trace and trace.may_fill_a_cache and learns and modes.has_saved_tensor_hooks() and not modes.in_backward():
+        is_recomputed = learns and modes.has_saved_tensor_hooks() and not modes.in_backward()
+        if trace and trace.may_fill_a_cache and is_recomputed and (call.checkpoint or not site.traces):
             # A checkpoint's recomputation would fuse across the break, and save other tensors. Routed runs save alike.
-            site.traces, site.is_routed = [], True
+            site.is_routed = True
             return None
         if trace and trace.is_provisional:
             return trace
@@ -305,15 +331,18 @@ def _checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if outer is None:
         return checkpoint(function, *args, **kwargs)
     capture, model, outer.has_checkpoints = outer.capture, outer.model, True
+    shared: set[tuple[int, int]] = set()
 
     @keeping_backend
     def routed(*args: Any, **kwargs: Any) -> Any:
         token = _current.set(call := _current.get() or _Call(capture, model))
+        enclosing, call.checkpoint = call.checkpoint, _CheckpointRun(shared)
         try:
             if type(function) is FunctionType and _is_worth_tracing(function.__code__, known.module_of(function), 0):
                 return _run_traces(call, model, function, args, kwargs)
             return _route(function)(*args, **kwargs)
         finally:
+            call.checkpoint = enclosing
             _current.reset(token)
 
     return checkpoint(routed, *args, **kwargs)

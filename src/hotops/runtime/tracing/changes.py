@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, GetItemSource
+from torch._dynamo.source import AttrSource, GetItemSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import VariableTracker
 
+from hotops.runtime import modes
 from hotops.runtime.tracing.known import module_of
 
 _ABSENT = object()
@@ -106,6 +107,7 @@ def guard_beyond_equality(source: Any, value: Any) -> None:
 
 def has_unguarded_state(function: Any) -> bool:
     """Dynamo has no way to guard the closure and the defaults of a method whose object the trace has made."""
+    function = getattr(function, "im_func", function)  # torch 2.15's methods
     source = function.source or getattr(function, "source_fn", None)
     if source or not isinstance(function, variables.UserFunctionVariable):
         return False
@@ -113,6 +115,19 @@ def has_unguarded_state(function: Any) -> bool:
     defaults = *(plain.__defaults__ or ()), *(plain.__kwdefaults__ or {}).values()
     has_variables = not all(callable(cell.cell_contents) for cell in plain.__closure__ or ())
     return has_variables or any(isinstance(each, list | dict | set) for each in defaults)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """The trace then serves only calls with the same answer."""
+    install_guard(GlobalStateSource().make_guard(_same_saved_tensor_hooks))
+    return modes.has_saved_tensor_hooks()
+
+
+def _same_saved_tensor_hooks(builder: Any, guard: Any) -> None:
+    had_them = modes.has_saved_tensor_hooks()
+    builder.guard_manager.root.add_lambda_guard(
+        lambda _: modes.has_saved_tensor_hooks() == had_them, [], guard.user_stack
+    )
 
 
 def guard_on_keys(source: Any) -> None:

@@ -177,7 +177,8 @@ class Rules:
         """Dynamo would make the change after the graph has run, and not at all if the graph raises."""
         if isinstance(item.mutation_type, base.ValueMutationExisting | base.AttributeMutationExisting):
             output = InstructionTranslator.current_tx().output
-            if not _sets_a_weight(output.current_tx):
+            # A checkpoint's recomputation ends early by raising, and must have set the weight by then.
+            if not _sets_a_weight(output.current_tx) or changes.has_saved_tensor_hooks():
                 self._changes_state = True
                 leave_to_python("a change to an object from outside")
             dynamo.weight_setters.add(output.graph)
@@ -276,7 +277,7 @@ def _is_pytorchs(tx: Any) -> bool:
 
 
 def _inline(begin: Callable[..., Any], tx: Any, function: Any, *args: Any, **keywords: Any) -> Any:
-    if changes.has_unguarded_state(function) and not known.is_trusted(function.fn):
+    if changes.has_unguarded_state(function) and not known.is_trusted(function.get_function()):
         leave_to_python("a method with a closure or a mutable default, of an object that was made in the call")
     return begin(tx, function, *args, **keywords)
 
@@ -323,9 +324,11 @@ def _check_attribute(tx: Any, owner: Any, name: str) -> None:
 def _signature(tx: Any, args: list[Any]) -> Any:
     """The real object, as a constant. Libraries ask for one on each call, to see which keywords to pass on."""
     function: Any = args[0].realize() if len(args) == 1 else None
-    if type(function) not in (functions.UserFunctionVariable, functions.UserMethodVariable) or vars(function.fn):
+    if type(function) not in (functions.UserFunctionVariable, functions.UserMethodVariable) or vars(
+        function.get_function()
+    ):
         leave_to_python("a signature")
-    is_bound, plain = isinstance(function, functions.UserMethodVariable), function.fn
+    is_bound, plain = isinstance(function, functions.UserMethodVariable), function.get_function()
     signature = inspect.signature(types.MethodType(plain, object()) if is_bound else plain)
     return VariableTracker.build(tx, signature, GlobalSource(tx.output.install_global("__signature", signature)))
 
