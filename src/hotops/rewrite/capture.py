@@ -195,7 +195,7 @@ class Capture:
 
         def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
             nonlocal learns
-            learns = any(dynamo.needs_grad(node) for node in module.graph.nodes if node.op != "placeholder")
+            learns = dynamo.has_a_backward(module.graph)
             dynamo.enclose(module.graph, layer)
             run = self._backend(module, inputs)
             site.is_barren = site.is_barren and not any(map(_is_fruitful, module.graph.nodes))

@@ -129,6 +129,13 @@ def viewed(node: fx.Node) -> fx.Node | None:
     return node.all_input_nodes[0] if is_view or is_in_place(node) else None
 
 
+def origin(value: fx.Node) -> fx.Node:
+    """The first node whose memory it may be."""
+    while (source := viewed(value)) is not None:
+        value = source
+    return value
+
+
 def aliases(root: fx.Node) -> Iterator[fx.Node]:
     """A value, and all that known nodes make of it that may share its memory."""
     yield root
@@ -217,16 +224,9 @@ def follow_writes(graph: fx.Graph) -> None:
             successors[node.all_input_nodes[0]] = node
 
 
-def _origin(value: fx.Node) -> fx.Node:
-    """The first node whose memory it may be."""
-    while (source := viewed(value)) is not None:
-        value = source
-    return value
-
-
 def _last_writer(value: fx.Node, leaving: fx.Node | None) -> tuple[bool, fx.Node | None]:
     """Whether all that could write a value's memory is known, and the last node that does."""
-    value = _origin(value)
+    value = origin(value)
     family = set(aliases(value))
     uses = ((member, user) for member in family for user in member.users)
     written = {user: writes(user) for member, user in uses if not (member is leaving and user.op == "output")}
@@ -267,6 +267,6 @@ def _reaches(changed: set[object] | None, values: list[fx.Node], graph: fx.Graph
 
 def _storages(nodes: Iterable[object]) -> set[object]:
     """With their origins': a call may return its input although its example is a copy, as `contiguous` can."""
-    values = (example(each) for node in nodes if isinstance(node, fx.Node) for each in (node, _origin(node)))
+    values = (example(each) for node in nodes if isinstance(node, fx.Node) for each in (node, origin(node)))
     tensors = (each for each in values if each is not None and each.layout is torch.strided)
     return {tensor.untyped_storage() for tensor in tensors}

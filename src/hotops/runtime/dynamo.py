@@ -115,6 +115,10 @@ def example_geometry(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, 
     return hints(tensor.shape), hints(tensor.stride() if tensor.layout is torch.strided else ())
 
 
+def has_a_backward(graph: fx.Graph) -> bool:
+    return any(needs_grad(node) for node in graph.nodes if node.op != "placeholder")
+
+
 def needs_grad(node: fx.Node) -> bool:
     value = example(node)
     return value is not None and value.requires_grad

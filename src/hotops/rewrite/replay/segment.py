@@ -78,7 +78,7 @@ class Segment:
         values = (dynamo.example(node) for node in graph.nodes if not _is_number(node))
         self._devices = {each.device for each in values if each is not None}
         self._obstacle = next(filter(None, map(_obstacle, graph.nodes)), None)
-        self.learns = any(dynamo.needs_grad(node) for node in graph.nodes if node.op != "placeholder")
+        self.learns = dynamo.has_a_backward(graph)
         self._views = None if self.obstacle else views.split_off(module)
 
     @cached_property

@@ -73,7 +73,7 @@ def _overwrites(node: fx.Node) -> bool:
 def _calls(graph: fx.Graph) -> Iterator[tuple[fx.Node, bool]]:
     """With each, whether a stage may begin there: no value that it would cut is overwritten, or hides tensors."""
     places = {node: i for i, node in enumerate(graph.nodes)}
-    last_writes = {_root(node): places[node] for node in graph.nodes if _overwrites(node)}
+    last_writes = {effects.origin(node.all_input_nodes[0]): places[node] for node in graph.nodes if _overwrites(node)}
     blocked_until = -1
     for node, place in places.items():
         if node.op in ("placeholder", "output"):
@@ -82,11 +82,3 @@ def _calls(graph: fx.Graph) -> Iterator[tuple[fx.Node, bool]]:
         blocked_until = max(blocked_until, last_writes.get(node, -1))
         if isinstance(node.target, type):
             blocked_until = max([blocked_until, *map(places.__getitem__, node.users)])
-
-
-def _root(node: fx.Node) -> fx.Node:
-    """The call that made the memory which `node` overwrites, as far as that is known."""
-    node = node.all_input_nodes[0]
-    while (source := effects.viewed(node)) is not None:
-        node = source
-    return node
