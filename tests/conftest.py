@@ -19,7 +19,7 @@ os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
 import hotops
 from hotops.rewrite.model import calls
 from hotops.rewrite.replay.segment import TOO_SHORT, Segment
-from hotops.runtime import device
+from hotops.runtime import blas, device
 from hotops.runtime.launch import Launch
 from hotops.runtime.memory import Buffer
 from hotops.runtime.tracing import fast_guard
@@ -39,6 +39,19 @@ logging.getLogger("torch.__trace").propagate = True
 def _quicker_interpreter():
     if device.interpreting():
         interpreter.quicken()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _float8_without_onednn():
+    """PyTorch hands the product to oneDNN by the CPU's flags, and under the limit above oneDNN refuses it."""
+    stock = blas.scaled_mm
+
+    def scaled_mm(*args, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.backends.mkldnn, "enabled", False)
+            return stock(*args, **options)
+
+    blas.scaled_mm = scaled_mm
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -132,7 +132,7 @@ def pretend(name):
     device.facts = lambda _: FACTS[name]
     # As cuDNN does. What the CPU would choose depends on its instruction set.
     torch._C._conv_determine_backend_memory_format = lambda *_: torch.channels_last
-    torch.backends.mkldnn.enabled = name != "gfx942"  # on some CPUs it takes the product, and refuses that GPU's float8
+    torch.backends.mkldnn.enabled = False  # on some CPUs it takes a product of 8-bit floats, and then refuses it
 
 
 def count_only():

@@ -1,6 +1,7 @@
 """Accelerated models with `nn.SyncBatchNorm` on two ranks, against one process with the joined batch in float64."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -165,8 +166,8 @@ def test_a_bare_layer_with_a_cumulative_average():
         assert_step_matches(ours, exact)
 
 
-@pytest.mark.filterwarnings("ignore:hotops.*it is on the CPU")
 def test_the_cpu_is_refused_as_by_pytorch(monkeypatch):
+    warnings.filterwarnings("ignore", "hotops.*it is on the CPU")  # the module's marker would override a marker
     monkeypatch.setattr(nn.SyncBatchNorm.forward, "__code__", STOCK_FORWARD)
     with pytest.raises(ValueError, match="expected input tensor to be on GPU"):
         hotops.accelerate(nn.Sequential(nn.SyncBatchNorm(3)))(torch.randn(2, 3, 4, 4))
