@@ -205,3 +205,15 @@ def test_a_stem_stores_only_what_is_pooled(launches):
     assert_same_step(stock, ours, x)
     assert "patch_forward" not in launches
     assert saved_bytes(ours, x) == x.nbytes + x.numel() // 4
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_a_stem_in_inference_pools_by_the_sign_of_each_scale(ceil_mode, launches):
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.LeakyReLU(0.1), nn.MaxPool2d(3, 2, 1, ceil_mode=ceil_mode)).eval()
+    with torch.no_grad():
+        model[0].weight.copy_(torch.tensor([2.0, 0.0, -0.5]))
+        model[0].bias.fill_(-1)
+        (stock, ours), x = twins(model), images()
+        x[0, :, 0, 0], x[0, :, -1, -1], x[1, :, 2, 3] = torch.inf, -torch.inf, torch.nan
+        torch.testing.assert_close(ours(x), stock(x), equal_nan=True)
+    assert launches == ["normalize"]

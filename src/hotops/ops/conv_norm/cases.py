@@ -56,6 +56,7 @@ _CASES = [
     _case("residual", (2, 24, 7, 10), 72, FP16, True, residual=True, fork=True, present=_COUNTED),
     _case("strided shortcut", (3, 136, 5, 6), 80, cross_compile=True, stride=(2, 3), activation=""),
     _case("many tiles", (3, 200, 13, 17), 264, activation="leaky_relu"),
+    _case("deep residual", (2, 136, 9, 7), 72, residual=True, fork=True, alter=lambda x, weight: x[:, 130].add_(60)),
     _case("far means", (2, 8, 5, 9), 16, BF16 + FP16, activation="relu6", alter=lambda x, weight: x.add_(60)),
     _case("dependent inputs", (2, 40, 6, 7), 72, BF16 + FP16, alter=make_dependent),
     _case("bare", (2, 8, 3, 4), 8, FP16, activation="leaky_relu", present=(), grads=("conv",)),

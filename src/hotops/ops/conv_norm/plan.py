@@ -178,6 +178,10 @@ CHANNELS = Tile(rows=1, columns=16, depth=64, warps=4, stages=1)
 NARROW = Tiles(Tile(128, 64, 64, 8, 3, 128), Tile(32, 128, 64, 4, 4), Tile(128, 64, 64, 8, 3, 128))
 WIDE = Tiles(Tile(128, 128, 64, 8, 3), Tile(32, 128, 128, 8, 4), Tile(128, 128, 64, 8, 3))
 SMALL = Tiles(Tile(64, 64, 64, 4, 3), Tile(32, 64, 64, 4, 4), Tile(64, 64, 64, 4, 3))
+SHALLOW_INPUT_GRAD = Tile(128, 128, 32, 4, 4)
+"""On Hopper, it leaves shared memory for a second program."""
+DEEP_PRODUCTS = Tile(32, 64, 256, 8, 4)
+"""Behind a residual, a tile of G is made from three tensors. This makes each only once."""
 
 
 def streams(problem: Problem) -> bool:
@@ -188,7 +192,11 @@ def streams(problem: Problem) -> bool:
 def offers(problem: Problem) -> dict[str, Tiles]:
     """The default comes first. A narrow tile's epilogue overlaps another program's loads. A wide one rereads less."""
     outputs, inputs, *taps = problem.weight_shape
-    default = _fitted(WIDE if outputs > 64 and inputs * math.prod(taps) > 64 else NARROW, problem)
+    default = WIDE if outputs > 64 and inputs * math.prod(taps) > 64 else NARROW
+    if problem.on_hopper and problem.norm.training and inputs > 32:
+        products = DEEP_PRODUCTS if problem.norm.residual and inputs > 128 else default.products
+        default = default._replace(products=products, input_grad=SHALLOW_INPUT_GRAD)
+    default = _fitted(default, problem)
     if streams(problem):
         default = default._replace(forward=_stream(problem))
     elif problem.on_hopper and not problem.norm.training:  # a second program hides the first one's epilogue
@@ -203,7 +211,7 @@ def offers(problem: Problem) -> dict[str, Tiles]:
 
 def covariance_tile(problem: Problem) -> Tile:
     depth = _covering(problem.extent[2], 128 if problem.on_hopper else 64)
-    rows = 128 if depth == 32 and problem.on_hopper else 32
+    rows = 4096 // depth if problem.on_hopper else 32
     return Tile(rows, columns=depth, depth=depth, warps=8 if depth > 64 else 4, stages=4)
 
 
@@ -212,7 +220,9 @@ def _stream(problem: Problem) -> Tile:
     would_idle = 0 < outputs % 128 <= 64  # half of the last block
     columns = _covering(outputs, 64 if (is_shallow and would_idle) or not problem.on_hopper else 128)
     warps = 4 if columns <= 64 and problem.on_hopper else 8
-    return Tile(64, columns, _covering(inputs, 256), warps, 3, 128 if is_shallow else 255, streams=True)
+    has_room = not is_shallow and (inputs <= 128 or not problem.norm.residual)  # in shared memory
+    stages = 4 if has_room and not problem.norm.training else 3
+    return Tile(64, columns, _covering(inputs, 256), warps, stages, 128 if is_shallow else 255, streams=True)
 
 
 def _fitted(tiles: Tiles, problem: Problem) -> Tiles:

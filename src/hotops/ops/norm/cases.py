@@ -236,7 +236,7 @@ SUITES = [
             _chain("matrices", (37,), (4, 8)),
             _chain("volumes, eval", (2, 3, 2, 3), (8, 8), training=False),
             _chain("frozen", (2, 5, 7), (8, 8), activation="gelu", **_FROZEN),
-            _chain("inference", (2, 5, 7), (8, 8), _STEM, training=False, grads=()),
+            _chain("inference", (2, 5, 7), (8, 8), _STEM, training=False, grads=(), cross_compile=True),
             _chain("only the parameters' gradients", (2, 5, 7), (8, 8), grads=("weight", "bias")),
             _chain("stem", (2, 9, 12), (24,), _STEM, FLOATS, cross_compile=True, present=_COUNTED),
             _chain("stem, NaN", (2, 4, 4), (8,), _STEM, training=False, alter=_one_nan, grads=()),

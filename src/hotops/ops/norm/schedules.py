@@ -23,6 +23,7 @@ ELEMENTWISE = {
     "ragged": Tile(columns=1, warps=4, loads=4),
     "joined": Tile(columns=64, warps=4, loads=4),
     "pooled": Tile(columns=64, warps=4, loads=1),
+    "maxima": Tile(columns=64, warps=2, loads=1),
 }
 MOMENTS_STAGES = 5
 STAGES = 3
@@ -105,7 +106,8 @@ class Schedule(ABC):
     def _elementwise_tiling(self, output: bool) -> Tiling:
         problem, matrix = self.problem, self.matrix
         if problem.pooling:
-            return Tiling(problem, pooled(problem) if output else cells(problem), ELEMENTWISE["pooled"])
+            kind = "maxima" if problem.pooling.reduction == "max" and not problem.aux else "pooled"
+            return Tiling(problem, pooled(problem) if output else cells(problem), ELEMENTWISE[kind])
         is_joined = len(problem.widths) > 1 and matrix.view == "pixels"
         return Tiling(
             problem, matrix, ELEMENTWISE["joined" if is_joined else "ragged" if matrix.ragged else matrix.view]

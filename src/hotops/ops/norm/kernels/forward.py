@@ -89,6 +89,8 @@ def normalize(
             if first < edges[0]:
                 ends = tiles.load(x, tiles.tile_at(first, column, edges[0], edges[1], S.edges), edges, S.edges)
                 _finish_tile(ends, entries, residual, y, aux, first, block, slope, edges, S.edges)
+    elif S.activates_last and aux is None:
+        tiles.store(y, tile, tiles.pool_then_normalize(source, entries, tile, images, slope, extent, S), extent, S)
     else:
         output, winner = pool(source, entries, tile, images, slope, extent, S)
         tiles.store(y, tile, output, extent, S)

@@ -210,6 +210,31 @@ def pool(
 
 
 @triton.jit
+def pool_then_normalize(
+    source: tl.tuple, entries: tl.tuple, tile: tl.tuple, images: tl.tuple, slope: float, extent: tl.tuple,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`pool`'s maximum in half the instructions, where no winner is wanted. The norm keeps or reverses the order."""
+    height, width = size_of(images[0]), size_of(images[1])
+    image, top, left = _pixel(tile[0], size_of(images[2]), size_of(images[3]))
+    sign = (entries[2] > 0).to(tl.float32) - (entries[2] < 0).to(tl.float32)
+    best = tl.full(tile[2].shape, float("-inf"), tl.float32)
+    for i in tl.static_range(S.taps[0]):
+        # A tap on the padding reads its window's nearest pixel again.
+        line = image * height + _nearest(top * S.strides[0] + (i - S.padding[0]), height)
+        for j in tl.static_range(S.taps[1]):
+            pixel = line * width + _nearest(left * S.strides[1] + (j - S.padding[1]), width)
+            value = load_input(source, (pixel, tile[1], tile[2]), extent, S)
+            best = tl.maximum(best, value * sign, propagate_nan=tl.PropagateNan.ALL)
+    return activated(tl.fma(best * sign - entries[0], entries[2], entries[3]), slope, S)
+
+
+@triton.jit
+def _nearest(i: tl.tensor, size: int) -> tl.tensor:
+    return tl.minimum(tl.maximum(i, 0), size - 1)
+
+
+@triton.jit
 def cells(
     source: tl.tuple, grad: Pointer, pitch: int, aux: Pointer, entries: tl.tuple, tile: tl.tuple, images: tl.tuple,
     slope: float, extent: tl.tuple, S: tl.constexpr,
