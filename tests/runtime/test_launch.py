@@ -1,5 +1,8 @@
+import importlib
 import logging
+import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -101,6 +104,64 @@ def test_launches_and_the_self_check_give_way_to_hooks(hook, is_chained, fake_gp
             launch((source, None, out), 1.0, hidden((0, 0)))
     assert kernel.routes == ["ordinary", "ordinary", "direct", "ordinary", "direct"]
     assert check.routes == ["ordinary", "direct"]
+
+
+def adopted(launcher, monkeypatch):
+    """A launch of `probe` that goes direct, and the arguments that `launcher` would be called with."""
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 77)
+    launch, source = Launch(probe, torch.device("cpu"), (2, 3), warps=1, size=5, BLOCK=16), torch.ones(32)
+    launch._adopt(SimpleNamespace(run=launcher, function=99, packed_metadata=(1, 1, 0)))
+    pointers = source.data_ptr(), 0, source.data_ptr()
+    arguments = 2, 3, 1, 77, 99, (1, 1, 0), None, None, None, *pointers, 1.5, (7, 9), 5, 16
+    return lambda: launch((source, None, source), 1.5, (7, 9)), arguments
+
+
+@pytest.mark.parametrize("scratch", [0, 64])
+@pytest.mark.parametrize(("vendor", "name"), [("nvidia", "CudaLauncher"), ("amd", "HIPLauncher")])
+def test_tritons_c_function_gets_what_its_launcher_would_pass(vendor, name, scratch, fake_gpu, monkeypatch):
+    driver = importlib.import_module(f"triton.backends.{vendor}.driver")
+    monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace())
+    allocator = SimpleNamespace(get=lambda: lambda size, *_: f"{size} bytes")
+    monkeypatch.setattr(driver._allocation, "_profile_allocator", allocator)
+    monkeypatch.setattr(driver._allocation, "has_profile_allocator", lambda: True, raising=False)
+    launcher, passed, callers = object.__new__(getattr(driver, name)), [], []
+    vars(launcher).update(
+        launch=lambda *args: (passed.append(args), callers.append(sys._getframe(1).f_globals["__name__"])),
+        global_scratch_size=0, global_scratch_align=1, profile_scratch_size=scratch, profile_scratch_align=1,
+        launch_cooperative_grid=False, launch_pdl=True, num_ctas=1, warp_size=64, gsan_enabled=False,
+        arg_annotations=["annotations"], kernel_signature=b"signature",
+    )  # fmt: skip
+    launch, arguments = adopted(launcher, monkeypatch)
+    launch()
+    launcher(*arguments)
+    assert passed == [passed[1]] * 2
+    assert callers[0] == (driver if scratch else launching).__name__
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda launch, args: launch(*args, "more"),
+        lambda launch, args: launch(*args[:3], int(args[3]), *args[4:]),
+        lambda launch, args: launch(*args[:3], [args[3]], *args[4:]),
+        lambda launch, args: (launch(*args), launch(*args)),
+    ],
+    ids=["adds an argument", "reads the stream", "wraps the stream", "launches twice"],
+)
+def test_a_launcher_of_unknown_form_is_called_itself(body, fake_gpu, monkeypatch):
+    class Launcher:
+        def launch(self, *args):
+            passed.append(args)
+
+        def __call__(self, *args):
+            body(self.launch, args)
+
+    passed = []
+    launch, arguments = adopted(Launcher(), monkeypatch)
+    launch()
+    direct, passed = passed, []
+    Launcher()(*arguments)
+    assert direct == passed
 
 
 def test_every_kernels_constants_reach_a_compilation_hook_as_json():

@@ -1,14 +1,14 @@
 """Kernel launches at half the host cost of `kernel[grid](...)`.
 
-The short cut calls the compiled kernel's launcher with raw pointers. That is private to Triton, so
+The short cut calls the launcher's C function with raw pointers. That is private to Triton, so
 it is tried once on a tiny kernel, and every launch takes the ordinary route if it fails there.
 """
 
+import copy
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import is_dataclass
-from functools import reduce
-from operator import or_
 from typing import Any
 
 import torch
@@ -22,6 +22,9 @@ from hotops.runtime.modes import capturing
 log = logging.getLogger("hotops")
 
 _direct_verdict: bool | None = None
+
+_WORK_PER_LAUNCH = "global_scratch_size", "profile_scratch_size", "gsan_enabled"
+"""With any of these set, Triton's launcher makes new arguments for each launch."""
 
 
 def hidden(values: Iterable[int]) -> tuple[int, ...]:
@@ -77,16 +80,23 @@ class Launch:
     def __call__(self, tensors: Sequence[Tensor | None], *scalars: object) -> None:
         if is_dry_run():
             return compiling.defer(self, tensors, scalars)
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        pointers, bits = [], 0
+        for tensor in tensors:
+            pointers.append(pointer := 0 if tensor is None else tensor.data_ptr())
+            bits |= pointer
         # Triton compiles for each pointer's alignment; the short cut keeps the all-aligned kernel.
-        is_usual = not reduce(or_, pointers, 0) & 15
-        if torch.version.hip and scalars and not _are_within_reach(tensors):
+        is_usual = not bits & 15
+        if scalars and torch.version.hip and not _are_within_reach(tensors):
             is_usual = False
 
         if is_usual and self._direct:
-            run, head, index, knobs, _ = self._direct
+            run, before, after, takes_tuple, index, knobs, _ = self._direct
             if index == torch._C._cuda_getDevice() and not _has_launch_hooks(knobs):
-                run(*self.grid, torch._C._cuda_getCurrentRawStream(index), *head, *pointers, *scalars, *self._tail)
+                stream = torch._C._cuda_getCurrentRawStream(index)
+                if takes_tuple:
+                    run(*before, stream, *after, (*pointers, *scalars, *self._tail))
+                else:
+                    run(*before, stream, *after, *pointers, *scalars, *self._tail)
                 return
 
         compiled = self._ordinary(tensors, scalars)
@@ -110,8 +120,27 @@ class Launch:
 
     def _adopt(self, compiled: Any) -> None:
         """The kernel itself is kept too: Triton unloads one that is collected, and its handle dies."""
-        head = compiled.function, compiled.packed_metadata, None, None, None
-        self._direct = compiled.run, head, self.device.index, _knobs(), compiled
+        self._direct = *_entry_point(compiled, self.grid), self.device.index, _knobs(), compiled
+
+
+def _entry_point(compiled: Any, grid: Sequence[int]) -> tuple[Any, Sequence[Any], Sequence[Any], bool]:
+    """What to call, its arguments before the stream and after it, and whether the kernel's follow as one tuple.
+
+    Triton's launcher is Python around a C function, whose arguments vary by release and vendor. One call to a copy
+    shows what they are. Where it does not, the launcher itself is called.
+    """
+    launcher, head = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    if hasattr(launcher, "launch") and not any(getattr(launcher, name, None) for name in _WORK_PER_LAUNCH):
+        stream, argument, spy = object(), object(), copy.copy(launcher)
+        calls: list[tuple[Any, ...]] = []
+        with suppress(AttributeError, TypeError, ValueError):
+            spy.launch = lambda *args: calls.append(args)
+            spy(*grid, stream, *head, argument)
+            ((*passed, last),) = calls
+            if last in (argument, (argument,)):
+                at = passed.index(stream)
+                return launcher.launch, passed[:at], passed[at + 1 :], last is not argument
+    return launcher, grid, head, False
 
 
 def _knobs() -> Any:
