@@ -82,7 +82,7 @@ class Convolution:
             if isinstance(tile, BandedTile)
             else _convolution(self._problem, tile, self._transposed, strides)
         )
-        contiguous = _runs_contiguous(geometry, tile)
+        contiguous, strides = _runs_contiguous(geometry, tile), _as_the_weight_has(self._problem, strides)
         as_read, as_returned = _relayout(geometry, source, contiguous), _relayout(geometry, target, geometry.contiguous)
         # With one pixel, the layouts differ only in the strides of axes of size 1.
         if geometry.contiguous == contiguous or max(target[2:]) == 1:
@@ -104,6 +104,12 @@ def _weight_strides(problem: Problem, tile: Tile | BandedTile) -> Shape:
     return 1, 1, *(shape[0] * step for step in contiguous_strides(shape[2:]))
 
 
+def _as_the_weight_has(problem: Problem, strides: Shape) -> Shape:
+    """The weight's own strides, if they differ only on axes of size 1. Each call then settles it in one comparison."""
+    own = torch.empty_strided(problem.weight_shape, problem.weight_grad_strides, device="meta")
+    return problem.weight_grad_strides if lies_as(own, strides) else strides
+
+
 class WeightGradient:
     def __init__(self, problem: Problem, tile: Tile | BandedTile) -> None:
         self._problem, self._tile = problem, tile
@@ -117,14 +123,12 @@ class WeightGradient:
     @cached_property
     def _built(self) -> tuple[Callable[..., None], Relayout, Relayout, Buffer, Buffer | None]:
         problem, geometry, shape = self._problem, self._problem.geometry, self._problem.weight_shape
-        wanted = torch.empty_strided(shape, problem.weight_grad_strides, device="meta")
-        strides = problem.weight_grad_strides if lies_as(wanted, problem.weight_strides) else problem.weight_strides
         tile, contiguous = self._tile, _runs_contiguous(geometry, self._tile)
         return (
             _BandedCorrelation(problem, tile) if isinstance(tile, BandedTile) else _Correlation(problem, tile),
             _relayout(geometry, geometry.input_shape, contiguous),
             _relayout(geometry, geometry.output_shape, contiguous),
-            Buffer(shape, strides, geometry.dtype, geometry.device),
+            Buffer(shape, _as_the_weight_has(problem, problem.weight_strides), geometry.dtype, geometry.device),
             Buffer.flat(shape[0], geometry.dtype, geometry.device) if problem.has_bias else None,
         )
 
