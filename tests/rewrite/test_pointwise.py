@@ -422,3 +422,25 @@ def test_a_random_program_with_views_and_writes(seed, regions):
     else:
         assert_same_step(stock, ours, x)
     assert regions
+
+
+@pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize("body", [squeeze_and_excite, global_response, scaled_residual, halves])
+def test_under_deterministic_algorithms_the_sizes_traced_before_change_no_bit(body, memory_format, launches, request):
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    stock, unbroken = twins(body, memory_format)
+    resumed = hotops.accelerate(stock)
+    *earlier, x = (torch.randn(2, 8, *sides, device=DEVICE) for sides in [(3, 2), (2, 3), (8, 9)])
+    for each in earlier:  # too small to be worth a region
+        unbroken(each.contiguous(memory_format=memory_format))
+
+    def step(model):
+        launches.clear()
+        y = model(x.contiguous(memory_format=memory_format))
+        return y, torch.autograd.grad(y.square().sum(), model.a.weight), list(launches)
+
+    (*expected, kernels), (*found, its_kernels) = step(unbroken), step(resumed)
+    assert kernels
+    assert kernels == its_kernels
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

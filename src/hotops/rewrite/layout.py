@@ -23,7 +23,7 @@ from hotops.rewrite.patterns import conv
 from hotops.rewrite.turning import as_image, turned, turned_back
 from hotops.runtime import device, layouts
 from hotops.runtime.dynamo import example, example_geometry, inherit, is_module_state, is_size, needs_grad
-from hotops.runtime.modes import convolutions_may_use_tf32
+from hotops.runtime.modes import convolutions_may_use_tf32, is_deterministic
 
 SAVING = 3
 """Transpositions that a convolution's input and output are spared: one in each pass."""
@@ -69,6 +69,8 @@ class _Region:
 
     @property
     def pays(self) -> bool:
+        if is_deterministic():  # the answer must not depend on the sizes that are traced
+            return bool(self.convolutions or self.copies)
         spared = sum(_elements(node) + _elements(node.args[0]) for node in self.convolutions)
         edges = sum(map(_elements, [*self.exits, *(node.args[0] for node in self.entries)]))
         edges += sum(_elements(each) for operands in self.side_entries.values() for each in operands) // 2

@@ -112,7 +112,7 @@ OPERATORS = {
         f"a * {_GELU_GATE}",
         (f"g * ({_GELU_GATE} * (1 + a * (1.5957691216 + 0.2140644488 * a * a) * (1 - {_GELU_GATE})))",),
     ),
-    **{name: Operator(operator.methodcaller("to", dtype), f"{name}(a)", ("g",)) for name, dtype in CASTS.items()},
+    **{name: Operator(partial(torch.Tensor.to, dtype=dtype), f"{name}(a)", ("g",)) for name, dtype in CASTS.items()},
 }
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

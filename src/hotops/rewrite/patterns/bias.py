@@ -3,7 +3,6 @@
 The vendors' libraries leave it to PyTorch, which spends a pass on adding it and another on its gradient.
 """
 
-import math
 from typing import Any
 
 from torch import Tensor, fx
@@ -32,7 +31,7 @@ def _is_worth_splitting(node: fx.Node) -> bool:
         return False
     shape, output = fusing.shape_of(node), example(node)
     is_batched = len(shape) == len(fusing.shape_of(node.args[1])) and len(fusing.shape_of(node.args[2])) == 1
-    is_large = fusing.has_a_layout(node) and math.prod(shape) >= MIN_ELEMENTS
+    is_large = fusing.has_a_layout(node) and fusing.has_at_least(MIN_ELEMENTS, node)
     return is_batched and is_large and output is not None and _adds_its_bias_apart(output)
 
 

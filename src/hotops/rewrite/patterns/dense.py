@@ -1,6 +1,5 @@
 """A dense convolution for which a kernel wins in some pass, with the activation, the factor and the sum after it."""
 
-import math
 import operator
 from typing import Any, NamedTuple
 
@@ -122,7 +121,7 @@ def _call_of(node: fx.Node) -> Any:
 
 
 def _problem_of(call: Any, output: Tensor) -> Problem | None:
-    shape, weight_shape = fusing.shape_of(call.x), fusing.shape_of(call.weight)
+    shape, weight_shape = fusing.usual_shape(call.x), fusing.shape_of(call.weight)
     padding = tuple(taps // 2 for taps in weight_shape[2:]) if isinstance(call.padding, str) else call.padding
     settings = call.stride, padding, call.dilation, call.output_padding
     try:
@@ -214,7 +213,7 @@ def _is_activated(node: fx.Node, call: Any) -> bool:
     if output is None or needs_grad(node) or call.bias is None or not (user and fusing.activation_of(user, node)):
         return False
     shape, strides = example_geometry(output)
-    return len(shape) > 3 and math.prod(shape) >= rule.LEAST and strides == channels_last_strides(shape)
+    return len(shape) > 3 and fusing.has_at_least(rule.LEAST, node) and strides == channels_last_strides(shape)
 
 
 def _may_know(norm: fx.Node, output: fx.Node) -> bool:

@@ -10,6 +10,9 @@ from hotops.ops.core.activations import RELUS
 from hotops.rewrite import effects, nodes
 from hotops.runtime import device
 from hotops.runtime.dynamo import example, example_geometry, inherit, is_ordinary, needs_grad
+from hotops.runtime.modes import is_deterministic
+
+USUAL_BATCH, USUAL_PIXELS = 16, 2**14
 
 _ACTIVATIONS = {
     spelling: name
@@ -93,6 +96,21 @@ def shape_of(node: object) -> tuple[int, ...]:
     value = example(node)
     is_usable = value is not None and is_ordinary(value) and not device.obstacle(value.device)
     return example_geometry(value)[0] if is_usable else ()  # type: ignore[arg-type]
+
+
+def usual_shape(node: object) -> tuple[int, ...]:
+    """For estimates of what pays. A graph also serves sizes that it was not traced at, and a resumed run traces at
+    others. So under deterministic algorithms, which promise it the same bits, sizes have no say."""
+    shape = shape_of(node)
+    if not (is_deterministic() and shape):
+        return shape
+    side = round(USUAL_PIXELS ** (1 / max(len(shape) - 2, 1)))
+    return USUAL_BATCH, *shape[1:2], *(1 if size == 1 else side for size in shape[2:])
+
+
+def has_at_least(elements: int, node: object) -> bool:
+    shape = shape_of(node)
+    return math.prod(shape[2:]) > 1 if is_deterministic() else math.prod(shape) >= elements
 
 
 def has_a_layout(node: object) -> bool:

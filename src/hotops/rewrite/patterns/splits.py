@@ -1,6 +1,5 @@
 """A `chunk` or `split` of an image's channels, whose backward is a `cat`. PyTorch's copies such pieces one by one."""
 
-import math
 from typing import Any
 
 import torch
@@ -27,8 +26,8 @@ def find(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if nodes.calls(node, _METHODS) and len(node.args) > 1 and nodes.argument(node, 2, "dim", 0) == 1:
             x: Any = node.args[0]
-            shape = fusing.shape_of(x)
-            if len(shape) > 3 and math.prod(shape) >= MIN_ELEMENTS and needs_grad(x) and writes.is_final(x, node):
+            is_large = len(fusing.shape_of(x)) > 3 and fusing.has_at_least(MIN_ELEMENTS, x)
+            if is_large and needs_grad(x) and writes.is_final(x, node):
                 node.meta[_METHOD] = _METHODS[node.target]
 
 

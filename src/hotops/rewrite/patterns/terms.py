@@ -1,6 +1,5 @@
 """What a graph node computes, in the operators that a pointwise region may have."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -53,13 +52,12 @@ def is_tensor(operand: object) -> bool:
 
 
 def is_large(node: fx.Node) -> bool:
-    shape = fusing.shape_of(node)
-    return bool(shape) and dtype_of(node) in FLOATS and math.prod(shape) >= MIN_ELEMENTS
+    return dtype_of(node) in FLOATS and fusing.has_at_least(MIN_ELEMENTS, node)
 
 
 def is_small(node: fx.Node) -> bool:
     """Beside the images around it."""
-    return example(node) is not None and (math.prod(shape := fusing.shape_of(node)) < MIN_ELEMENTS or 1 in shape[2:])
+    return example(node) is not None and (not fusing.has_at_least(MIN_ELEMENTS, node) or 1 in fusing.shape_of(node)[2:])
 
 
 def is_a_slice(node: fx.Node) -> bool:
