@@ -60,7 +60,7 @@ def networks(names: list[str], sides: str, part: str, scratch: Path) -> Files:
     for first in range(0, len(jobs), AT_ONCE):
         run("field/run.py", "--json", path := scratch / f"{first}.json", *jobs[first : first + AT_ONCE])
         found |= {job.partition("=")[0]: rows for job, rows in read(path).get("models", {}).items()}
-    return {part: found and {"models": found, "missing": [name for name in names if name not in found]}}
+    return {part: {"models": found, "missing": [name for name in names if name not in found]}}
 
 
 def operators(part: str, scratch: Path) -> Files:
@@ -104,6 +104,22 @@ def head() -> str:
     sys.exit("this is no git checkout: name its commit with --commit")
 
 
+def measure(part: str, into: Path, source: dict[str, str]) -> None:
+    """No older figure of the part outlives the run, so a failure cannot pass for a result."""
+    earlier_failures = len(failed)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["HOTOPS_RESULTS"] = f"{scratch}/results.jsonl"  # empty, as a new user's is
+        files = PARTS[part](part, Path(scratch))
+    if failed[earlier_failures:] and not files.get(part, {}).get("missing"):
+        files[f"{part}.failed"] = {"missing": [f"Some of part `{part}`"]}
+    for old in [*into.glob(f"{part}.*"), *into.glob(f"{part}/*.json")]:
+        old.unlink()
+    for name, content in files.items():
+        if content:
+            (path := into / f"{name}.json").parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(source | content, indent=1) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", default=list(PARTS))
@@ -116,13 +132,7 @@ def main() -> None:
         sys.exit(f"the benchmark needs a GPU, and torch {torch.__version__} finds none")
     source = {"commit": options.commit or head(), "machine": describe(default_device())}
     for part in options.parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ["HOTOPS_RESULTS"] = f"{scratch}/results.jsonl"  # empty, as a new user's is
-            files = PARTS[part](part, Path(scratch))
-        for name, content in files.items():
-            if content:
-                (path := options.into / f"{name}.json").parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(json.dumps(source | content, indent=1) + "\n")
+        measure(part, options.into, source)
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 

@@ -89,6 +89,31 @@ def test_a_run_with_gaps_shows_its_figures_losses_and_sources(tree):
     assert "tuner" not in benchmarks
 
 
+def test_an_output_that_is_far_from_pytorchs_is_a_failure(tree):
+    models = {name: sides(eager=2, eager_contiguous=2, hotops=1) for name in ("unet", "ddpm", "esrgan")}
+    for name, difference in {"unet": 0.6, "ddpm": 0.6, "esrgan": float("nan")}.items():
+        models[name]["hotops"]["difference"] = difference
+    models["ddpm"]["eager-contiguous"]["difference"] = 0.4
+    only(tree, {"field": {"models": models}})
+    assert "** U-Net differs from PyTorch's output; ESRGAN differs from PyTorch's output." in published(tree)[0]
+
+
+def test_a_part_that_fails_leaves_no_older_figure(tree):
+    for script in ("field/run.py", "operators.py"):
+        (tree / "benchmarks" / script).write_text("raise SystemExit(1)")
+    script = """if True:
+        import measure
+        for part in ("classifiers", "operators"):
+            measure.measure(part, measure.HERE / "results", {"commit": "abc", "machine": "Card X"})
+    """
+    run = python("-c", f"import sys; sys.path.insert(0, {str(tree / 'benchmarks')!r})\n{script}")
+    assert run.returncode == 0, run.stderr
+    readme, benchmarks, _ = published(tree)
+    assert "ShuffleNetV2 gave no figure; Some of part `operators` gave no figure" in readme
+    assert "| ShuffleNetV2 |" not in benchmarks
+    assert "## Operators" not in benchmarks
+
+
 @pytest.mark.parametrize("text", ['{"machine": ', '{"machine": "Card X", "models": {}}'], ids=["cut", "no commit"])
 def test_a_bad_file_is_named_and_no_page_changes(tree, text):
     (tree / "benchmarks/results/sweep.json").write_text(text)

@@ -12,6 +12,8 @@ Row = dict[str, Any]
 
 MODEL_MARGIN, OPERATOR_MARGIN, OPERATOR_MICROSECONDS = 0.03, 0.05, 4
 """Identical code differs by this much, so a loss is what exceeds it."""
+MOST_DIFFERENCE = 0.25
+"""From PyTorch's first output, relative to it. With random weights in bf16, rounding alone gives up to 0.14."""
 FIELD = {
     "yolo11s": ("YOLO11s", "Detection", "16 x 640²"),
     "yolo11s-inference": ("YOLO11s inference", "Detection", "32 x 640²"),
@@ -83,11 +85,6 @@ class Network:
         return self.sides.get("compile", {}).get("busy_ms")
 
     @property
-    def compiled_at(self) -> str | None:
-        """The commit of another run, if that side is taken from one: it depends on neither hotops nor the host."""
-        return self.sides.get("compile", {}).get("commit")
-
-    @property
     def has_both_layouts(self) -> bool:
         return self.sides.keys() >= {"eager", "eager-contiguous"}
 
@@ -142,14 +139,22 @@ def read(path: Path) -> Row:
 
 
 def networks(run: Row | None) -> list[Network]:
-    found = run["models"] if run else {}
+    found = run.get("models", {}) if run else {}
     names = [name for name in TITLES if name in found] + sorted(found.keys() - TITLES.keys())
     return [Network(name, found[name]) for name in names if "hotops" in found[name]]
+
+
+def differs(ours: Row, other_layout: Row | None = None) -> bool:
+    """Some networks amplify rounding so much that PyTorch's own two layouts disagree."""
+    return not ours.get("difference", 0) <= max(MOST_DIFFERENCE, 3 * (other_layout or {}).get("difference", 0))
 
 
 def failures(runs: Iterable[Row], tables: Iterable[Table]) -> Iterator[str]:
     for run in runs:
         yield from (f"{TITLES.get(name, name)} gave no figure" for name in run.get("missing", ()))
+        unlike = [each.title for each in networks(run) if differs(each.ours, each.sides.get("eager-contiguous"))]
+        unlike += [JOBS.get(name, name) for name, row in run.get("jobs", {}).items() if differs(row)]
+        yield from (f"{title} differs from PyTorch's output" for title in unlike)
     for table in tables:
         yield from (f"`{row['workload']}` failed its check" for row in table.run["rows"] if not row["correct"])
 
