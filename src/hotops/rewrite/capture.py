@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hotops.ops.core.contract import Op
 from hotops.rewrite import frameworks
-from hotops.runtime import dynamo, memory, modes
+from hotops.runtime import dynamo, memory, modes, signals
 from hotops.runtime.tracing import known
 from hotops.runtime.tracing.frames import Trace, Tracer
 from hotops.runtime.tracing.routing import RESUME_PREFIX, Router, with_code
@@ -171,7 +171,7 @@ class Capture:
     ) -> Trace | None:
         trace = _find(site, variables)
         if trace is None and site.may_trace and not modes.capturing():
-            with self._lock:
+            with self._lock, signals.deferred() as deliver, dynamo.interruptible(deliver):
                 return _find(site, variables) or self._trace(call, site, layer, function, variables)
         return trace
 

@@ -47,7 +47,13 @@ def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
 @contextmanager
 def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
     """Tracing calls `interrupt` before each instruction. It may raise a BaseException to give up."""
-    token = interruption.set(interrupt)
+    enclosing = interruption.get()
+
+    def both() -> None:
+        enclosing()
+        interrupt()
+
+    token = interruption.set(both)
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ from hotops.rewrite.model import aside
 from hotops.rewrite.model.classes import REPLACE, is_accelerated
 from hotops.rewrite.model.entries import is_forward
 from hotops.rewrite.replay.cache import GraphCache, replaying_from
-from hotops.runtime import device, dynamo, modes
+from hotops.runtime import device, dynamo, modes, signals
 from hotops.tuner.dispatch import Choice, witnessing
 from hotops.tuner.log import one_line
 from hotops.tuner.profiling import current_profiling_run
@@ -38,12 +38,13 @@ class Captured:
 
     def __call__(self, method: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self.capture is None and self.failure is None:
-            try:
-                from hotops.rewrite.capture import Capture
-            except Exception as error:  # Dynamo imports Triton, and forgives only an ImportError
-                self.failure = one_line(error)
-            else:
-                self.capture = Capture(self._backend, self._untraced)
+            with signals.deferred():
+                try:
+                    from hotops.rewrite.capture import Capture
+                except Exception as error:  # Dynamo imports Triton, and forgives only an ImportError
+                    self.failure = one_line(error)
+                else:
+                    self.capture = Capture(self._backend, self._untraced)
         if (capture := self.capture) is None:
             return method(module, *args, **kwargs)
         output = capture(method, module, *args, **kwargs)

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotops.runtime import modes, toolchain
+from hotops.runtime import modes, signals, toolchain
 from hotops.runtime.layouts import matcher
 
 WARM_UPS = 8
@@ -216,7 +216,8 @@ def _is_literal(value: object) -> bool:
 
 @functools.cache
 def _native() -> ModuleType | None:
-    try:
-        return toolchain.build_module(Path(__file__).with_suffix(".c"))
-    except Exception:  # with no C compiler, there are no kernels to wait for either
-        return None
+    with signals.deferred():
+        try:
+            return toolchain.build_module(Path(__file__).with_suffix(".c"))
+        except Exception:  # with no C compiler, there are no kernels to wait for either
+            return None
