@@ -6,11 +6,14 @@ Nothing is stored on the instance, so its state, its replicas and direct calls t
 import abc
 import copyreg
 import functools
+import inspect
 import operator
 from typing import Any
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
+
+from hotops.rewrite.model.entries import reached_through_own_type
 
 REPLACE = "_hotops_replace"
 """An entry point's function for `type(model).forward = method`."""
@@ -49,6 +52,7 @@ def unsubclass(model: nn.Module) -> None:
     if cls is type(model):
         _set_class(model, original_class(model))
     else:  # FSDP or a parametrization has subclassed it
+        type.__setattr__(cls, "__bases__", (original_class(model),))
         for name in vars(cls)[_MEMBERS]:
             type.__delattr__(cls, name)
 
@@ -65,10 +69,34 @@ def _empty_subclass(original: Any, is_disguised: bool) -> Any:
     metaclass: Any = type(original)
     make: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
     has_hook = any("__init_subclass__" in vars(each) for each in original.__mro__[:-1])
-    cls = make(_writing_through(metaclass, has_hook), original.__name__, (original,), {_ORIGINAL: original, **names})
+    bases: tuple[type, ...] = (original,)
+    if overridden := reached_through_own_type(original):
+        # `super(type(self), self)` starts at the next class, which leads past the original. Plain lookups end before it.
+        bases = type("_Past", (), {name: _Inherited(original, name) for name in overridden}), original
+        for name in overridden:
+            names[name] = member if inspect.isdatadescriptor(member := vars(original)[name]) else _Own(original, name)
+    cls = make(_writing_through(metaclass, has_hook), original.__name__, bases, {_ORIGINAL: original, **names})
     type.__setattr__(cls, _MEMBERS, {_ORIGINAL, _MEMBERS})
-    type.__setattr__(cls, "__bases__", (original,))  # which takes `_Unannounced` out
+    type.__setattr__(cls, "__bases__", bases)  # which takes `_Unannounced` out
     return cls
+
+
+class _Own:
+    """The original class's attribute. It is looked up anew, as the program may replace it."""
+
+    def __init__(self, original: type, name: str) -> None:
+        self.original, self.name = original, name
+
+    def __get__(self, model: Any, cls: type) -> Any:
+        member = inspect.getattr_static(self.original, self.name)
+        return member.__get__(model, cls) if hasattr(type(member), "__get__") else member
+
+
+class _Inherited(_Own):
+    """The one that it overrides."""
+
+    def __get__(self, model: Any, cls: type) -> Any:
+        return getattr(super(self.original, cls if model is None else model), self.name)
 
 
 class _Unannounced:

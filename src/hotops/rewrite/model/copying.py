@@ -45,7 +45,7 @@ def scriptable(model: nn.Module) -> nn.Module:
 def _reduced_as_original(model: nn.Module, protocol: int) -> tuple[Any, ...]:
     original = original_class(model)
     build, args, *contents = original.__reduce_ex__(model, protocol)
-    is_ours = [isinstance(arg, type) and arg.__base__ is original and isinstance(model, arg) for arg in args]
+    is_ours = [isinstance(arg, type) and original in arg.__bases__ and isinstance(model, arg) for arg in args]
     return build, tuple(original if ours else arg for arg, ours in zip(args, is_ours, strict=True)), *contents
 
 

@@ -3,12 +3,14 @@
 import dis
 import inspect
 from collections.abc import Collection, Iterator
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 _DEFERRED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_METHODS = FunctionType, classmethod
 
 
 class Survey(NamedTuple):
@@ -55,6 +57,24 @@ def survey(cls: type, children: Collection[str]) -> Survey:
         [name for name in reaching if name[0] != "_" and _runs_when_called(cls, name)],
         {each for name in functions.keys() - traced for each in functions[name]},
     )
+
+
+def reached_through_own_type(cls: type) -> set[str]:
+    """The overridden names that its methods may look up on `super(type(self), self)`, however they spell the type."""
+    members = (each for base in cls.__mro__ for each in vars(base).values())
+    inner = (each.fget if type(each) is property else each for each in members)
+    functions = (each for member in inner if type(member) in _METHODS for each in wrapped(member))
+    codes = (code for each in functions if type(each) is FunctionType for code in _codes(each.__code__))
+    names = {name for code in codes if "super" in code.co_names and _passes_super_a_type(code) for name in code.co_names}
+    inherited = {name for base in cls.__mro__[1:] for name in vars(base)}
+    return names & vars(cls).keys() & inherited
+
+
+def _passes_super_a_type(code: CodeType) -> bool:
+    """One that it works out, and does not name."""
+    steps = (each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL"))
+    firsts = (second for first, second in pairwise(steps) if (first.opname, first.argval) == ("LOAD_GLOBAL", "super"))
+    return any(each.argval in ("type", "self") or each.opname.startswith("LOAD_FAST") for each in firsts)
 
 
 def wrapped(function: Any) -> list[Any]:
