@@ -5,6 +5,7 @@ import math
 import weakref
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from itertools import compress, repeat
 from operator import attrgetter, is_, is_not, ne
 from types import FunctionType, MethodDescriptorType, MethodType, WrapperDescriptorType
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import variables
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, install_guard, install_no_tensor_aliasing_guard
 from torch._dynamo.source import AttrSource, GetItemSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import VariableTracker
@@ -27,6 +28,8 @@ _METHODS = MethodType, classmethod, staticmethod
 _code, _ancestry = attrgetter("__code__"), attrgetter("__mro__")
 
 HOLDERS = variables.BaseListVariable, variables.ConstDictVariable, variables.UserDefinedObjectVariable
+KEY = getattr(variables.ConstDictVariable, "_HashableTracker", None) or vars(variables.dicts)["HashableTracker"]
+"""Dynamo's wrapper of a dictionary's key or a set's member."""
 BAKED_VALUES = 3
 """So many make a value volatile. A number's second graph takes it as an input, which is usually the last."""
 
@@ -151,6 +154,34 @@ def guard_on_identities(instruction: str, left: Any, right: Any) -> None:
         kind = left.python_type()
         if kind is right.python_type() and (instruction == "IS_OP" or kind.__eq__ is object.__eq__):
             install_guard(*(each.source.make_guard(GuardBuilder.ID_MATCH) for each in (left, right)))
+
+
+class Keys:
+    """Guards that the layers in a set or a dictionary stay distinct, as `children()` and `modules()` need.
+
+    Those with weights are left out: no two of a graph's tensors may become one.
+    """
+
+    def __init__(self) -> None:
+        self._output: Any = None
+        self._sources: dict[int, Any] = {}
+
+    def note(self, make: Callable[..., None], key: Any, variable: Any) -> None:
+        make(key, variable)
+        variable = key.vt.unwrap()
+        if issubclass(type(variable), variables.UnspecializedNNModuleVariable) and variable.source:
+            if (output := InstructionTranslator.current_tx().output) is not self._output:  # Dynamo may start again
+                self._output, self._sources = output, {}
+                install_guard(GlobalStateSource().make_guard(partial(_distinct, self._sources)))
+            if not any(each is not None for layer in variable.value.modules() for each in layer._parameters.values()):
+                self._sources[id(variable.value)] = variable.source
+
+
+def _distinct(sources: dict[int, Any], builder: Any, guard: Any) -> None:
+    """In spite of its name, Dynamo's guard compares any objects."""
+    if len(sources) > 1:
+        managers = list(map(builder.get_guard_manager_from_source, sources.values()))
+        install_no_tensor_aliasing_guard(managers, [each.name for each in sources.values()], [], guard.user_stack)
 
 
 def _same_sign(builder: Any, guard: Any) -> None:

@@ -9,7 +9,7 @@ import inspect
 import types
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -45,7 +45,6 @@ _MODES = (
 _STORES = "STORE_ATTR", "STORE_GLOBAL"
 _SWITCHES = "set_grad_enabled", "_set_grad_enabled", "set_autocast_enabled", "set_autocast_dtype"
 _HOOKS = "_forward_pre_hooks", "_forward_hooks"
-_IS_NOT_COMPILED = partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr="_compiled_call_impl")
 _CONTROL_FLOW = exc.TorchDynamoException, symbolic_convert.ReturnValueOp, symbolic_convert.YieldValueOp
 
 
@@ -90,6 +89,8 @@ class Rules:
             (SideEffects, "check_allowed_side_effect", self._mutate),
             (variables.TensorVariable, "call_method", _call_tensor_method),
             (variables.ConstDictVariable, "install_dict_keys_match_guard", changes.guard_on_order_too),
+            (changes.KEY, "__init__", changes.Keys().note),
+            (ctx_manager.AutocastModeVariable, "enter", _enter_autocast),
             (ctx_manager.GradModeVariable, "enter", _enter_grad_mode),
             # It would outlive a break as `set_grad_enabled`, which switches as soon as it is made.
             (ctx_manager.GradModeVariable, "module_name", lambda *_: switches.__name__),
@@ -244,7 +245,7 @@ class Rules:
         if layer._forward_hooks_always_called or layer._compiled_call_impl or known.is_compiled(layer.forward):
             leave_to_python("a layer with a hook for errors, or that the program has compiled")
         if source and "_compiled_call_impl" not in vars(layer):
-            install_guard(source.make_guard(_IS_NOT_COMPILED))
+            install_guard(source.make_guard(_is_absent("_compiled_call_impl")))
         for name in (each for each in _HOOKS if source and len(getattr(layer, each)) > 1):
             guard_on_keys(AttrSource(source, name))
 
@@ -316,9 +317,15 @@ def _check_attribute(tx: Any, owner: Any, name: str) -> None:
             leave_to_python("a function that the program has compiled")
         if type(member) is types.MethodType:  # torch 2.11 does not guard one that a layer keeps
             VariableTracker.build(tx, member, AttrSource(owner.source, name)).realize()
-        is_the_classes = hasattr(type(owner.value), name) and name not in getattr(owner.value, "__dict__", {name})
-        if is_the_classes:  # Dynamo does not notice an instance's new attribute that hides it
-            install_guard(owner.source.make_guard(partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)))
+        # Dynamo does not notice an instance's new attribute that hides its class's, a weight or a child.
+        if name and name not in getattr(owner.value, "__dict__", {name}):
+            install_guard(owner.source.make_guard(_is_absent(name)))
+
+
+@cache
+def _is_absent(name: str) -> Callable[..., None]:
+    """Cached, as Dynamo tells repeated guards by their function."""
+    return partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
 
 
 def _signature(tx: Any, args: list[Any]) -> Any:
@@ -341,6 +348,12 @@ def _asks_about_hotops(tx: Any) -> bool:
 def _enter_grad_mode(enter: Callable[..., Any], mode: Any, tx: Any) -> Any:
     """Dynamo would go back to the mode in which the context manager was made."""
     mode.initial_values = [torch.is_grad_enabled()]
+    return enter(mode, tx)
+
+
+def _enter_autocast(enter: Callable[..., Any], mode: Any, tx: Any) -> Any:
+    if tx.next_instruction.opname != "POP_TOP":
+        leave_to_python("an autocast's value, which Dynamo takes for None")
     return enter(mode, tx)
 
 
