@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from hotops.ops.core.contract import Op
 from hotops.rewrite import frameworks
-from hotops.runtime import dynamo, memory, modes, signals
+from hotops.runtime import checkpoints, dynamo, memory, modes, signals
 from hotops.runtime.tracing import known
 from hotops.runtime.tracing.frames import Trace, Tracer
 from hotops.runtime.tracing.routing import RESUME_PREFIX, Router, with_code
@@ -112,6 +113,9 @@ class Capture:
         self.failure: str | None = None
         """Why a part of a valid call could not be traced, where that was not by design."""
         self._backend, self._untraced = backend, untraced
+        self.checkpoints: WeakSet[Any] = WeakSet()
+        """Those around the model that may yet call it again."""
+        self._runs: WeakKeyDictionary[Any, _CheckpointRun] = WeakKeyDictionary()
         self._lock = threading.RLock()
         self.clear()
 
@@ -123,6 +127,8 @@ class Capture:
 
     def __call__(self, function: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(self, model)
+        if run := checkpoints.current_run():
+            call.checkpoint = self._join(run)
         token = _current.set(call)
         try:
             output = _run(function, model, *args, **kwargs)
@@ -151,6 +157,18 @@ class Capture:
         """As a part of the call that is running."""
         return _run(function, layer, *args, **kwargs)
 
+    def _join(self, run: Any) -> _CheckpointRun | None:
+        """For a run of a checkpoint around the model."""
+        if run not in self._runs and (begun := checkpoints.begun_by(run)):
+            self._runs[run] = _CheckpointRun(set())
+            self.checkpoints.add(begun)
+            checkpoints.wrap_recomputation(begun, partial(self._recompute, self._runs[run].routed))
+        return self._runs.get(run)
+
+    def _recompute(self, routed: set[tuple[int, int]], recompute: Callable[..., None], *args: Any) -> None:
+        self._runs[checkpoints.current_run()] = _CheckpointRun(routed)
+        recompute(*args)
+
     def _forget(self, broken: list[tuple[_Site, Trace | None]]) -> None:
         with self._lock:
             for site, trace in broken:
@@ -170,6 +188,8 @@ class Capture:
         self, call: _Call, site: _Site, layer: nn.Module, function: FunctionType, variables: dict[str, Any]
     ) -> Trace | None:
         trace = _find(site, variables)
+        if call.checkpoint and trace and trace.may_fill_a_cache and _will_be_recomputed():
+            return None
         if trace is None and site.may_trace and not modes.capturing():
             with self._lock, signals.deferred() as deliver, dynamo.interruptible(deliver):
                 return _find(site, variables) or self._trace(call, site, layer, function, variables)
@@ -210,8 +230,9 @@ class Capture:
             if memory.ran_out(error):  # the next call traces again
                 return None
             trace, call.failure = None, call.failure or one_line(error)
-        is_recomputed = learns and modes.has_saved_tensor_hooks() and not modes.in_backward()
-        if trace and trace.may_fill_a_cache and is_recomputed and (call.checkpoint or not site.traces):
+        if trace and not learns:  # it saves nothing that a recomputation could differ in
+            trace.may_fill_a_cache = False
+        if trace and trace.may_fill_a_cache and _will_be_recomputed() and (call.checkpoint or not site.traces):
             # A checkpoint's recomputation would fuse across the break, and save other tensors. Routed runs save alike.
             site.is_routed = True
             return None
@@ -224,6 +245,10 @@ class Capture:
         if trace is None or trace.breaks:
             call.broken.append((site, trace))
         return trace
+
+
+def _will_be_recomputed() -> bool:
+    return modes.has_saved_tensor_hooks() and not modes.in_backward()
 
 
 def _is_fruitful(node: fx.Node) -> bool:

@@ -13,6 +13,8 @@ Its children keep their classes, unless it drives them as a LightningModule does
 """
 
 import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,6 +29,7 @@ from hotops.rewrite.model.calls import STATE, State, entry_point, state_of, warn
 from hotops.rewrite.model.classes import is_accelerated, original_class
 from hotops.rewrite.model.entries import has_forward
 from hotops.rewrite.replay.cache import GraphCache
+from hotops.runtime import checkpoints
 from hotops.tuner.settings import check_settings
 
 M = TypeVar("M")
@@ -74,8 +77,7 @@ def restore(model: M) -> M:
     """Undoes `accelerate`, in place, and returns the model. Other models are left as they are."""
     for module in (each for network in _networks(model) for each in _with_driven(network)):
         if is_accelerated(module):
-            state_of(module).clear()
-            classes.unsubclass(module)
+            _restore(module)
     return model
 
 
@@ -146,6 +148,22 @@ def _accelerate(model: nn.Module, graphs: bool | None, is_portable: bool, is_dri
     if not (driven or is_driven) and is_accelerated(root) and _is_inert(root):
         warn_unaccelerated(root, "it has no `forward`, and no network among its children")
     return model
+
+
+def _restore(model: nn.Module) -> None:
+    state, subclass_again = state_of(model), classes.unsubclass(model)
+
+    def as_accelerated(recompute: Callable[..., None], *args: Any) -> None:
+        """A checkpoint's recomputation must save what its first run saved."""
+        with ExitStack() as undo:
+            if not is_accelerated(model):
+                subclass_again()
+                undo.callback(classes.unsubclass, model)
+            recompute(*args)
+
+    for each in state.checkpoints:
+        checkpoints.wrap_recomputation(each, as_accelerated)
+    weakref.finalize(as_accelerated, state.clear).atexit = False  # at once, if there are none
 
 
 def _follower(state: State) -> frameworks.Accelerate:

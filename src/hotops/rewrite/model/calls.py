@@ -78,6 +78,11 @@ class State:
     def failure(self) -> str | None:
         return self._forwards.failure or self._others.failure
 
+    @property
+    def checkpoints(self) -> set[Any]:
+        """Those around the model that may yet call it again."""
+        return {each for one in (self._forwards, self._others) if one.capture for each in one.capture.checkpoints}
+
     def replay(self, graphs: bool | None) -> None:
         if graphs is not self.graphs:
             self.graphs, self.cache = graphs, None if graphs is False else GraphCache(insists=bool(graphs))

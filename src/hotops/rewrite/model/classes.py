@@ -8,6 +8,7 @@ import copyreg
 import functools
 import inspect
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -47,14 +48,18 @@ def extend(model: nn.Module, members: dict[str, Any]) -> None:
         owned.add(name)
 
 
-def unsubclass(model: nn.Module) -> None:
+def unsubclass(model: nn.Module) -> Callable[[], object]:
+    """Returns a function that undoes it."""
     cls = _own_subclass(model)
     if cls is type(model):
         _set_class(model, original_class(model))
-    else:  # FSDP or a parametrization has subclassed it
-        type.__setattr__(cls, "__bases__", (original_class(model),))
-        for name in vars(cls)[_MEMBERS]:
-            type.__delattr__(cls, name)
+        return functools.partial(_set_class, model, cls)
+    # FSDP or a parametrization has subclassed it.
+    type.__setattr__(cls, "__bases__", (original_class(model),))
+    members = {name: vars(cls)[name] for name in vars(cls)[_MEMBERS]}
+    for name in members:
+        type.__delattr__(cls, name)
+    return lambda: [type.__setattr__(cls, *each) for each in members.items()]
 
 
 def _own_subclass(model: nn.Module) -> type:
