@@ -8,6 +8,7 @@
 | `gaps` | Where Dynamo's model of containers, numbers and text differs from Python |
 | `opaque` | Values that a trace may only pass on |
 | `tensors` | Corrections to the nodes that Dynamo makes, and to their fake values |
+| `warners` | Calls whose warnings must come from the program's own frame |
 | `shortcuts`, `fakes`, `likeness` | Less work for Dynamo, to the same result |
 | `changes` | What Dynamo's guards miss, and what changes too often to be guarded |
 | `fast_guard` | Passes the guards of a model that is as it was, in a fraction of the time |

@@ -24,7 +24,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTra
 from torch._dynamo.variables import ConstantVariable, VariableTracker, base, builder, ctx_manager, functions, misc
 from torch._dynamo.variables.builder import VariableBuilder
 
-from hotops.runtime import dynamo, memory, switches
+from hotops.runtime import dynamo, memory, quiet, switches
 from hotops.runtime.tracing import changes, fakes, gaps, known, likeness, tensors
 from hotops.runtime.tracing.changes import Bindings, Read, Volatility, guard_on_keys
 from hotops.runtime.tracing.opaque import (
@@ -35,6 +35,7 @@ from hotops.runtime.tracing.opaque import (
     looks_into_opaque,
     reveal_numbers,
 )
+from hotops.runtime.tracing.warners import Warners
 
 _MODES = (
     ctx_manager.GradModeVariable,
@@ -78,6 +79,7 @@ class Rules:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
+        warners = Warners()
         wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
             (VariableBuilder, "_wrap", self._read),
             (VariableBuilder, "mark_static_input", lambda *_, **__: None),  # it would leave an attribute on each weight
@@ -102,8 +104,9 @@ class Rules:
             (OutputGraph, "remove_node", tensors.remove_unless_it_may_raise),
             (builder, "_automatic_dynamic", tensors.without_demands),
             (utils, "run_node", partial(tensors.run_fake, fakes.Results())),
+            (utils, "run_node", warners.run),
         ]
-        with ExitStack() as undo:
+        with quiet.ignoring_warnings(warners.hear), ExitStack() as undo:
             for owner, name, wrapper in wrappers:
                 undo.enter_context(patch.object(owner, name, _around(getattr(owner, name), wrapper)))
             for cls in _with_subclasses(InstructionTranslatorBase):
