@@ -233,6 +233,44 @@ def test_the_programs_class_hooks_do_not_run_again(launches):
     assert launches == ["forward_by_columns"]
 
 
+@pytest.mark.parametrize("own", ["type(self)", "self.__class__", "cls"])
+def test_super_of_the_models_own_type(own, launches):
+    source = f"""
+class Base(nn.BatchNorm2d):
+    gain, finish = 3, staticmethod(torch.sin)
+
+class Norm(Base):
+    def __init__(self):
+        cls = type(self)
+        super({own}, self).__init__(3)
+
+    def forward(self, x):
+        cls = type(self)
+        return self.finish(super({own}, self).forward(x))
+
+    @property
+    def gain(self):
+        cls = type(self)
+        return super({own}, self).gain * 2
+
+    def finish(self, y):
+        cls = type(self)
+        return super({own}, self).finish(y) * self.gain
+
+    def train(self, mode=True):
+        cls, self.eps = type(self), self.eps * 2
+        return super({own}, self).train(mode)
+"""
+    exec(source, scope := {"nn": nn, "torch": torch, "__name__": "program"})
+    stock, ours = twins(scope["Norm"]())
+    assert_same_step(stock, ours, x := images())
+    assert launches.count("forward_by_columns") == 1
+    with torch.overrides.BaseTorchFunctionMode():  # under which nothing is traced
+        assert_close(copy.deepcopy(ours).eval()(x), copy.deepcopy(stock).eval()(x))
+    assert type(ours)().eps == stock.eps
+    assert type(hotops.restore(ours)) is type(stock)
+
+
 def test_a_method_replaced_through_the_models_type(launches):
     class Norm(nn.BatchNorm2d):
         pass
@@ -544,6 +582,25 @@ def test_checkpointing_around_the_model(launches, graphs):
         assert_same_step(stock, ours, images(), lambda model, x: checkpoint(model, x, use_reentrant=False))
     assert launches == (NET_FORWARD * 2 + NET_BACKWARD) * 2
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("place", ["model", "forward", "inside", "subclassed"])
+def test_restore_between_a_checkpoints_forward_and_backward(place, launches):
+    x, grads = images(), []
+    for model in twins(Checkpointed(False) if place == "inside" else Net()):
+        torch.manual_seed(1)
+        if place == "subclassed":
+            model.__class__ = type("Sharded", (type(model),), {})
+        function = model.forward if place == "forward" else model
+        y = model(x) if place == "inside" else checkpoint(function, x, use_reentrant=False)
+        cls = type(hotops.restore(model))
+        y.sum().backward()
+        assert type(model) is cls
+        grads.append([each.grad for each in model.parameters()])
+    assert_close(*grads)
+    launches.clear()
+    model(x)
+    assert not launches
 
 
 def test_converting_to_sync_batch_norm_keeps_the_activation():

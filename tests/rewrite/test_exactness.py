@@ -9,6 +9,7 @@ import inspect
 import logging
 import math
 import random
+import signal
 import sys
 import threading
 import tracemalloc
@@ -27,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 import hotops
 from hotops.rewrite import backend
 from hotops.rewrite.model import graph_caches
+from hotops.runtime.tracing import fakes
 from hotops.runtime.tracing.frames import Tracer
 from tests.support import DEVICE, assert_close, images, outcome, twins
 
@@ -121,6 +123,12 @@ def reshaping_in_place(self, y):
     same = y.squeeze_(0)
     torch.ops.aten.transpose_(y, 0, 1)
     return y * (y.dim() + len(y) + (same is y)) / 16 + before.mean()
+
+
+@tail
+def naming_an_autocast(self, y):
+    with torch.autocast(y.device.type, enabled=False) as mode:
+        return y * (2 if mode is None else 3)
 
 
 @tail
@@ -607,6 +615,35 @@ def test_checkpoints_that_hit_and_miss_a_cache_before_one_backward(heights):
     assert_same_runs(make, steps=2)
 
 
+class Gridded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.grids = nn.Conv2d(3, 4, 1, bias=False), nn.BatchNorm2d(4), {}
+
+    def forward(self, x, name):
+        y = self.norm(self.conv(x))
+        if name not in self.grids:
+            self.grids[name] = torch.full((2, 2), 3.0, device=DEVICE)
+        return y.relu() * self.grids[name]
+
+
+@pytest.mark.parametrize("first_call", ["hits", "misses"])
+@pytest.mark.parametrize("checkpoints", ["b", "ab", "a b", "b a", "bb"])
+def test_a_checkpoint_around_a_traced_model_that_fills_a_cache(checkpoints, first_call, launches):
+    def total(model, names):
+        return sum(model(x, name).sin().mean() for name in names)
+
+    x, grads = images(2, 3, 2, 2), []
+    for model in twins(Gridded()):
+        model.grids["a"] = torch.ones(2, 2, device=DEVICE)
+        model(x, "a" if first_call == "hits" else "b")
+        model.grids.pop("b", None)
+        sum(checkpoint(total, model, names, use_reentrant=False) for names in checkpoints.split()).backward()
+        grads.append([each.grad for each in model.parameters()])
+    assert_close(*grads)
+    assert launches.count(NORM) == 1 + 2 * len(checkpoints.replace(" ", ""))
+
+
 def test_a_checkpoints_recomputation_sets_a_hooked_weight():
     weights = []
     for prepare in (lambda model: model), hotops.accelerate:
@@ -678,6 +715,7 @@ def test_code_replaced_after_the_first_call(change, launches):
     assert launches.count(NORM) == 2
 
 
+TWO = "a = nn.Sequential(nn.Tanh(), nn.Tanh())"
 STATE = {
     # What the program starts with; its `forward`; what it does before each step.
     "+= on a list": ("a = [1]", "b = a; b += [1]; y = y * len(a)", "model.history.append(len(a))"),
@@ -697,6 +735,11 @@ STATE = {
     "two lists": ("a = [[], []]", "y = y * (a[0] is a[1])", "if step: a[1] = a[0]"),
     "two layers": ("a = [nn.ReLU(), nn.ReLU()]", "y = y * (a[0] == a[1])", "if step: a[1] = a[0]"),
     "layer in a list": ("a = [nn.ReLU()]; b = nn.ReLU()", "y = y * (b in a)", "if step: a[0] = b"),
+    "hidden weight": ("", "", "if step: vars(model.conv)['weight'] = -model.conv.weight"),
+    "hidden child": ("a = nn.Sequential(); a.f = nn.Tanh()", "y = a.f(y)", "if step: vars(a)['f'] = torch.sin"),
+    "two children": (TWO, "y = y * len([*a.children()])", "if step: a[1] = a[0]"),
+    "two descendants": (TWO, "y = y * len([*a.modules()])", "if step: a[1] = a[0]"),
+    "two keys": (TWO, "y = y * len({a[0]: 1, a[1]: 2})", "if step: a[1] = a[0]"),
     "order of keys": ("a = dict(a=1, b=2)", "y = y * [*{**a}.values()][0]", "if step: a['a'] = a.pop('a')"),
     "kept method": ("", "y = self.f(y)", "model.f = types.MethodType([lambda _, y: y, lambda _, y: -y][step], model)"),
     "tensor's method": ("", "y = self.f(y)", "model.f = [torch.Tensor.sin, torch.Tensor.cos][step]"),
@@ -761,6 +804,53 @@ def test_tracing_rewinds_no_other_threads_generators(monkeypatch, launches):
     assert draws.count(False) == 2
     assert len(set(draws) - {False}) == 8
     assert launches == [NORM]
+
+
+WARNERS = {
+    "softmax": (F.softmax, __name__),
+    "loss": (lambda y: y * F.mse_loss(y, y[0]), __name__),
+    "layer": (nn.Softmax(), nn.Module.__module__),
+}
+
+
+@pytest.mark.parametrize(("warner", "module"), WARNERS.values(), ids=WARNERS)
+def test_a_filter_on_a_warnings_module(warner, module, captures, launches):
+    _, ours = twins(followed_by(lambda self, y: warner(y) * 2)())
+    for action, filtered in ("ignore", "elsewhere"), ("ignore", module), ("error", module):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            warnings.filterwarnings(action, category=UserWarning, module=filtered)
+            assert isinstance(outcome(ours, images(2, 3, 2, 2)), UserWarning) == (action == "error")
+        assert [each.category for each in caught].count(UserWarning) == (filtered != module)
+        assert filtered == module or captures == ["forward"]
+    assert launches.count(NORM) == 3
+
+
+@pytest.mark.parametrize("raises", [True, False])
+@pytest.mark.parametrize("place", [(fakes.Results, "of"), (backend, "rewrite")], ids=["fakes", "rewrite"])
+def test_a_signal_that_arrives_while_tracing(place, raises, launches, monkeypatch):
+    seen, work, x = [], getattr(*place), images(2, 3, 2, 2)
+
+    def handler(number, frame):
+        seen.append((type(torch.ones(1)), signal.getsignal(number)))
+        if raises:
+            raise TimeoutError("too slow")
+
+    def signalling(*args):
+        monkeypatch.setattr(*place, work)
+        signal.raise_signal(signal.SIGTERM)
+        return work(*args)
+
+    monkeypatch.setattr(*place, signalling)
+    stock, ours = twins(followed_by(lambda self, y: y)())
+    before = signal.signal(signal.SIGTERM, handler)
+    try:
+        assert type(outcome(ours, x)) is (TimeoutError if raises else torch.Tensor)
+    finally:
+        assert signal.signal(signal.SIGTERM, before) is handler
+    assert seen == [(torch.Tensor, handler)]
+    assert_close(ours(x), stock(x))
+    assert launches.count(NORM) == 2 - raises
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -79,6 +79,7 @@ CHANGES = {
     "a hook": lambda model: model.body[0].register_forward_hook(lambda layer, args, y: -y),
     "the hooks' order": first_hook_last,
     "a parameter that goes": lambda model: setattr(model.body[0], "bias", None),
+    "a hidden parameter": lambda model: vars(model.body[0]).update(bias=None),
     "a buffer's data": lambda model: setattr(model.offset, "data", model.offset.data.double()),
 }
 
@@ -130,6 +131,21 @@ def test_a_model_that_looks_into_its_own_dictionary_as_those_of_diffusers_do(ver
     for change in (CHANGES["a literal"], CHANGES["a dictionary's value"], CHANGES["a parameter that goes"]):
         change(stock), change(model)
         torch.testing.assert_close(model(x), stock(x))
+
+
+def test_two_children_that_become_one_are_seen(verdicts):
+    class Counting(Model):
+        def forward(self, x):
+            return super().forward(x) * len([*self.children()])
+
+    stock, x = Counting().to(DEVICE), torch.randn(1, 2, 4, 4, device=DEVICE)
+    stock.other = Leaf()
+    model = hotops.accelerate(copy.deepcopy(stock), graphs=False)
+    for _ in range(4):
+        model(x)
+    assert verdicts == [True, True]
+    stock.other, model.other = stock.leaf, model.leaf
+    torch.testing.assert_close(model(x), stock(x))
 
 
 def test_a_new_attribute_of_a_layers_base_is_seen(verdicts, monkeypatch):

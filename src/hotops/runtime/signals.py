@@ -52,7 +52,7 @@ def deferred() -> Iterator[Callable[[], None]]:
 
 
 def _set_handler(number: int, handler: Any) -> None:
-    """Python's alone. `signal.signal` also resets the system's flags, and drops what `faulthandler` has put in front."""
+    """Python's alone. `signal.signal` also resets the system's flags, and drops `faulthandler`'s own handler."""
     sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: None
     sigaction(number, None, action := ctypes.create_string_buffer(512))
     try:

@@ -76,7 +76,7 @@ def _empty_subclass(original: Any, is_disguised: bool) -> Any:
     has_hook = any("__init_subclass__" in vars(each) for each in original.__mro__[:-1])
     bases: tuple[type, ...] = (original,)
     if overridden := reached_through_own_type(original):
-        # `super(type(self), self)` starts at the next class, which leads past the original. Plain lookups end before it.
+        # `super(type(self), self)` starts at the next class, which leads past the original. Other lookups end sooner.
         bases = type("_Past", (), {name: _Inherited(original, name) for name in overridden}), original
         for name in overridden:
             names[name] = member if inspect.isdatadescriptor(member := vars(original)[name]) else _Own(original, name)

@@ -65,7 +65,9 @@ def reached_through_own_type(cls: type) -> set[str]:
     inner = (each.fget if type(each) is property else each for each in members)
     functions = (each for member in inner if type(member) in _METHODS for each in wrapped(member))
     codes = (code for each in functions if type(each) is FunctionType for code in _codes(each.__code__))
-    names = {name for code in codes if "super" in code.co_names and _passes_super_a_type(code) for name in code.co_names}
+    names = {
+        name for code in codes if "super" in code.co_names and _passes_super_a_type(code) for name in code.co_names
+    }
     inherited = {name for base in cls.__mro__[1:] for name in vars(base)}
     return names & vars(cls).keys() & inherited
 
