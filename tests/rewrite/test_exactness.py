@@ -698,6 +698,7 @@ CHANGES = {
     "private method of a layer": lambda model, _: setattr(model.conv, "_conv_forward", lambda x, w, b: F.conv2d(x, -w)),
     "code": lambda model, _: setattr(_original(model).scaled, "__code__", (lambda self, y: y * 7).__code__),
     "compiled layer": lambda model, _: setattr(model.conv, "_compiled_call_impl", lambda x: -model.conv.forward(x)),
+    "call of a layer": lambda model, _: setattr(model.conv, "_call_impl", lambda x: -model.conv.forward(x)),
     "layer's class": lambda _, patch: patch.setattr(nn.Conv2d, "forward", lambda self, x: F.conv2d(x, -self.weight)),
     "inherited method": lambda _, patch: patch.setattr(nn.Conv2d, "__call__", lambda self, x: -self.forward(x), False),
     "function of PyTorch's": lambda _, patch: patch.setattr(F, "relu", torch.tanh),
@@ -1060,3 +1061,22 @@ def test_the_programs_own_compiler_is_untouched():
     with torch._dynamo.config.patch(error_on_recompile=True):
         torch.compile(stock, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(images())
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("step", [0, 2])
+@pytest.mark.parametrize(
+    ("home", "name"),
+    [(F, "tanhshrink"), (F, "batch_norm"), (F, "relu"), (torch, "batch_norm"), (torch, "relu"), (torch, "conv2d")],
+    ids=lambda each: getattr(each, "__name__", each),
+)
+def test_an_operator_that_the_program_has_wrapped_runs_its_wrapper_once(home, name, step, launches, monkeypatch):
+    stock = getattr(home, name)
+
+    def wrap(model, now):
+        if now in (0, step):
+            monkeypatch.setattr(
+                home, name, (lambda *args, **named: 2 * stock(*args, **named)) if now == step else stock
+            )
+
+    assert_same_runs(lambda: followed_by(lambda self, y: F.max_pool2d(F.tanhshrink(y), 2)), between=wrap)
+    assert launches

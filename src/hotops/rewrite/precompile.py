@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from hotops.rewrite import effects
-from hotops.runtime import compiling, hollow, kernel_cache, launch, modes, switches
+from hotops.runtime import compiling, hollow, kernel_cache, launch, modes, signals, switches
 from hotops.tuner import dispatch, log
 from hotops.tuner.arguments import differentiable
 
@@ -47,10 +47,11 @@ def _precompile(module: fx.GraphModule, inputs: Sequence[Any], positions: list[A
             launch.rehearse_self_check(device)
             _rehearse(module, inputs)
 
-    try:
-        modes.apart(find_jobs)
-    except Exception as error:
-        log.say(2, f"some kernels will compile one by one, as a rehearsal {log.raised(error)}")
+    with signals.deferred():
+        try:
+            modes.apart(find_jobs)
+        except Exception as error:
+            log.say(2, f"some kernels will compile one by one, as a rehearsal {log.raised(error)}")
     log.say(2, f"compiling {len(jobs)} kernels")
     compiling.compile_all(jobs, timeout=None)
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops.runtime import compiling, memory, toolchain
+from hotops.runtime import compiling, memory, signals, toolchain
 from hotops.runtime import device as devices
 from hotops.runtime.compiling import is_dry_run
 from hotops.runtime.modes import capturing
@@ -170,15 +170,16 @@ def direct_launch_works(device: torch.device) -> bool:
         if capturing() or _has_launch_hooks(_knobs()):
             return False
         _direct_verdict = False  # the check's own launches must not start another
-        try:
-            _check_direct_launch(device)
-        except Exception as error:
-            if memory.ran_out(error):  # the next launch tries again
-                _direct_verdict = None
-                return False
-            log.warning("hotops: using Triton's slower ordinary launch, as the direct one failed: %r", error)
-        else:
-            _direct_verdict = True
+        with signals.deferred():
+            try:
+                _check_direct_launch(device)
+            except Exception as error:
+                if memory.ran_out(error):  # the next launch tries again
+                    _direct_verdict = None
+                    return False
+                log.warning("hotops: using Triton's slower ordinary launch, as the direct one failed: %r", error)
+            else:
+                _direct_verdict = True
     return _direct_verdict
 
 

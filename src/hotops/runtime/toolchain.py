@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from hotops.runtime import kernel_cache, memory
+from hotops.runtime import kernel_cache, memory, signals
 from hotops.runtime.modes import capturing
 
 _early_builds: list[Future[str | None]] = []
@@ -77,6 +77,7 @@ def build_module(source: Path) -> Any:
         return compile_module_from_src(source.read_text(), source.stem)
 
 
+@signals.deferred()
 def _import_fault() -> str | None:
     try:
         importlib.import_module("hotops.runtime.jit")
@@ -85,6 +86,7 @@ def _import_fault() -> str | None:
     return None
 
 
+@signals.deferred()
 def _build_fault() -> str | None:
     from triton.runtime import driver
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from hotops.runtime import compiling, device, memory
+from hotops.runtime import compiling, device, memory, signals
 from hotops.tuner import log, scratch, state
 from hotops.tuner.arguments import Arguments, differentiable, map_tensors
 from hotops.tuner.checking import CannotCheck
@@ -38,17 +38,18 @@ class NotTuned(Exception):
 def trial(task: Task, limits: Limits) -> Iterator["Trial"]:
     """Whatever goes wrong inside, short of the deadline or an interrupt, comes out as `NotTuned`."""
     start = time.perf_counter()
-    try:
-        with scratch.isolated(task.signature, task.device), task.operator.sandbox(task.device):
-            yield Trial(task, limits)
-    except NotTuned:
-        raise
-    except Exception as error:
-        if memory.ran_out(error):
-            state.postpone(time.perf_counter() - start)
-            raise NotTuned(OUT_OF_MEMORY) from memory.unpinned(error)
-        reason = f"the reference raised {error}" if isinstance(error, CannotCheck) else log.one_line(error)
-        raise NotTuned(reason) from error
+    with signals.deferred():
+        try:
+            with scratch.isolated(task.signature, task.device), task.operator.sandbox(task.device):
+                yield Trial(task, limits)
+        except NotTuned:
+            raise
+        except Exception as error:
+            if memory.ran_out(error):
+                state.postpone(time.perf_counter() - start)
+                raise NotTuned(OUT_OF_MEMORY) from memory.unpinned(error)
+            reason = f"the reference raised {error}" if isinstance(error, CannotCheck) else log.one_line(error)
+            raise NotTuned(reason) from error
 
 
 def compile_jobs(task: Task, names: Sequence[str], jobs: compiling.Jobs) -> None:

@@ -18,7 +18,7 @@ from hotops.rewrite.replay.copies import Inlet, Outlets, buffer_like, picker
 from hotops.rewrite.replay.forward import Forward, Stage
 from hotops.rewrite.replay.segment import Failed, NoRoom, Segment, Unrecordable, require
 from hotops.rewrite.replay.usage import Usage
-from hotops.runtime import arenas, graphs, memory, modes
+from hotops.runtime import arenas, graphs, memory, modes, signals
 from hotops.runtime.switches import put_back_afterwards
 from hotops.tuner.log import one_line
 
@@ -89,6 +89,7 @@ class Recording:
         """Whether a copied input is a view of a buffer that the graph writes."""
         return bool(self._written_storages) and any(_start(inputs[i]) in self._written_storages for i in self.inlets)
 
+    @signals.deferred()
     def _record(self, segment: Segment, inputs: Sequence[Any], stage_of: dict[fx.Node, int]) -> None:
         try:
             self.arena.record(partial(self._capture, segment, inputs, stage_of), segment.traffic(inputs))

@@ -78,6 +78,13 @@ _SUBSTITUTED = {
     object.__new__, tuple.__new__, dict.__new__,
 }  # fmt: skip
 
+OPERATOR_HOMES = vars(torch), vars(nn.functional)
+_OPERATOR_NAMES = {each.__name__ for each in _TENSOR_FUNCTIONS} | {
+    name
+    for name, each in vars(nn.functional).items()
+    if name[0].islower() and callable(each) and not isinstance(each, types.BuiltinFunctionType)
+}
+
 _CONTAINERS = {dict, frozenset, list, set, tuple, OrderedDict, torch.Size}
 _MODES = {torch.no_grad, torch.enable_grad, torch.autocast, torch.cuda.amp.autocast, contextlib.nullcontext}
 _CONSTRUCTORS = {
@@ -150,9 +157,28 @@ def is_substituted(function: object) -> bool:
     return isinstance(function, types.FunctionType | types.BuiltinFunctionType) and function in _SUBSTITUTED
 
 
+def names_behind(function: Any) -> set[str]:
+    """Its name in `OPERATOR_HOMES`, by which a graph calls it, and those of the operators that it calls itself."""
+    inner = function.__code__.co_names if type(function) is types.FunctionType else ()
+    return _OPERATOR_NAMES.intersection((getattr(function, "__name__", ""), *inner))
+
+
+def _leads_to_a_patch(function: Any) -> bool:
+    """Whether the program has replaced one of those. A graph would call it once too often, and a kernel not at all."""
+    found = ((name, home[name]) for name in names_behind(function) for home in OPERATOR_HOMES if name in home)
+    return not all(_is_stock(*each) for each in found)
+
+
+def _is_stock(name: str, value: Any) -> bool:
+    is_pytorchs = type(value) is types.FunctionType and module_of(value).startswith("torch.")
+    return is_pytorchs or (type(value) is types.BuiltinFunctionType and value.__name__ == name)
+
+
 def is_value(value: Any) -> bool:
     """Whether a trace may look at it. A Python function is then inlined, unless it `is_substituted`."""
     kind = type(value)
+    if kind in (types.FunctionType, types.BuiltinFunctionType) and is_substituted(value):
+        return not _leads_to_a_patch(value)
     if kind is slice:
         return all(map(is_value, (value.start, value.stop, value.step)))
     if kind in _VALUES or issubclass(kind, Tensor | enum.Enum | type | types.ModuleType) or is_substituted(value):

@@ -126,6 +126,9 @@ class Rules:
                 self._classes.add(value if issubclass(kind, type) else kind)
                 if issubclass(kind, types.ModuleType):
                     self._namespaces[id(vars(value))] = vars(value)
+                if known.is_substituted(value):
+                    self._namespaces |= {id(each): each for each in known.OPERATOR_HOMES}
+                    self._names |= known.names_behind(value)
                 if kind not in (float, tuple) or not _is_pytorchs(tx):  # spares a guard for each size and rate
                     changes.guard_beyond_equality(reader.source, value)
                 self.reads[name] = Read(name, line, variable)
@@ -247,8 +250,8 @@ class Rules:
             leave_to_python("a lazy layer's first call")
         if layer._forward_hooks_always_called or layer._compiled_call_impl or known.is_compiled(layer.forward):
             leave_to_python("a layer with a hook for errors, or that the program has compiled")
-        if source and "_compiled_call_impl" not in vars(layer):
-            install_guard(source.make_guard(_is_absent("_compiled_call_impl")))
+        for name in (each for each in ("_compiled_call_impl", "_call_impl") if source and each not in vars(layer)):
+            install_guard(source.make_guard(_is_absent(name)))
         for name in (each for each in _HOOKS if source and len(getattr(layer, each)) > 1):
             guard_on_keys(AttrSource(source, name))
 
