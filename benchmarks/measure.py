@@ -27,7 +27,7 @@ from field import models
 from hotops.runtime.machine import default_device, describe
 
 HERE = Path(__file__).resolve().parent
-EAGER_AND_HOTOPS = "eager,eager-contiguous,hotops"
+EAGER_AND_HOTOPS = "eager,eager-contiguous,hotops,graphs"
 AT_ONCE = 14
 """Models in one run of field/run.py, which has a process for each."""
 SWEEP = """
@@ -58,7 +58,7 @@ def read(path: Path) -> dict[str, Any]:
 def networks(names: list[str], sides: str, part: str, scratch: Path) -> Files:
     jobs, found = [f"{name}={EAGER_AND_HOTOPS if name in UNCOMPILED else sides}" for name in names], {}
     for first in range(0, len(jobs), AT_ONCE):
-        run("field/run.py", "--json", path := scratch / f"{first}.json", *jobs[first : first + AT_ONCE])
+        run("field/run.py", "--profile", 3, "--json", path := scratch / f"{first}.json", *jobs[first : first + AT_ONCE])
         found |= {job.partition("=")[0]: rows for job, rows in read(path).get("models", {}).items()}
     return {part: {"models": found, "missing": [name for name in names if name not in found]}}
 

@@ -47,9 +47,12 @@ def _float8_without_onednn():
     stock = blas.scaled_mm
 
     def scaled_mm(*args, **options):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.backends.mkldnn, "enabled", False)
+        was_enabled = torch.backends.mkldnn.enabled
+        torch._C._set_mkldnn_enabled(False)  # importing PyTorch's own test helpers freezes the attribute
+        try:
             return stock(*args, **options)
+        finally:
+            torch._C._set_mkldnn_enabled(was_enabled)
 
     blas.scaled_mm = scaled_mm
 
