@@ -157,10 +157,12 @@ def measure(sides: dict[str, Side], rows: dict[str, dict[str, Any]], kernels: in
     for name, side in sides.items():
         side.milliseconds(3)  # a later side's recording has emptied the cache
         count = len(side.batches)
-        steps[name] = count if count > 1 else max(3, round(1e3 * ROUND_SECONDS / side.milliseconds(2)))
+        rough = min(side.milliseconds(2) for _ in range(2))  # one early call also builds the fast guard
+        steps[name] = count if count > 1 else max(3, round(1e3 * ROUND_SECONDS / rough))
     rounds = [{name: side.milliseconds(steps[name]) for name, side in sides.items()} for _ in range(ROUNDS)]
     for name, side in sides.items():
         rows[name] |= {"ms": statistics.median(each[name] for each in rounds), "gib": side.peak_gib(), **side.replays()}
+        rows[name]["steps"] = steps[name]
     for name, side in sides.items():
         if name.startswith("compile") or (kernels and name == "hotops"):
             rows[name]["busy_ms"], times, counts = side.profile()
