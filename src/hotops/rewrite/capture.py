@@ -6,14 +6,12 @@ That code, and any function that cannot be traced at all, is *routed*: a layer t
 
 import inspect
 import threading
-from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
 
 from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
@@ -36,8 +34,6 @@ MAX_FRESH_STARTS = 2
 
 _TAKES_ANY = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_DEFERRED = _ASYNC | inspect.CO_GENERATOR
-"""Dynamo would assemble their code wrongly."""
 _READS_ITS_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "breakpoint", "set_trace"}
 _CALLS_LAYERS = (
     "torch.nn.modules.", "torch.nn.parallel.", "torch.fx.graph_module", "torch.utils._contextlib", "torch.amp.",
@@ -64,22 +60,6 @@ class _Site:
 
 
 @dataclass
-class _CheckpointRun:
-    """A function that its first run has routed must be routed again, even if a trace would serve by then."""
-
-    routed: set[tuple[int, int]]
-    """Shared by all runs of one checkpoint. A site's id, and which of its calls."""
-    calls: Counter[int] = field(default_factory=Counter)
-
-    def trace_for(self, site: _Site, choose: Callable[[], Trace | None]) -> Trace | None:
-        self.calls[id(site)] += 1
-        turn = id(site), self.calls[id(site)]
-        if (trace := None if turn in self.routed else choose()) is None:
-            self.routed.add(turn)
-        return trace
-
-
-@dataclass
 class _Call:
     """One call of the model."""
 
@@ -90,7 +70,7 @@ class _Call:
     has_healed: bool = False
     """Whether a function that broke its graph before has now made a whole one, as after filling a cache."""
     has_checkpoints: bool = False
-    checkpoint: _CheckpointRun | None = None
+    checkpoint: checkpoints.Run | None = None
     volatile_lines: set[Hashable] = field(default_factory=set)
     failure: str | None = None
 
@@ -113,9 +93,7 @@ class Capture:
         self.failure: str | None = None
         """Why a part of a valid call could not be traced, where that was not by design."""
         self._backend, self._untraced = backend, untraced
-        self.checkpoints: WeakSet[Any] = WeakSet()
-        """Those around the model that may yet call it again."""
-        self._runs: WeakKeyDictionary[Any, _CheckpointRun] = WeakKeyDictionary()
+        self.checkpoints = checkpoints.Enclosing()
         self._lock = threading.RLock()
         self.clear()
 
@@ -128,7 +106,7 @@ class Capture:
     def __call__(self, function: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(self, model)
         if run := checkpoints.current_run():
-            call.checkpoint = self._join(run)
+            call.checkpoint = self.checkpoints.join(run)
         token = _current.set(call)
         try:
             output = _run(function, model, *args, **kwargs)
@@ -157,18 +135,6 @@ class Capture:
         """As a part of the call that is running."""
         return _run(function, layer, *args, **kwargs)
 
-    def _join(self, run: Any) -> _CheckpointRun | None:
-        """For a run of a checkpoint around the model."""
-        if run not in self._runs and (begun := checkpoints.begun_by(run)):
-            self._runs[run] = _CheckpointRun(set())
-            self.checkpoints.add(begun)
-            checkpoints.wrap_recomputation(begun, partial(self._recompute, self._runs[run].routed))
-        return self._runs.get(run)
-
-    def _recompute(self, routed: set[tuple[int, int]], recompute: Callable[..., None], *args: Any) -> None:
-        self._runs[checkpoints.current_run()] = _CheckpointRun(routed)
-        recompute(*args)
-
     def _forget(self, broken: list[tuple[_Site, Trace | None]]) -> None:
         with self._lock:
             for site, trace in broken:
@@ -181,14 +147,14 @@ class Capture:
             return None
         site = self._site(call.model, layer, function)
         if call.checkpoint:
-            return call.checkpoint.trace_for(site, partial(self._choose, call, site, layer, function, variables))
+            return call.checkpoint.as_at_first(site, partial(self._choose, call, site, layer, function, variables))
         return self._choose(call, site, layer, function, variables)
 
     def _choose(
         self, call: _Call, site: _Site, layer: nn.Module, function: FunctionType, variables: dict[str, Any]
     ) -> Trace | None:
         trace = _find(site, variables)
-        if call.checkpoint and trace and trace.may_fill_a_cache and _will_be_recomputed():
+        if call.checkpoint and trace and trace.may_fill_a_cache and checkpoints.will_be_recomputed():
             return None
         if trace is None and site.may_trace and not modes.capturing():
             with self._lock, signals.deferred() as deliver, dynamo.interruptible(deliver):
@@ -232,7 +198,8 @@ class Capture:
             trace, call.failure = None, call.failure or one_line(error)
         if trace and not learns:  # it saves nothing that a recomputation could differ in
             trace.may_fill_a_cache = False
-        if trace and trace.may_fill_a_cache and _will_be_recomputed() and (call.checkpoint or not site.traces):
+        may_differ = trace and trace.may_fill_a_cache and checkpoints.will_be_recomputed()
+        if may_differ and (call.checkpoint or not site.traces):
             # A checkpoint's recomputation would fuse across the break, and save other tensors. Routed runs save alike.
             site.is_routed = True
             return None
@@ -245,10 +212,6 @@ class Capture:
         if trace is None or trace.breaks:
             call.broken.append((site, trace))
         return trace
-
-
-def _will_be_recomputed() -> bool:
-    return modes.has_saved_tensor_hooks() and not modes.in_backward()
 
 
 def _is_fruitful(node: fx.Node) -> bool:
@@ -279,7 +242,7 @@ def _needs_pytorch() -> bool:
 def _run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a layer's method through its traces."""
     call, layer = _current.get(), args[0] if args else None
-    is_plain = type(function) is FunctionType and not function.__code__.co_flags & _DEFERRED
+    is_plain = type(function) is FunctionType and not function.__code__.co_flags & dynamo.DEFERRED
     if call is None or not is_plain or not isinstance(layer, nn.Module):
         return _route(function, traces=False)(*args, **kwargs)
     if function is nn.Sequential.forward and getattr(type(layer), "__iter__", None) is nn.Sequential.__iter__:
@@ -347,7 +310,7 @@ def _is_worth_tracing(code: CodeType, module: str, selves: int = 1) -> bool:
         kinds = "batchnorm", "container", "conv", "linear", "normalization", "pooling", "transformer"
         return code.co_name == "forward" and module.removeprefix("torch.nn.modules.") in kinds
     takes_inputs = code.co_argcount > selves or code.co_flags & inspect.CO_VARARGS
-    return bool(takes_inputs) and not code.co_flags & _DEFERRED and not code.co_name.startswith("__")
+    return bool(takes_inputs) and not code.co_flags & dynamo.DEFERRED and not code.co_name.startswith("__")
 
 
 def _checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -361,7 +324,7 @@ def _checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     @keeping_backend
     def routed(*args: Any, **kwargs: Any) -> Any:
         token = _current.set(call := _current.get() or _Call(capture, model))
-        enclosing, call.checkpoint = call.checkpoint, _CheckpointRun(shared)
+        enclosing, call.checkpoint = call.checkpoint, checkpoints.Run(shared)
         try:
             if type(function) is FunctionType and _is_worth_tracing(function.__code__, known.module_of(function), 0):
                 return _run_traces(call, model, function, args, kwargs)

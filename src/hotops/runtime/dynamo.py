@@ -1,5 +1,6 @@
 """Dynamo's graphs, and what the rest of hotops asks of its tracing. Importing this does not load Dynamo."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 ANNOUNCEMENTS = torch._assert, torch._C._log_api_usage_once
 """Calls that a graph keeps, although they touch no tensor."""
 
+DEFERRED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+"""Code that runs after its call has returned. Dynamo would assemble it wrongly."""
 CUMULATIVE = -(2.0**100)
 """The momentum that a graph has for a batch norm whose own is None. Reading its counter would break the graph."""
 weight_setters: "WeakSet[fx.Graph]" = WeakSet()

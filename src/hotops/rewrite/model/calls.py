@@ -81,7 +81,8 @@ class State:
     @property
     def checkpoints(self) -> set[Any]:
         """Those around the model that may yet call it again."""
-        return {each for one in (self._forwards, self._others) if one.capture for each in one.capture.checkpoints}
+        captures = (each.capture for each in (self._forwards, self._others) if each.capture)
+        return {each for capture in captures for each in capture.checkpoints.pending}
 
     def replay(self, graphs: bool | None) -> None:
         if graphs is not self.graphs:

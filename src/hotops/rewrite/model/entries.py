@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-_DEFERRED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+from hotops.runtime.dynamo import DEFERRED
+
 _METHODS = FunctionType, classmethod
 
 
@@ -90,7 +91,7 @@ def wrapped(function: Any) -> list[Any]:
 def _runs_when_called(cls: type, name: str) -> bool:
     """Whether it is a plain method. A generator's body, or a coroutine's, runs after any capture has ended."""
     member = inspect.getattr_static(cls, name)
-    return inspect.isfunction(member) and not member.__code__.co_flags & _DEFERRED
+    return inspect.isfunction(member) and not member.__code__.co_flags & DEFERRED
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

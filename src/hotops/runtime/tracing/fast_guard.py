@@ -215,9 +215,9 @@ def _is_literal(value: object) -> bool:
 
 
 @functools.cache
+@signals.deferred()
 def _native() -> ModuleType | None:
-    with signals.deferred():
-        try:
-            return toolchain.build_module(Path(__file__).with_suffix(".c"))
-        except Exception:  # with no C compiler, there are no kernels to wait for either
-            return None
+    try:
+        return toolchain.build_module(Path(__file__).with_suffix(".c"))
+    except Exception:  # with no C compiler, there are no kernels to wait for either
+        return None
