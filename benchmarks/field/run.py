@@ -82,6 +82,12 @@ class Side:
         torch.cuda.synchronize()
         return 1e3 * (time.perf_counter() - start) / steps
 
+    def steps_in_a_round(self) -> int:
+        if len(self.batches) > 1:
+            return len(self.batches)
+        rough = min(self.milliseconds(2) for _ in range(2))  # one early call also builds the fast guard
+        return max(3, round(1e3 * ROUND_SECONDS / rough))
+
     def peak_gib(self) -> float:
         """Beyond what is held between steps."""
         torch.cuda.reset_peak_memory_stats()
@@ -156,9 +162,7 @@ def measure(sides: dict[str, Side], rows: dict[str, dict[str, Any]], kernels: in
         side.milliseconds(WARM_UPS)
     for name, side in sides.items():
         side.milliseconds(3)  # a later side's recording has emptied the cache
-        count = len(side.batches)
-        rough = min(side.milliseconds(2) for _ in range(2))  # one early call also builds the fast guard
-        steps[name] = count if count > 1 else max(3, round(1e3 * ROUND_SECONDS / rough))
+        steps[name] = side.steps_in_a_round()
     rounds = [{name: side.milliseconds(steps[name]) for name, side in sides.items()} for _ in range(ROUNDS)]
     for name, side in sides.items():
         rows[name] |= {"ms": statistics.median(each[name] for each in rounds), "gib": side.peak_gib(), **side.replays()}

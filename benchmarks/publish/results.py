@@ -13,7 +13,7 @@ Row = dict[str, Any]
 MODEL_MARGIN, OPERATOR_MARGIN, OPERATOR_MICROSECONDS = 0.03, 0.05, 4
 """Identical code differs by this much, so a loss is what exceeds it."""
 MOST_DIFFERENCE = 0.25
-"""From PyTorch's first output, relative to it. With random weights in bf16, rounding alone gives up to 0.14."""
+"""From PyTorch's first output, relative to it. With random weights in bf16, rounding gives most networks up to 0.14."""
 FIELD = {
     "yolo11s": ("YOLO11s", "Detection", "16 x 640²"),
     "yolo11s-inference": ("YOLO11s inference", "Detection", "32 x 640²"),
