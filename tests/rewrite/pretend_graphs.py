@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hotops.runtime import arenas
+from hotops.runtime.memory import borrowed
 
 
 class Capture(TorchDispatchMode):
@@ -71,15 +72,27 @@ class Arena:
     def __init__(self, device):
         self.device, self.nbytes, self.generation = device, 0, 0
         self._storages, self._lease = [], lambda: None
+        self._loans = weakref.WeakSet()
 
     @property
     def is_free(self):
-        return self._lease() is None
+        return self._lease() is None and not self._loans
 
-    def lease(self):
+    @property
+    def is_pinned(self):
+        return self._lease() is None and bool(self._loans)
+
+    def lendable(self, tensors):
+        return list({each.data_ptr(): each for each in tensors}.values())
+
+    def lend(self, places):
+        loans, at = list(map(borrowed, places)), {each.data_ptr() for each in places}
         self._lease = weakref.ref(lease := Lease())
-        weakref.finalize(lease, spoil, self._storages).atexit = False
-        return lease
+        weakref.finalize(lease, spoil, [each for each in self._storages if each.data_ptr() not in at]).atexit = False
+        for storage in (each.untyped_storage() for each in loans):
+            self._loans.add(storage)
+            arenas.lenders[storage] = self
+        return lease, loans
 
     def record(self, work, estimate):
         try:

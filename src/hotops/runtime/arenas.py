@@ -11,18 +11,19 @@ freed tensors merge. Small tensors, and what the heap has no gap for, get segmen
 import ctypes
 import functools
 import gc
-import os
 import re
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from hotops.runtime import driver, graphs, modes, toolchain
+from hotops.runtime import driver, graphs, leases, modes, toolchain
+from hotops.runtime.leases import Lease
 
 T = TypeVar("T")
 
@@ -37,6 +38,8 @@ MAX_VACATED = 64
 NO_GPU = "it does not run on a GPU"
 _DIVERTED = "the program is capturing a graph, or filling a memory pool"
 _claims: "weakref.WeakSet[Claim]" = weakref.WeakSet()
+lenders: "weakref.WeakKeyDictionary[torch.UntypedStorage, Arena]" = weakref.WeakKeyDictionary()
+"""Of each loan. It keeps the arena alive, as no other may move into a home that is still in use."""
 
 
 class Busy(Exception):
@@ -63,22 +66,6 @@ class Claim:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         _claims.add(self)
-
-
-class Lease:
-    """Memory that is allocated for as long as this object lives."""
-
-    __slots__ = ("__weakref__", "_process", "address")
-
-    def __init__(self, stream: torch.cuda.Stream, nbytes: int) -> None:
-        self._process = 0
-        with torch.cuda._DeviceGuard(stream.device_index):
-            self.address: int = torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream.cuda_stream)
-        self._process = os.getpid()
-
-    def __del__(self, process: Any = os.getpid, library: Any = torch._C) -> None:
-        if self._process == process():
-            library._cuda_cudaCachingAllocator_raw_delete(self.address)
 
 
 class _Demand(NamedTuple):
@@ -147,10 +134,16 @@ class Arena:
         self._address = self._heap = self._tail = self._live = self._baseline = self._widenings = 0
         self._has_heap, self._is_expandable = True, False
         self._lease: Callable[[], Lease | None] = lambda: None
+        self._loans: list[weakref.ref[torch.UntypedStorage]] = []
 
     @property
     def is_free(self) -> bool:
-        return self._lease() is None
+        return self._lease() is None and not self.is_pinned
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether a loan has outlived its lease."""
+        return bool(self._loans) and self._lease() is None and any(each() is not None for each in self._loans)
 
     def lease(self) -> Lease:
         """Look at `generation` afterwards."""
@@ -159,6 +152,27 @@ class Arena:
             self._address, self.generation = lease.address, self.generation + 1
         self._lease = weakref.ref(lease)
         return lease
+
+    def lendable(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Those of its dense tensors that `lend` can take, in the order that it needs."""
+        if self._is_expandable or _limits_splitting(self.device):
+            return []
+        return leases.separable(range(self._address, self._address + self.nbytes), tensors)
+
+    def lend(self, places: Sequence[Tensor]) -> tuple[Lease, list[Tensor]]:
+        """A lease, and a *loan* for each place: an ordinary tensor that lies there. Look at `generation` afterwards."""
+        generation, lease = self.generation, self.lease()
+        if not places or self.generation != generation:
+            return lease, []
+        del lease
+        divided = leases.divide(self._home, range(self._address, self._address + self.nbytes), places)
+        if divided is None:
+            self.generation += 1
+            return self.lease(), []
+        storages = [each.untyped_storage() for each in divided[1]]
+        self._lease, self._loans = weakref.ref(divided[0]), list(map(weakref.ref, storages))
+        lenders.update(dict.fromkeys(storages, self))
+        return divided
 
     def release(self) -> None:
         """Gives a large block back to the driver. In the cache, it would count as memory that the program needs."""

@@ -6,6 +6,7 @@
 | `headroom` | The model's arenas, and whether the program has room beside them |
 | `segment` | What can be told from the graph alone: its inputs' roles, its obstacles, whether replay pays |
 | `views` | Outputs that share memory, made outside the recording |
+| `breaks` | Which tensors pass from one graph to the next without a copy |
 | `usage` | How the program differentiates a call, as seen on plain steps |
 | `stages` | Where backward is cut, so that the program's autograd sees what it would without hotops |
 | `recording` | One kind of call: its `forward` with those cuts and without its `draws`, and its usual `backward` |

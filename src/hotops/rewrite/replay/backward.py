@@ -1,6 +1,6 @@
 """Captures the backward that a usage predicts, stage by stage. It frees activations as a plain one does."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hotops.rewrite.replay.bridge import differentiate
-from hotops.rewrite.replay.copies import Inlet, Outlets
+from hotops.rewrite.replay.copies import Inlet, Outlets, fills_its_storage
 from hotops.rewrite.replay.forward import Forward, Stage
 from hotops.rewrite.replay.segment import require
 from hotops.rewrite.replay.usage import Usage
@@ -28,6 +28,8 @@ class Backward(NamedTuple):
     """A gradient or None for each use. Those of values that the program never sees stay in the arena."""
     pending: dict[int, Tensor]
     """Where they lie, once this stage has run."""
+    lendable: list[int]
+    """The uses whose gradients nothing reads or overwrites later."""
 
 
 def capture_all(
@@ -35,10 +37,11 @@ def capture_all(
     usage: Usage,
     results: list[Any],
     visible: Collection[int],
+    in_place: Collection[int],
     capture: graphs.Capture,
     arena: arenas.Arena,
 ) -> list[Backward]:
-    """In the order in which they must run. `visible` has the values that the program holds."""
+    """In the order in which they must run. The program holds the `visible` values, and has had `in_place` on loan."""
     nodes = _prune(forward.stages)
     strides = {results[i]: each for i, each in usage.strides.items()}
     wanted = {value for value in visible if value not in forward.forms} if usage.wanted is None else set(usage.wanted)
@@ -57,6 +60,8 @@ def capture_all(
         return Inlet(pending[value])
 
     backwards, reached, pending = [], set(strides), dict[int, Tensor]()
+    returned = {} if usage.keeps_graph else in_place  # another backward would overwrite their gradients
+    reserved: list[object] = []
     autocast = torch.autocast(arena.device.type, usage.autocast, bool(usage.autocast), cache_enabled=False)
     with autocast, torch.no_grad(), ExitStack() as hooks:
         for node in nodes:
@@ -67,10 +72,13 @@ def capture_all(
                 seeds = [seed(value) if value in strides else None for value in stage.exports]
                 capture.take()  # a debugging mode fills new memory, which would overwrite the seeds
                 is_wanted = tuple(value in wanted for value, _ in stage.uses)
-                outlets = _differentiate(stage, is_wanted, pending, visible.__contains__)
+                found = _differentiate(stage, is_wanted, pending, visible.__contains__)
+                outlets, loans = Outlets(found), _lendable(stage, found, returned, pending.values())
+                reserved += loans.values()
+                del found
                 modes.wait_for_autograd(arena.device)
                 left = {value: borrowed(grad) for value, grad in pending.items()}
-                backwards.append(Backward(index, seeds, is_wanted, capture.take(), outlets, left))
+                backwards.append(Backward(index, seeds, is_wanted, capture.take(), outlets, left, list(loans)))
     # Operators keep a bias, say, to differentiate twice. It must keep its history, but not its place in the arena.
     for node in (each for each in nodes if hasattr(each, "kept")):
         node.kept = tuple(map(_without_its_memory, node.kept))
@@ -96,14 +104,24 @@ class _Borrow(torch.autograd.Function):
 
 def _differentiate(
     stage: Stage, wanted: tuple[bool, ...], pending: dict[int, Tensor], is_visible: Callable[[int], bool]
-) -> Outlets:
+) -> list[Tensor | None]:
     grads = [pending.pop(value, None) for value in stage.exports]
     found = differentiate(list(stage.exports.values()), grads, [edge for _, edge in stage.uses], wanted)
     require(all(each is None or modes.is_plain(each) for each in found), "a gradient is sparse")
     for i, ((value, _), grad) in enumerate(zip(stage.uses, found, strict=True)):
         if grad is not None and not is_visible(value):
             pending[value], found[i] = pending[value] + grad if value in pending else grad, None
-    return Outlets(found)
+    return found
+
+
+def _lendable(
+    stage: Stage, grads: list[Tensor | None], values: Collection[int], pending: Iterable[Tensor]
+) -> dict[int, object]:
+    """Storages, by use. Autograd may add to a gradient in place, so no later stage may read it."""
+    read_later = {each.untyped_storage() for each in pending}
+    uses = {i: grads[i] for i, (value, _) in enumerate(stage.uses) if value in values}
+    whole = {i: grad.untyped_storage() for i, grad in uses.items() if grad is not None and fills_its_storage(grad)}
+    return {i: storage for i, storage in whole.items() if storage not in read_later}
 
 
 def _prune(stages: list[Stage]) -> set[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from hotops.rewrite.replay import playback, usage
+from hotops.rewrite.replay.breaks import Breaks, Crossings
 from hotops.rewrite.replay.headroom import Ledger
 from hotops.rewrite.replay.recording import Recording
 from hotops.rewrite.replay.segment import GPU_BOUND, Failed, Key, NoRoom, Segment, Unrecordable
@@ -58,6 +59,7 @@ class _Kind:
     threads: set[int] = field(default_factory=set)
     """Of the plain calls. Libraries search for their kernels once in each, which they cannot do in a capture."""
     usage: "usage.Usage | None" = None
+    crossings: Crossings = field(default_factory=Crossings)
     recordings: list[Recording] = field(default_factory=list)
 
 
@@ -91,7 +93,7 @@ class GraphCache:
         with self._lock:
             self._epoch = state.epoch
             self._histories: weakref.WeakKeyDictionary[Segment, _History] = weakref.WeakKeyDictionary()
-            self._ledger = Ledger()
+            self._ledger, self._breaks = Ledger(), Breaks()
 
     def recordings(self) -> list[Recording]:
         return [each for history in self._histories.values() for each in history.recordings()]
@@ -115,7 +117,12 @@ class GraphCache:
         if not modes.capturing():
             with self._lock:
                 self._ledger.begin_call()
-                if torch.is_grad_enabled() and (lost := self._ledger.crowded_out()):
+                self._breaks.begin_call()
+                lenders = self._ledger.lenders()
+                if any(each.is_pinned for each in lenders):
+                    self._breaks.end()
+                    self._give_up(lenders, reason=None)
+                if (torch.is_grad_enabled() or lenders) and (lost := self._ledger.crowded_out()):
                     self._give_up(lost)
 
     def tidy(self) -> None:
@@ -141,6 +148,7 @@ class GraphCache:
         if segment.obstacle or _is_nested():
             return segment.run(*inputs)
         with self._lock:
+            self._breaks.note_inputs(inputs, segment.copied)
             history = self._histories.get(segment) or self._histories.setdefault(segment, _History())
             try:
                 key = segment.key(inputs)
@@ -149,6 +157,7 @@ class GraphCache:
             kind = key and (history.kinds.get(key) or self._new_kind(segment, history, key, inputs))
             if key and kind:
                 kind.streak = kind.streak + 1 if self._clock - kind.last_call <= SOON else 0
+                kind.crossings.is_repeated |= kind.last_call == self._clock and kind.plain_calls > 0
                 kind.last_call = self._clock
                 results = None if modes.why_plain_calls() else self._replay(segment, history, key, kind, inputs)
                 if results is not None:
@@ -185,12 +194,17 @@ class GraphCache:
         kind.threads.add(threading.get_ident())
         if is_expected:
             usage.watch(inputs, results, _reporting_to(weakref.ref(kind)))
+            with self._lock:
+                self._breaks.note_results(kind.crossings, results)
         return segment.finish(inputs, results)
 
     def _replay(
         self, segment: Segment, history: _History, key: Key, kind: _Kind, inputs: Sequence[Any]
     ) -> list[Any] | None:
         recording = next((each for each in kind.recordings if each.arena.is_free), None)
+        if recording and not recording.finds(inputs):
+            self._drop(lambda each: each is recording)
+            return self._replay(segment, history, key, kind, inputs)
         if recording and recording.surprises > 1 + recording.replays / 4:
             self._drop(lambda each: each is recording, SURPRISING)
             kind.usage = recording = None
@@ -221,7 +235,8 @@ class GraphCache:
         if recording.would_miss_writes_to(inputs) or (recording.learns and not graphs.lock.acquire(blocking=False)):
             return None
         try:
-            lease, copies, claim = arena.lease(), recording.outlets.allocate(), recording.learns and arenas.Claim()
+            lease, loans = arena.lend(list(recording.loans.values()))
+            copies, claim = recording.outlets.allocate(), recording.learns and arenas.Claim()
         except torch.OutOfMemoryError:
             self._give_up([arena])
             return None
@@ -231,7 +246,7 @@ class GraphCache:
         if arena.generation != recording.generation:
             self._drop(lambda each: each.arena is arena, RELEASED)
             return None
-        return playback.play(recording, lease, claim, inputs, copies)
+        return playback.play(recording, lease, claim, inputs, copies, loans)
 
     def _is_steady(self, history: _History, kind: _Kind, calls_ahead: int = 0) -> bool:
         """The more kinds have come and gone, the longer a streak it takes."""
@@ -274,10 +289,15 @@ class GraphCache:
         arena = self._ledger.arena_for(segment.device, (key.stream, key.owners if segment.learns else None))
         size = arena.nbytes
         try:
-            recording = Recording(segment, inputs, kind.usage, arena)
+            to_lend = self._breaks.to_lend(kind.crossings)
+            recording = Recording(segment, inputs, kind.usage, arena, to_lend)
             excess = arena.nbytes - recording.saved_bytes if arena.nbytes != size else None
             if recording.learns and not self._ledger.admits(arena, excess):
                 raise NoRoom
+            if (to_lend or recording.in_place) and self._ledger.can_lend(segment.device):
+                recording.lend(segment)
+            if recording.loans:
+                self._ledger.note_loans(arena)
         except Unrecordable:
             if arena.nbytes != size or not size:
                 self._give_up([arena], reason=None)
@@ -297,6 +317,8 @@ class GraphCache:
             if lost := list(filter(is_lost, history.recordings())):
                 for kind in history.kinds.values():
                     kind.recordings = [each for each in kind.recordings if each not in lost]
+                if any((each.loans or each.in_place) and each.replays < SHORT_LIFE for each in lost):
+                    self._breaks.note_mishap(self._clock)
                 if reason:
                     if sum(each.replays - 4 * each.surprises for each in lost) >= SHORT_LIFE:
                         history.pause = 0
@@ -337,7 +359,7 @@ def why_not_recorded(segment: Segment, inputs: Sequence[Any], insists: bool) -> 
         return reason
     arena = arenas.Arena(segment.device)
     try:
-        Recording(segment, inputs, usage.Usage(), arena)
+        Recording(segment, inputs, usage.Usage(), arena, None)
     except (Unrecordable, arenas.Busy) as failure:
         return str(failure)
     finally:

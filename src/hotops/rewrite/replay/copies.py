@@ -1,7 +1,7 @@
 """What crosses between an arena and the program's memory. Strides are kept, even where elements overlap."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -29,6 +29,7 @@ class Outlets:
     """The places of a graph's results, which the next replay overwrites. Dense ones of a dtype take one launch."""
 
     def __init__(self, results: Sequence[Tensor | None]) -> None:
+        self.places = [each if each is None else borrowed(each) for each in results]
         groups: dict[tuple[Any, bool, bool], dict[int, Tensor]] = defaultdict(dict)
         for i, each in enumerate(results):
             if each is not None:
@@ -43,6 +44,9 @@ class Outlets:
         places = {i: place for place, i in enumerate(order)}
         self._arrange = picker([places.get(i, -1) for i in range(len(results))])
 
+    def without(self, lent: Collection[int]) -> "Outlets":
+        return Outlets([None if i in lent else each for i, each in enumerate(self.places)]) if lent else self
+
     def copy_to(self, copies: list[Tensor]) -> Sequence[Any]:
         """Takes what `allocate` gave, and returns a copy or None for each result."""
         for group, overlaps, sources in self._groups:
@@ -53,6 +57,10 @@ class Outlets:
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """`itemgetter`, for any number of places. A model has hundreds, and a loop in Python would show in each step."""
     return itemgetter(*places) if len(places) > 1 else lambda values: [values[i] for i in places]
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    return is_dense(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def buffer_like(tensor: Tensor) -> Buffer:

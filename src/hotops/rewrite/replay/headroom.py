@@ -15,6 +15,7 @@ HEADROOM = 12
 class _Account:
     tenant: Hashable
     excess: int = 0
+    lends: bool = False
 
 
 class Ledger:
@@ -50,15 +51,29 @@ class Ledger:
             self._pressures[device] = arenas.Pressure.on(device)
         return fits
 
+    def can_lend(self, device: torch.device) -> bool:
+        """Even if the program kept a loan from every arena, a plain step would fit beside them."""
+        return 2 * sum(arena.nbytes for arena in self._accounts if arena.device == device) <= arenas.room(device)
+
+    def note_loans(self, arena: arenas.Arena) -> None:
+        self._accounts[arena].lends, self._pressures[arena.device] = True, arenas.Pressure.on(arena.device)
+
+    def lenders(self) -> list[arenas.Arena]:
+        return [arena for arena, each in self._accounts.items() if each.lends]
+
     def crowded_out(self) -> list[arenas.Arena]:
         """The program may have taken more memory since, or allowed itself less."""
         lost = []
         for device, before in list(self._pressures.items()):
             now = self._pressures[device] = arenas.Pressure.on(device)
-            if now != before and not self._fits(device, arenas.room(device)):
+            if now == before:
+                continue
+            if not self.can_lend(device):
+                lost += [arena for arena in self.lenders() if arena.device == device]
+            if not self._fits(device, arenas.room(device)):
                 del self._pressures[device]
                 lost += [arena for arena, each in self._accounts.items() if each.excess and arena.device == device]
-        return lost
+        return list(dict.fromkeys(lost))
 
     def _fits(self, device: torch.device, room: int) -> bool:
         return HEADROOM * sum(each.excess for arena, each in self._accounts.items() if arena.device == device) <= room

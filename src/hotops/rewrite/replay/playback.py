@@ -11,7 +11,7 @@ from torch import Tensor
 from hotops.rewrite.replay.backward import Backward
 from hotops.rewrite.replay.bridge import Gradients, Link, handle
 from hotops.rewrite.replay.forward import Saved
-from hotops.rewrite.replay.recording import Recording, Value
+from hotops.rewrite.replay.recording import FORWARD, Loan, Recording, Value
 from hotops.rewrite.replay.usage import backward_autocast
 from hotops.runtime import arenas, graphs, modes
 
@@ -21,31 +21,44 @@ _TOKEN = torch.empty(0, device="cpu")
 Evacuees = list[tuple[Saved, Tensor]]
 
 
-def play(recording: Recording, lease: object, claim: object, inputs: Sequence[Any], copies: list[Any]) -> list[Any]:
+def play(
+    recording: Recording, lease: object, claim: object, inputs: Sequence[Any], copies: list[Any], lent: list[Tensor]
+) -> list[Any]:
     """The body's results. `copies` are allocated already, so that running out of memory has changed nothing."""
     for i, inlet in recording.inlets.items():
         inlet.fill(inputs[i])
     recording.arena.run(recording.steps)
-    outputs = recording.outlets.copy_to(copies)
+    loans = dict(zip(recording.loans, lent, strict=True))
+    outputs = _with_loans(recording.outlets.copy_to(copies), loans, FORWARD)
     recording.arena.note_use()
     recording.replays += 1
     if recording.written:
         torch.autograd.graph.increment_version([inputs[i] for i in recording.written])
 
-    values = [*inputs, *[None] * (len(copies) + len(recording.proxies))]
+    values = [*inputs, *[None] * (len(outputs) + len(recording.proxies))]
     for value, copy in zip(recording.outputs, outputs, strict=True):
         values[value] = copy
     if recording.learns and not torch.is_inference_mode_enabled():
         with torch.enable_grad():  # the graph may have turned it on for itself
-            _Playback(recording, lease, claim).attach(values)
+            held = lease, [inputs[i].untyped_storage() for i in recording.in_place]
+            _Playback(recording, held, claim, loans).attach(values)
     return [values[each] if type(each) is Value else each for each in recording.results]
+
+
+def _with_loans(copies: Sequence[Any], loans: dict[Loan, Tensor], number: int) -> Sequence[Any]:
+    """Takes them out of `loans`."""
+    if due := [loan for loan in loans if loan[0] == number]:
+        copies = list(copies)
+        for loan in due:
+            copies[loan[1]] = loans.pop(loan)
+    return copies
 
 
 class _Playback:
     """Stages replay while the program's backward is the one that was captured. From any surprise on, they are eager."""
 
-    def __init__(self, recording: Recording, lease: object, claim: object) -> None:
-        self._recording, self._lease, self._claim = recording, lease, claim
+    def __init__(self, recording: Recording, lease: object, claim: object, loans: dict[Loan, Tensor]) -> None:
+        self._recording, self._lease, self._claim, self._loans = recording, lease, claim, loans
         self._open = {i for i, stage in enumerate(recording.stages) if stage.exports}
         """The stages whose backward may yet run."""
         self._pass, self._next, self._is_as_captured = -1, 0, True
@@ -61,7 +74,7 @@ class _Playback:
             for i in wiring.visible:
                 handles[i] = handle(handles[i])
             exports = tuple([proxies[value].detach() if value in proxies else values[value] for value in stage.exports])
-            saved = *wiring.watched(values), *[_TOKEN] * bool(stage.saved)
+            saved = *wiring.watched(values), *[values[i].detach() for i in wiring.loans], *[_TOKEN] * bool(stage.saved)
             attached = _apply(*sources, (self, index, handles, exports, saved))
             for value, tensor in zip(stage.exports, attached, strict=True):
                 values[value] = tensor
@@ -85,6 +98,7 @@ class _Playback:
         recording.arena.note_use()
         if not self._open:
             self._lease, self._claim = None, self._claim if self._evacuees else None
+            self._loans.clear()
         return found, is_last
 
     def _begin_pass(self, keeps_graph: bool) -> None:
@@ -117,7 +131,7 @@ class _Playback:
                 seed.fill(grad)
         self._next += 1
         self._recording.arena.run(captured.steps)
-        return captured.outlets.copy_to(copies)
+        return _with_loans(captured.outlets.copy_to(copies), self._loans, self._next - 1)
 
     def _leave_the_graphs(self) -> None:
         if self._is_as_captured:

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from hotops.rewrite.replay import backward, stages
-from hotops.rewrite.replay.copies import Inlet, Outlets, buffer_like, picker
+from hotops.rewrite.replay.copies import Inlet, Outlets, buffer_like, fills_its_storage, picker
 from hotops.rewrite.replay.forward import Forward, Stage
 from hotops.rewrite.replay.segment import Failed, NoRoom, Segment, Unrecordable, require
 from hotops.rewrite.replay.usage import Usage
@@ -27,6 +27,11 @@ class Value(int):
     """Stands for a tensor among a graph's results."""
 
 
+Loan = tuple[int, int]
+"""The number of a backward, or `FORWARD`, and that of its result."""
+FORWARD = -1
+
+
 class Wiring(NamedTuple):
     """What a stage takes from a call's values."""
 
@@ -35,14 +40,22 @@ class Wiring(NamedTuple):
     visible: list[int]
     """The uses of tensors that the program may overwrite, or want freed."""
     watched: Callable[[Sequence[Any]], Sequence[Tensor]]
-    """The inputs that it saves. Changing one before backward is an error, as it would be."""
+    """The static inputs that it saves. Changing one before backward is an error, as it would be."""
+    loans: set[int]
+    """Likewise, the values on loan that it saves."""
 
 
 class Recording:
     """Making one runs nothing, and changes neither the inputs nor the random state."""
 
-    def __init__(self, segment: Segment, inputs: Sequence[Any], usage: Usage, arena: arenas.Arena) -> None:
-        """Raises `Unrecordable`, or `arenas.Busy`."""
+    outlets: Outlets
+    backwards: list[backward.Backward]
+    _lendable: list[int]
+
+    def __init__(
+        self, segment: Segment, inputs: Sequence[Any], usage: Usage, arena: arenas.Arena, to_lend: list[int] | None
+    ) -> None:
+        """Raises `Unrecordable`, or `arenas.Busy`. Unless `to_lend` is None, inputs on loan are read in place."""
         self.usage, self.arena, self.switches = usage, arena, graphs.switches()
         self.replays = self.surprises = 0
         require(all(modes.is_plain(inputs[i]) for i in (*segment.static, *segment.copied)), "an input is of a subclass")
@@ -50,6 +63,8 @@ class Recording:
         self._static = [inputs[i] for i in segment.static]
         require(all(each.is_leaf for each in self._static), "its parameters are computed anew for each call")
         self._addresses = _addresses(self._static)
+        on_loan = [i for i in segment.copied if to_lend is not None and inputs[i].untyped_storage() in arenas.lenders]
+        self.in_place, self._to_lend = {i: inputs[i].data_ptr() for i in on_loan}, to_lend or []
 
         grad_mode, graph = torch.is_grad_enabled(), segment.module.graph
         with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), modes.no_autocast_cache():
@@ -69,11 +84,36 @@ class Recording:
             if value not in self.outputs
         }
         """What stands for the values between stages in the program's autograd."""
+        self._shared = {_start(inputs[i]): i for i in self.in_place}
+        """The values that the program holds and the graphs read, by their storages' addresses."""
+        self.loans: dict[Loan, Tensor] = {}
         self.wirings = [self._wiring(segment, stage) for stage in self.stages]
         left = set(range(len(self.stages))) - {each.stage for each in self.backwards}
         self.leftover_bytes = sum(each.tensor.nbytes for i in left for each in self.stages[i].saved)
         """What is still saved after the usual backward."""
         self._written_storages = {_start(inputs[i]) for i in (*self.written, *segment.written_unseen)} - {0}
+
+    def lend(self, segment: Segment) -> None:
+        """From now on, what can be lent is no longer copied out."""
+        outputs = {(FORWARD, i): self.outlets.places[i] for i in self._lendable}
+        grads = {(n, i): each.outlets.places[i] for n, each in enumerate(self.backwards) for i in each.lendable}
+        places: dict[Loan, Any] = {**outputs, **grads}
+        owners = {id(place): loan for loan, place in places.items()}
+        self.loans = {owners[id(place)]: place for place in self.arena.lendable(places.values())}
+
+        def lent_by(number: int) -> list[int]:
+            return [i for n, i in self.loans if n == number]
+
+        self.outlets = self.outlets.without(lent_by(FORWARD))
+        self.backwards = [
+            each._replace(outlets=each.outlets.without(lent_by(n))) for n, each in enumerate(self.backwards)
+        ]
+        self._shared |= {self.loans[FORWARD, i].data_ptr(): self.outputs[i] for i in lent_by(FORWARD)}
+        self.wirings = [self._wiring(segment, stage) for stage in self.stages]
+
+    def finds(self, inputs: Sequence[Any]) -> bool:
+        """Whether what it reads in place lies where it did."""
+        return not self.in_place or all(inputs[i].data_ptr() == address for i, address in self.in_place.items())
 
     @property
     def is_stale(self) -> bool:
@@ -103,16 +143,20 @@ class Recording:
     ) -> None:
         forward, refusals = Forward(segment.module, stage_of, capture, self.arena.note_memory), []
         self.stages, self._forms, self._constants = forward.stages, forward.forms, forward.constants
+        reserved: list[object] = []
         try:
-            self._capture_forward(segment, inputs, forward, capture)
+            reserved += self._capture_forward(segment, inputs, forward, capture)
             self.steps = capture.take()
             visible = {*range(len(inputs)), *self.outputs}
-            self.backwards = backward.capture_all(forward, self.usage, self.results, visible, capture, self.arena)
+            self.backwards = backward.capture_all(
+                forward, self.usage, self.results, visible, self.in_place, capture, self.arena
+            )
         except Exception as error:  # its traceback would keep tensors of the arena's
             refusals.append(_refusal(error))
             for stage in self.stages:
                 stage.exports.clear()
         finally:
+            reserved.clear()
             for saved in (each for stage in self.stages for each in stage.saved):
                 saved.owner = None
         if refusals:
@@ -120,13 +164,18 @@ class Recording:
 
     def _capture_forward(
         self, segment: Segment, inputs: Sequence[Any], forward: Forward, capture: graphs.Capture
-    ) -> None:
+    ) -> list[object]:
+        """Returns the storages of the outputs that may be lent, which backward must leave alone."""
         stand_ins, tensors = list(inputs), (*segment.static, *segment.copied)
-        for i in tensors:
-            stand_ins[i] = _leaf_like(inputs[i], buffer_like(inputs[i])() if i in segment.copied else inputs[i].data)
+        for i in segment.static:
+            stand_ins[i] = _leaf_like(inputs[i], inputs[i].data)
+        for i in segment.copied:
+            place = memory.borrowed(inputs[i]) if i in self.in_place else buffer_like(inputs[i])()
+            stand_ins[i] = _leaf_like(inputs[i], place)
+            del place
         capture.take()  # a debugging mode fills new memory, which would overwrite the inputs
         self._aliases = [stand_ins[i] for i in segment.static]
-        self.inlets = {i: Inlet(stand_ins[i]) for i in segment.copied}
+        self.inlets = {i: Inlet(stand_ins[i]) for i in segment.copied if i not in self.in_place}
         detectors = {i: memory.write_detector(stand_ins[i]) for i in tensors}
         given = {StorageWeakRef(stand_ins[i].untyped_storage()) for i in tensors}
         with put_back_afterwards() as has_changed_modes:
@@ -134,7 +183,7 @@ class Recording:
             require(not has_changed_modes(), "it leaves the grad mode or autocast changed")
 
         self.written = [i for i, was_written in detectors.items() if was_written()]
-        require(self.inlets.keys().isdisjoint(self.written), "it overwrites an input")
+        require(set(segment.copied).isdisjoint(self.written), "it overwrites an input")
         require(not self.has_lost_memory, "it gives a parameter or a buffer other memory")
         require(all(each.is_leaf for each in self._aliases), "a buffer takes part in autograd")
         nested = tree_leaves([each for each in results if not isinstance(each, Tensor)])
@@ -149,12 +198,18 @@ class Recording:
         saved = {
             each.owner.untyped_storage() for stage in self.stages for each in stage.saved if each.owner is not None
         }
-        self.saved_bytes = sum(storage.nbytes() for storage in saved)
+        elsewhere = {_start(inputs[i]) for i in self.in_place}
+        self.saved_bytes = sum(storage.nbytes() for storage in saved if storage.data_ptr() not in elsewhere)
+        wanted = {self.results[i] for i in self._to_lend}
+        lendable = {i: each for i, each in enumerate(outputs.values()) if self.outputs[i] in wanted}
+        self._lendable = [i for i, each in lendable.items() if fills_its_storage(each)]
+        return [lendable[i].untyped_storage() for i in self._lendable]
 
     def _wiring(self, segment: Segment, stage: Stage) -> Wiring:
         used, lasting = [value for value, _ in stage.uses], {*segment.static, *self.proxies}
         visible = [i for i, value in enumerate(used) if value not in lasting]
-        return Wiring(picker(used), visible, picker(self._saved_inputs(segment, stage)))
+        loans = {self._shared.get(_start(each.tensor), -1) for each in stage.saved} - {-1}
+        return Wiring(picker(used), visible, picker(self._saved_inputs(segment, stage)), loans)
 
     def _saved_inputs(self, segment: Segment, stage: Stage) -> list[int]:
         """Of several parameters in one storage, those that the stage uses."""
