@@ -170,6 +170,23 @@ def test_overwriting_a_saved_loan_is_an_error(which):
         y.square().mean().backward()
 
 
+class Checked(Broken):
+    def forward(self, x):
+        x = self.first.conv(x)
+        if self.statistic(x) > 1e9:
+            return x
+        look(self, x)
+        return self.third(x.relu_())
+
+
+@pytest.mark.parametrize("statistic", [lambda x: x.abs().max(), lambda x: x.norm().detach(), lambda x: x.norm()])
+def test_a_loan_that_only_a_dropped_branch_saved_may_be_overwritten(statistic):
+    (model := Checked()).statistic = statistic
+    stock, ours = pair(model)
+    assert_same_training(stock, ours, step)
+    assert loans_in(ours) == [True]
+
+
 def two_forwards(model):
     ys = [model(images(*SHAPE, grad=True)) for _ in range(2)]
     sum(y.square().mean() for y in ys).backward()
@@ -257,6 +274,7 @@ def test_only_what_the_allocator_can_split_off_is_lent():
 @needs_gpu
 def test_loans_leave_no_memory_behind():
     _, ours = pair(Broken())
+    gc.collect()
     held = []
     for _ in range(12):
         step(ours)

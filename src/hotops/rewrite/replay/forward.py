@@ -1,5 +1,6 @@
 """Runs a graph under capture, with its history cut between stages."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +21,7 @@ _OUTSIDE = -1
 """The stage of an input."""
 
 
-@dataclass(slots=True)
+@dataclass
 class Saved:
     """A tensor that autograd keeps. `owner` holds its memory, until the captured backward is done with it."""
 
@@ -50,15 +51,24 @@ class Saver:
     def __init__(self, device: torch.device, static: set[object]) -> None:
         self.stage = Stage()
         self._device, self._static, self._read = device, static, list[Saved]()
+        self._packed: list[tuple[Stage, weakref.ref[Saved]]] = []
 
     def pack(self, tensor: Tensor) -> Saved:
-        if tensor.device != self._device or not modes.is_plain(tensor):
-            return Saved(tensor.detach())
-        if tensor.untyped_storage() in self._static:
-            self.stage.saved_static.add(tensor.untyped_storage())
-            return Saved(tensor.detach())
-        self.stage.saved.append(Saved(memory.borrowed(tensor), tensor.detach()))
-        return self.stage.saved[-1]
+        saved = Saved(tensor.detach())
+        if tensor.device == self._device and modes.is_plain(tensor):
+            if tensor.untyped_storage() not in self._static:
+                saved = Saved(memory.borrowed(tensor), saved.tensor)
+            self._packed.append((self.stage, weakref.ref(saved)))
+        return saved
+
+    def end_forward(self) -> None:
+        """Tells the stages what they save. A branch that autograd has dropped, as of `x.abs() > 1`, saves nothing."""
+        for stage, saved in ((stage, reference()) for stage, reference in self._packed):
+            if saved and saved.owner is not None:
+                stage.saved.append(saved)
+            elif saved:
+                stage.saved_static.add(saved.tensor.untyped_storage())
+        self.stage, self._packed = Stage(), []
 
     def unpack(self, saved: Saved) -> Tensor:
         if saved.owner is None:
@@ -98,7 +108,7 @@ class Forward(fx.Interpreter):
                 results = list(self.run(initial_env=env))
         finally:
             env.clear()
-            self.saver.stage = Stage()
+            self.saver.end_forward()
         require(not any(was_written() for was_written in self._detectors), "it overwrites what several outputs share")
         return results
 

@@ -53,7 +53,9 @@ class Ledger:
 
     def can_lend(self, device: torch.device) -> bool:
         """Even if the program kept a loan from every arena, a plain step would fit beside them."""
-        return 2 * sum(arena.nbytes for arena in self._accounts if arena.device == device) <= arenas.room(device)
+        room = arenas.room(device)
+        pinned = sum(arena.nbytes for arena in self._accounts if arena.device == device)
+        return 2 * pinned <= min(room, self._rooms.get(device, room))
 
     def note_loans(self, arena: arenas.Arena) -> None:
         self._accounts[arena].lends, self._pressures[arena.device] = True, arenas.Pressure.on(arena.device)

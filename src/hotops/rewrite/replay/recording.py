@@ -89,7 +89,8 @@ class Recording:
         self.loans: dict[Loan, Tensor] = {}
         self.wirings = [self._wiring(segment, stage) for stage in self.stages]
         left = set(range(len(self.stages))) - {each.stage for each in self.backwards}
-        self.leftover_bytes = sum(each.tensor.nbytes for i in left for each in self.stages[i].saved)
+        leftovers = (each.tensor for i in left for each in self.stages[i].saved)
+        self.leftover_bytes = sum(each.nbytes for each in leftovers if _start(each) not in self._shared)
         """What is still saved after the usual backward."""
         self._written_storages = {_start(inputs[i]) for i in (*self.written, *segment.written_unseen)} - {0}
 
