@@ -1,5 +1,7 @@
 """The fused convolution and batch norm, on the data that its algebra finds hard."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ from hotops.runtime import device
 from hotops.tuner import checking, scratch
 from hotops.tuner.arguments import differentiable, map_tensors
 from hotops.tuner.task import Task
+from tests.ops.cross_compile import kernel_candidates, launches_of
 from tests.support import DEVICE, outcome
 
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
@@ -51,6 +54,17 @@ def doubts(monkeypatch):
 
     monkeypatch.setattr(candidates._Forward, "__call__", spy)
     return found
+
+
+def test_layers_of_any_width_and_stride_share_the_kernels_that_read_no_pixel():
+    variants = defaultdict(set)
+    for inputs, outputs, stride in (16, 32, 1), (40, 136, 1), (256, 512, 2):
+        args = build(shape=(2, inputs, 8, 9), outputs=outputs, stride=(stride, stride))
+        for launch, _, _ in launches_of(kernel_candidates(CONV_BATCH_NORM, args)[0], args):
+            variants[launch.kernel.__name__].add(repr((launch.fixed.get("S"), launch.options)))
+    shared = "project_covariances", "finish_statistics", "parameter_gradients", "fold_weights"
+    assert [len(variants[name]) for name in shared] == [1] * 4
+    assert len(variants["recheck_statistics"]) == 2
 
 
 def far_means(x, weight):

@@ -3,7 +3,7 @@
 import math
 from collections import namedtuple
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -273,6 +273,8 @@ class Config:
 def launch(
     kernel: Any, problem: Problem, tile: Tile, grid: Shape, features: dict[str, Any] | None = None, **fixed: Any
 ) -> Launch:
+    if "x" not in kernel.arg_names:  # it reads no pixel, so that layers of any stride share it
+        problem = replace(problem, axes=tuple(Axis(axis.size) for axis in problem.axes))
     sizes, taps, stride, padding, dilation = zip(*problem.axes, strict=True)
     norm, facts = problem.norm, device.facts(problem.norm.device)
     config = Config(
