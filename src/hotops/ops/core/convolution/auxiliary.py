@@ -71,6 +71,8 @@ def combination(
     """See `combine_weights`."""
     from hotops.ops.core.convolution.kernels import combine_weights
 
+    if len(axes) == 3 and axes[0] == Axis(1):  # a volume of one slice shares the kernel for images
+        axes = axes[1:]
     at_once = 4 if shares <= 16 else 64
     block = COMBINE_TILE // at_once
     programs = ceil_div(packing.size, block) + has_bias * ceil_div(packing.channels, block)
