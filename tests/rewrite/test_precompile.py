@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 import hotops
+from hotops.ops.conv_norm.kernels import backward, tiles
 from hotops.ops.core.suites import Maker, suites
 from hotops.rewrite import precompile
 from hotops.runtime import compiling, hollow
@@ -122,6 +123,16 @@ def test_progress_shows_on_the_first_ranks_terminal_alone(is_terminal, rank, sho
     assert sorted(os.listdir(tmp_path)) == ["0", "1", "2"]
     assert "hotops: compiling" in stream.getvalue() if shows else not stream.getvalue()
     assert set(threading.enumerate()) <= threads
+
+
+def test_the_longest_compilations_start_first_unless_time_is_limited(monkeypatch):
+    # The third multiplies matrices only in a helper of another module.
+    kernels, orders = [tiles.combine_splits, backward.parameter_gradients, backward.recheck_slopes], []
+    monkeypatch.setenv("HOTOPS_COMPILE_WORKERS", "2")
+    monkeypatch.setattr(compiling.workers, "run_all", lambda jobs, *_: orders.append(jobs))
+    for timeout in None, 60:
+        compiling.compile_all({(compiling._effort(each), "key"): each for each in kernels}, timeout)
+    assert orders == [kernels[::-1], kernels]
 
 
 def test_a_launch_that_is_being_built_may_wait_for_a_rehearsal():

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
-from types import SimpleNamespace
+from functools import lru_cache, partial
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,7 +25,9 @@ MAX_WORKERS = 16
 QUIET_SECONDS = 1.0
 """Before a progress bar shows."""
 
-Jobs = dict[Hashable, workers.Job]
+Effort = tuple[bool, int]
+Jobs = dict[tuple[Effort, str], workers.Job]
+"""By their effort, and their key in the cache."""
 
 _dry_run: ContextVar[tuple[Jobs, set[Hashable]] | None] = ContextVar("hotops.dry_run", default=None)
 
@@ -64,7 +66,21 @@ def defer(launch: Any, tensors: Sequence[Tensor | None], scalars: Sequence[objec
             with kernel_cache.on_miss(give_up):
                 build()
         except _Missing as missing:
-            jobs[missing.args] = partial(_compile, build, _frozen_driver())
+            jobs[_effort(launch.kernel), missing.args[0]] = partial(_compile, build, _frozen_driver())
+
+
+@lru_cache
+def _effort(kernel: Any) -> Effort:
+    """Ranks kernels by their time to compile: whether one multiplies matrices, and the length of all its code."""
+    reached = [kernel]
+    for function in reached:
+        names, scope = function.fn.__code__.co_names, function.fn.__globals__
+        scopes = [scope, *(vars(scope[name]) for name in names if isinstance(scope.get(name), ModuleType))]
+        for value in (each.get(name) for each in scopes for name in names):
+            if isinstance(value, type(kernel)) and not any(value is each for each in reached):
+                reached.append(value)
+    codes = [function.fn.__code__ for function in reached]
+    return any("dot" in code.co_names for code in codes), sum(len(code.co_code) for code in codes)
 
 
 def most_workers() -> int:
@@ -76,9 +92,10 @@ def compile_all(jobs: Jobs, timeout: float | None) -> None:
     count = min(len(jobs), most_workers())
     if not count or (len(jobs) == 1 and timeout is None):
         return
+    # A long job that started last would leave the other workers idle. Under a time limit, the caller's order counts.
+    in_order = [jobs[key] for key in (sorted(jobs, reverse=True) if timeout is None else jobs)]
     # Ranks need the same kernels. Each starts at another place, and finds the others' in the cache.
     start = len(jobs) * machine.local_rank() // machine.local_ranks()
-    in_order = list(jobs.values())
     with suppress(OSError), _progress(len(jobs)) as advance:
         kernel_cache.make_room()
         workers.run_all(in_order[start:] + in_order[:start], count, timeout, advance)
