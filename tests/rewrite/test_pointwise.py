@@ -20,6 +20,7 @@ from hotops.rewrite.backend import rewrite
 from hotops.rewrite.capture import Capture
 from hotops.rewrite.patterns import bias, splits, terms
 from hotops.rewrite.replay import stages
+from hotops.tuner.host_cost import is_replayed, replayed
 from tests.support import DEVICE, assert_as_accurate_in_float16, assert_close, assert_same_step, images, outcome
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
@@ -227,6 +228,24 @@ def test_autocasts_dtypes_are_kept_and_its_cast_is_made_on_the_way(regions):
     assert regions == ["bias+mul+add+float16", "add", "square+mul"]
 
 
+def test_the_casts_around_a_softmax_are_regions(regions, launches):
+    def body(m, x):
+        queries, keys, values = (layer(x).flatten(2) for layer in (m.a, m.b, m.c))
+        attention = (queries.transpose(1, 2) @ keys).softmax(-1, dtype=torch.float32)
+        return values @ attention.transpose(1, 2)
+
+    (stock, ours), x, seen = twins(body), images(2, 8, 4, 5), []
+    for model in (stock, ours):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            y = model(x)
+        seen.append([y, *torch.autograd.grad(y.float().square().sum(), [model.a.weight, model.c.weight])])
+    for expected, found in zip(*seen, strict=True):
+        assert (found.dtype, found.stride()) == (expected.dtype, expected.stride())
+        assert (found - expected).norm() <= 4 * torch.finfo(torch.bfloat16).eps * expected.norm()
+    assert regions == ["float32", "bfloat16"]
+    assert launches.count("region_backward") == 2
+
+
 def test_a_value_is_summed_with_the_shape_that_it_had_then():
     def body(m, x):
         y = m.a(x)[None] * 2 + 1
@@ -345,6 +364,24 @@ def test_the_other_users_of_a_value_that_is_let_out_share_a_fork(regions):
         y += 1
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             z.sum().backward()
+
+
+def test_two_users_of_a_value_that_is_let_out_share_a_fork(regions):
+    def body(m, x):
+        y = m.a(x)
+        return y, m.b(y), m.c(y)
+
+    assert_same_step(*twins(body), images(2, 8, 4, 5))
+    assert regions == ["fork"]
+
+
+def test_the_join_of_chunks_gradients_knows_that_its_graph_is_replayed(monkeypatch):
+    seen, x = [], images(2, 8, 4, 5, grad=True)
+    monkeypatch.setattr(splits, "CAT", lambda grads, dim, _: seen.append(is_replayed()) or torch.cat(grads, dim))
+    with hotops.backend("auto"), replayed():
+        first, second = splits.split_channels(x, "chunk", 2)
+    assert torch.equal(torch.autograd.grad((first * second).sum(), x)[0], torch.cat([second, first], 1))
+    assert seen == [True]
 
 
 @pytest.mark.parametrize("create_graph", [False, True])

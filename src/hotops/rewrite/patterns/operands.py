@@ -12,10 +12,15 @@ from hotops.rewrite.patterns import conv, fusing
 from hotops.rewrite.patterns.terms import dtype_of, is_a_slice, is_large, is_small, term_of
 from hotops.runtime.dynamo import example, inherit, is_size, needs_grad
 
+_SOFTMAX, _MATMUL = nodes.spellings("softmax"), nodes.spellings("matmul", "bmm")
+
 
 def prepare(graph: fx.Graph) -> None:
     _merge_like_activations(graph)
     _spell_out_copies(graph)
+    for node in graph.nodes:
+        if nodes.calls(node, _SOFTMAX) and is_large(node) and dtype_of(node) is torch.float32:
+            _spell_out_casts(node)
 
 
 def _merge_like_activations(graph: fx.Graph) -> None:
@@ -59,6 +64,23 @@ def _spell_out_copies(graph: fx.Graph) -> None:
         inherit(copy, node)
         for user in users:
             user.update_arg(0, copy)
+
+
+def _spell_out_casts(softmax: fx.Node) -> None:
+    """Those that autocast makes in attention. PyTorch widens slowly, and would leave a transposed gradient so."""
+    scores = softmax.all_input_nodes[0]
+    casts = [(scores, softmax)] * (dtype_of(scores) is torch.bfloat16)  # its kernel reads float16 as it is
+    for value in effects.aliases(softmax):
+        user = nodes.only_user(value)
+        if user and nodes.calls(user, _MATMUL) and len(user.all_input_nodes) == 2 and dtype_of(value) is torch.float32:
+            casts.append((value, user))
+    for value, user in casts:
+        given, dtype = example(value), dtype_of(user)
+        if given is not None and dtype and dtype is not given.dtype:
+            with user.graph.inserting_before(user):
+                cast = user.graph.call_method("to", (value, dtype))
+            cast.meta["example_value"] = given.detach().to(dtype).requires_grad_(needs_grad(value) and needs_grad(user))
+            user.replace_input_with(value, cast)
 
 
 def _may_share_a_copy(value: fx.Node, users: list[fx.Node], writes: effects.Writes) -> bool:

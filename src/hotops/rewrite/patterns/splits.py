@@ -11,7 +11,7 @@ from hotops.rewrite.patterns import fusing
 from hotops.runtime.dynamo import needs_grad
 from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.modes import backward_needs_pytorch, direct_apply, is_plain
-from hotops.tuner.host_cost import is_replayed
+from hotops.tuner.host_cost import is_replayed, replayed
 from hotops.tuner.settings import current_backend, keeping_backend
 
 MIN_ELEMENTS = 2**20
@@ -54,7 +54,8 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         is_usual = is_rehearsing() or not any(map(backward_needs_pytorch, grads))
-        return ctx.join(grads, 1, None) if is_usual else torch.cat(grads, 1), None, None
+        with replayed():  # as forward was, which this thread cannot see
+            return ctx.join(grads, 1, None) if is_usual else torch.cat(grads, 1), None, None
 
 
 _apply = direct_apply(_Split)
