@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import torch
 
-from hotops.ops.core.codegen.lines import NAME, Lines, pruned
-from hotops.ops.pointwise.operators import OPERATORS, REDUCTIONS
+from hotops.ops.core.codegen.source import NAME, Lines, pruned
+from hotops.ops.pointwise.operators import OPERATORS
 from hotops.ops.pointwise.plan import Problem
 from hotops.ops.pointwise.program import Step
 
@@ -16,11 +16,11 @@ def forward_lines(problem: Problem) -> Lines:
     return {step.result: _filled(OPERATORS[step.operator].formula, step, problem) for step in problem.program.steps}
 
 
-def backward_lines(problem: Problem, arriving: Sequence[str | None]) -> tuple[Lines, dict[str, str]]:
-    """Also names each input's gradient. `g0` is the gradient of the first of `arriving`, unless that is None."""
+def backward_lines(problem: Problem, grads: dict[str, str], given: Collection[str]) -> tuple[Lines, dict[str, str]]:
+    """Also names each input's gradient. `grads` has the outputs by their gradients' names, which count if `given`."""
     lines, terms = forward_lines(problem), defaultdict(list)
-    for i, output in enumerate(arriving):
-        terms[output].append(f"g{i}")
+    for grad in filter(given.__contains__, grads):
+        terms[grads[grad]].append(grad)
 
     def assigned(expression: str) -> str:
         if NAME.fullmatch(expression):
@@ -39,11 +39,11 @@ def backward_lines(problem: Problem, arriving: Sequence[str | None]) -> tuple[Li
 
 def to_save(problem: Problem) -> list[str]:
     """The fewest bytes from which backward can recompute the rest: the outputs, the inputs, or what it reads itself."""
-    lines, gradients = backward_lines(problem, problem.program.outputs)
-    sums = {step.result for step in problem.program.steps if step.operator in REDUCTIONS}
+    grads = {f"g{i}": name for i, name in enumerate(problem.program.outputs)}
+    lines, gradients = backward_lines(problem, grads, given=grads)
     whole = set(filter(problem.is_whole, problem.forms)) - problem.volatile
     cuts = whole & set(problem.results), set[str](), whole
-    options = (pruned(lines, gradients.values(), cut | sums)[1] for cut in cuts)
+    options = (pruned(lines, gradients.values(), cut | problem.program.sums)[1] for cut in cuts)
     return min(([name for name in each if name in problem.forms] for each in options), key=problem.whole_bytes)
 
 

@@ -1,11 +1,9 @@
 """The operators that a region may have, each with its formula and its derivatives.
 
-A formula calls its operands `a`, `b` and `c`, its result `y`, and the result's gradient `g`. It is valid both in a
-kernel, with the functions of `core.codegen.kernels`, and in PyTorch, with `FUNCTIONS`. `precise` is whether the result
-is float32.
+A formula calls its operands `a`, `b` and `c`, its result `y`, and the result's gradient `g`. `precise` is whether the
+result is float32. It is valid both in a kernel, with `core.codegen.kernels`, and in PyTorch, with `FUNCTIONS`.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -37,10 +35,6 @@ def biased(x: Tensor, bias: Tensor, axis: int) -> Tensor:
     return x + bias.to(x.dtype).view(-1, *[1] * (x.dim() - axis - 1))
 
 
-def _rounded(a: Tensor, dtype: torch.dtype) -> Tensor:
-    return a.to(dtype).float()
-
-
 def _activation(function: Callable[..., Tensor], formula: str, *derivatives: str | None) -> Operator:
     kinks = KINKS.get(function.__name__.replace("hardsigmoid", "hardswish"), ())
     return Operator(function, formula, derivatives, partial(function, inplace=True), kinks)
@@ -54,9 +48,7 @@ REDUCTIONS = {
     "mean": Operator(torch.mean, "a * share", ("g * share",)),
     "pool": Operator(lambda x: F.adaptive_avg_pool2d(x, 1), "a * share", ("g * share",)),
     # The root is taken after the sum. At zero, PyTorch's gradient is zero.
-    "norm": Operator(
-        lambda x, *settings: torch.linalg.vector_norm(x, 2, *settings), "a * a", ("a * (g / nonzero(y))",)
-    ),
+    "norm": Operator(lambda x, *rest: torch.linalg.vector_norm(x, 2, *rest), "a * a", ("a * (g / nonzero(y))",)),
 }
 """But for "pool", their settings are the axes, and whether to keep them."""
 ALONG_AN_AXIS = {
@@ -79,12 +71,12 @@ OPERATORS = {
     "addcmul": Operator(torch.addcmul, "a + b * c", ("g", "g * c", "g * b")),
     "clone": Operator(torch.clone, "a", ("g",)),
     "neg": Operator(torch.neg, "-a", ("-g",), torch.neg_),
-    "abs": Operator(torch.abs, "magnitude(a)", ("g * sign(a)",), torch.abs_, (0,)),
+    "abs": Operator(torch.abs, "tl.abs(a)", ("g * sign(a)",), torch.abs_, (0,)),
     "square": Operator(torch.square, "a * a", ("g * (2 * a)",)),
     "sqrt": Operator(torch.sqrt, "sqrt(a)", ("g / (2 * y)",), torch.sqrt_),
     "rsqrt": Operator(torch.rsqrt, "1 / sqrt(a)", ("g * (-0.5 * y * y * y)",), torch.rsqrt_),
-    "sin": Operator(torch.sin, "sin(a)", ("g * cos(a)",), torch.sin_),
-    "cos": Operator(torch.cos, "cos(a)", ("-g * sin(a)",), torch.cos_),
+    "sin": Operator(torch.sin, "tl.sin(a)", ("g * tl.cos(a)",), torch.sin_),
+    "cos": Operator(torch.cos, "tl.cos(a)", ("-g * tl.sin(a)",), torch.cos_),
     "sigmoid": Operator(torch.sigmoid, "sigmoid(a, precise)", ("g * ((1 - y) * y)",), torch.sigmoid_),
     "tanh": Operator(torch.tanh, "tanh(a)", ("g * (1 - y * y)",), torch.tanh_),
     "relu": _activation(F.relu, "where(a <= 0, 0.0, a)", "where(y <= 0, 0.0, g)"),
@@ -104,33 +96,27 @@ OPERATORS = {
     "silu": _activation(
         F.silu, "a * sigmoid(a, precise)", "g * (sigmoid(a, precise) * (1 + a * (1 - sigmoid(a, precise))))"
     ),
-    "gelu": Operator(
-        F.gelu, "a * normal_share(a, precise)", ("g * (normal_share(a, precise) + a * normal_density(a))",)
-    ),
+    "gelu": Operator(F.gelu, "a * normal_share(a, precise)", ("g * (normal_share(a, precise) + a * density(a))",)),
     "gelu_tanh": Operator(
         partial(F.gelu, approximate="tanh"),
         f"a * {_GELU_GATE}",
         (f"g * ({_GELU_GATE} * (1 + a * (1.5957691216 + 0.2140644488 * a * a) * (1 - {_GELU_GATE})))",),
     ),
-    **{name: Operator(partial(torch.Tensor.to, dtype=dtype), f"{name}(a)", ("g",)) for name, dtype in CASTS.items()},
+    **{
+        name: Operator(partial(Tensor.to, dtype=dtype), f"a.to(tl.{name}).to(tl.float32)", ("g",))
+        for name, dtype in CASTS.items()
+    },
 }
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "where": torch.where,
-    "clamp": torch.clamp,
-    "magnitude": torch.abs,
-    "sign": torch.sign,
-    "sqrt": torch.sqrt,
-    "sin": torch.sin,
-    "cos": torch.cos,
-    "tanh": torch.tanh,
+FUNCTIONS: dict[str, Any] = {
+    "tl": torch,
+    **{name: getattr(torch, name) for name in ("where", "clamp", "sign", "sqrt", "tanh")},
     # Only for ELU. Unclamped, an overflow in the branch not taken would make second derivatives NaN.
     "exp": lambda a: torch.where(a < 0, a, 0).exp(),
     "expm1": lambda a: a.clamp(max=0).expm1(),
-    "nonzero": lambda a: torch.where(a == 0, math.inf, a),
+    "nonzero": lambda a: torch.where(a == 0, torch.inf, a),
     "sigmoid": lambda a, precise: torch.sigmoid(a),
     "normal_share": lambda a, precise: 0.5 + 0.5 * torch.erf(a * 0.5**0.5),
-    "normal_density": lambda a: torch.exp(-0.5 * a * a) / math.tau**0.5,
-    **{name: partial(_rounded, dtype=dtype) for name, dtype in CASTS.items()},
+    "density": lambda a: torch.exp(-0.5 * a * a) / (2 * torch.pi) ** 0.5,
 }
 """On float32 tensors."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from hotops.ops.core.checks import FLOATS, MAX_PIXELS, require, require_floats, require_kernels, tried
 from hotops.ops.core.codegen.geometry import Form, Space
@@ -52,10 +53,6 @@ class Problem:
         """The forms of the inputs, and then of the results."""
         return [self.forms[name] for name in (*self.inputs, *self.results)]
 
-    def aligned(self, name: str) -> list[int]:
-        """A value's shape, with all the region's axes."""
-        return [size if axis in self.forms[name].axes else 1 for axis, size in enumerate(self.space.shape)]
-
     def whole_bytes(self, names: Sequence[str]) -> int:
         return sum(self.forms[name].nbytes for name in names if self.is_whole(name))
 
@@ -83,16 +80,16 @@ def problem_of(args: Args) -> Problem:
     found, saved = _rehearsed(program, tuple(map(_miniature, inputs)), args.numbers, place, state)
     forms = {name: Form(tuple(each.shape), each.stride(), each.dtype, axes[name]) for name, each in given.items()}
     for step in program.steps:
-        spanned = {axis for name in step.operands for axis in axes.get(name, ())}
+        spanned = {axis for name in step.operands if name in forms for axis in forms[name].axes}
         if step.operator in REDUCTIONS or step.operator in ALONG_AN_AXIS:
             require(len(found[step.operands[0]].shape) == len(shape), "an operand lacks some of the region's axes")
         if step.operator in REDUCTIONS:
-            summed = _summed_axes(step, len(shape))
+            summed: Any = (len(shape) - 2, len(shape) - 1) if step.operator == "pool" else (*step.settings, None)[0]
+            require(isinstance(summed, tuple) and summed, "a sum's axes are unusual")
             require(math.prod(shape[axis] for axis in spanned) == math.prod(shape), "a sum's operand is broadcast")
             spanned -= set(summed)
             numbers[f"{step.result}_share"] = 1 / math.prod(shape[axis] for axis in summed)
-        axes[step.result] = tuple(sorted(spanned))
-        forms[step.result] = _enlarged(found[step.result], axes[step.result], shape)
+        forms[step.result] = _enlarged(found[step.result], tuple(sorted(spanned)), shape)
 
     whole = [name for name in (*program.outputs, *given) if math.prod(forms[name].shape) == math.prod(shape)]
     require(whole and math.prod(shape) > 1, "no tensor has the region's shape")
@@ -104,13 +101,12 @@ def problem_of(args: Args) -> Problem:
 
 
 def _require_usual_operands(program: Program, given: dict[str, Tensor], numbers: dict[str, float]) -> None:
-    sums = {step.result for step in program.steps if step.operator in REDUCTIONS}
     known = {*given, *numbers, *(step.result for step in program.steps)}
     require(known.issuperset(program.outputs), "an output is not given")
     for step in program.steps:
         first, pairs = step.operands[0], zip(step.operands, OPERATORS[step.operator].derivatives, strict=True)
         require(known.issuperset(step.operands), "an operand is not given")
-        require(sums.isdisjoint(step.operands), "a sum is read within its region")
+        require(program.sums.isdisjoint(step.operands), "a sum is read within its region")
         require(not numbers.keys() >= set(step.operands), "a step has no tensor")
         require(all(derivative or name in numbers for name, derivative in pairs), "a bound is not a number")
         require(step.operator != "leaky_relu" or numbers[step.operands[1]] >= 0, "the slope is negative")
@@ -118,14 +114,12 @@ def _require_usual_operands(program: Program, given: dict[str, Tensor], numbers:
 
 
 def _require_usual_outputs(problem: Problem) -> None:
-    program, space, forms = problem.program, problem.space, problem.forms
-    sums = {step.result for step in program.steps if step.operator in REDUCTIONS}
+    program, sums, space, forms = problem.program, problem.program.sums, problem.space, problem.forms
     for name in program.outputs:
         require(problem.is_whole(name) != (name in sums), "an output is broadcast, or a sum of single elements")
         require((name in problem.needs_grad) == bool(problem.needs_grad), "only some outputs take a gradient")
-        require(name not in sums or space.lies_in_order(forms[name]), "a sum's axes are in another order")
-    norms = {step.result for step in program.steps if step.operator == "norm"}
-    require(not (problem.needs_grad & problem.volatile & norms), "a norm that backward reads may be overwritten")
+        require(name not in sums or space.dense(forms[name]) == forms[name], "a sum's axes are in another order")
+    require(not problem.needs_grad & problem.volatile & program.norms, "a norm that backward reads may be overwritten")
     tensors = problem.tensors
     sizes, spans = space.folded([*tensors, *map(space.dense, tensors)])
     require(len(sizes) <= 3, "the tensors' layouts need more than three axes")
@@ -151,12 +145,6 @@ def _broadcast(program: Program, given: dict[str, Tensor]) -> tuple[Shape, dict[
     fits = all(size in (1, whole) for each in padded.values() for size, whole in zip(each, shape, strict=True))
     require(fits, "the inputs' shapes do not fit")
     return shape, {name: tuple(axis for axis, size in enumerate(each) if size > 1) for name, each in padded.items()}
-
-
-def _summed_axes(step: Step, rank: int) -> Shape:
-    axes = (rank - 2, rank - 1) if step.operator == "pool" else next(iter(step.settings), None)
-    require(isinstance(axes, tuple) and axes, "a sum's axes are unusual")
-    return axes  # type: ignore[return-value]
 
 
 def _miniature(tensor: Tensor) -> _Miniature:
@@ -189,8 +177,7 @@ def _rehearsed(
     saved, checked = list[object](), list[object]()
 
     def watch(step: Step, operands: list[Any], result: Tensor) -> None:
-        if step.operator in CASTS and result is operands[0]:
-            raise NoKernel("a cast changes nothing")
+        require(step.operator not in CASTS or result is not operands[0], "a cast changes nothing")
         require(result.dtype in FLOATS, f"there is no kernel for {result.dtype}")
         found[step.result] = _Miniature(tuple(result.shape), result.stride(), result.dtype, result.requires_grad)
         memory[step.result] = result.untyped_storage()
@@ -201,16 +188,9 @@ def _rehearsed(
     for name, tensor, each in zip(INPUTS, tensors, inputs, strict=False):
         memory[name] = tensor.requires_grad_(each.needs_grad).untyped_storage()
 
-    def rehearse() -> None:
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.untyped_storage()), _never):
-            program.run(tensors, numbers, watch=watch)
-
     try:
-        tried(rehearse)
+        with saved_tensors_hooks(lambda tensor: saved.append(tensor.untyped_storage()), unpack_hook=lambda each: each):
+            tried(lambda: program.run(tensors, numbers, watch=watch))
     except (IndexError, TypeError) as error:
         raise NoKernel("PyTorch refuses these arguments") from error
     return found, {name for name, storage in memory.items() if storage in checked}
-
-
-def _never(_: object) -> Tensor:
-    raise AssertionError("a rehearsal has no backward")

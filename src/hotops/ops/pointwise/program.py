@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hotops.ops.pointwise.operators import CASTS, OPERATORS
+from hotops.ops.pointwise.operators import CASTS, OPERATORS, REDUCTIONS
 
 MAX_OPERANDS = 64
 INPUTS, NUMBERS = ([f"{kind}{i}" for i in range(MAX_OPERANDS)] for kind in "xk")
+_STEP = re.compile(r"(t\d+) = (\w+?)(_?)\(((?:[xkt]\d+(?:, )?)+)((?:[\d(), ]|True|False)*)\)")
 
 
 class Args(NamedTuple):
@@ -46,6 +47,8 @@ class Step(NamedTuple):
 class Program:
     def __init__(self, steps: Sequence[Step], outputs: Sequence[str]) -> None:
         self.steps, self.outputs = tuple(steps), tuple(outputs)
+        self.sums = {step.result for step in steps if step.operator in REDUCTIONS}
+        self.norms = {step.result for step in steps if step.operator == "norm"}
         last_readers = {name: step for step in steps for name in step.operands if name not in outputs}
         self._dead_after = [[name for name, last in last_readers.items() if last is step] for step in steps]
 
@@ -90,30 +93,22 @@ class Program:
 @functools.cache
 def parsed(text: str) -> Program:
     """Raises ValueError for all but a program. Only its names reach generated code, and those are checked here."""
-    steps: list[Step] = []
-    defined = {*INPUTS, *NUMBERS}
+    steps, defined = list[Step](), {*INPUTS, *NUMBERS}
     *statements, last = text.split("; ")
     for statement in statements:
-        step = _step(statement)
-        if not (step.result == f"t{len(steps)}" and defined.issuperset(step.operands)):
-            raise ValueError(f"{statement!r} has an unknown value")
-        defined = (defined | {step.result}) - set(step.operands[: step.in_place])
-        steps.append(step)
+        found = _STEP.fullmatch(statement)
+        operator = found and OPERATORS.get(found[2])
+        if not (found and operator and found[1] == f"t{len(steps)}" and (operator.run_in_place or not found[3])):
+            raise ValueError(f"{statement!r} is not a step")
+        operands, in_place = tuple(re.findall(r"\w+", found[4])), bool(found[3])
+        if len(operands) != len(operator.derivatives) or not defined.issuperset(operands):
+            raise ValueError(f"{statement!r} has an unknown value, or the wrong count of operands")
+        try:
+            steps.append(Step(found[1], found[2], operands, tuple(ast.literal_eval(f"[{found[5]}]")), in_place))
+        except SyntaxError:
+            raise ValueError(f"{statement!r} has unknown settings") from None
+        defined = (defined | {found[1]}) - set(operands[:in_place])
     outputs = last.removeprefix("return ").split(", ")
     if not (defined - set(NUMBERS)).issuperset(outputs):
         raise ValueError(f"{last!r} has an unknown value")
     return Program(steps, outputs)
-
-
-def _step(statement: str) -> Step:
-    found = re.fullmatch(r"(t\d+) = (\w+?)(_?)\(((?:[xkt]\d+(?:, )?)+)((?:[\d(), ]|True|False)*)\)", statement)
-    operator = found and OPERATORS.get(found[2])
-    if not (found and operator and (operator.run_in_place or not found[3])):
-        raise ValueError(f"{statement!r} is not a step")
-    operands = tuple(re.findall(r"\w+", found[4]))
-    if len(operands) != len(operator.derivatives):
-        raise ValueError(f"{statement!r} has the wrong count of operands")
-    try:
-        return Step(found[1], found[2], operands, tuple(ast.literal_eval(f"[{found[5]}]")), bool(found[3]))
-    except SyntaxError:
-        raise ValueError(f"{statement!r} has unknown settings") from None

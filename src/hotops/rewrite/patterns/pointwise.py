@@ -15,7 +15,6 @@ from torch import fx
 
 from hotops.ops.norm import BATCH_NORM, CHAIN
 from hotops.ops.pointwise import POINTWISE
-from hotops.ops.pointwise.operators import ALONG_AN_AXIS, REDUCTIONS
 from hotops.ops.pointwise.program import Program, Step
 from hotops.rewrite import effects, nodes, weights
 from hotops.rewrite.patterns import fusing, operands
@@ -80,7 +79,7 @@ def _rooted(terms: dict[fx.Node, Term]) -> list[_Region]:
             _grow(region := _Region(root, {root: terms[root]}), terms)
             # A bias's own pattern has a lower limit.
             has_a_bias = any(term.operator == "bias" for term in region.terms.values())
-            if has_a_bias or is_large(terms[root].operands[0] if _sums(terms[root]) else root):
+            if has_a_bias or is_large(terms[root].operands[0] if terms[root].sums else root):
                 regions.append(region)
                 taken.update(region.terms)
     return regions[::-1]
@@ -93,8 +92,8 @@ def _grow(region: _Region, terms: dict[fx.Node, Term]) -> None:
     while awaited and len(members) < MAX_CALLS:
         node = node.prev
         awaited.discard(node)
-        joins = node in terms and not _sums(terms[node]) and members.keys() >= node.users.keys()
-        joins = joins and not any(_is_vector_of(members[user], node) for user in node.users)
+        joins = node in terms and not terms[node].sums and members.keys() >= node.users.keys()
+        joins = joins and not any(members[user].vector is node for user in node.users)
         # Waiting keeps its operands in memory, where it would have kept its result.
         if joins and not (is_far and sum(is_tensor(each) and not is_small(each) for each in node.all_input_nodes) > 1):
             members[node] = terms[node]
@@ -111,11 +110,10 @@ def _with_tails(regions: list[_Region], reached: dict[fx.Node, int]) -> list[_Re
     for region in regions:
         inputs = region.inputs
         host = home.get(inputs[0]) if len(inputs) == 1 else None
-        if host and _shares_a_backward(region.root, inputs[0], reached) and _may_follow(region, host, inputs[0]):
-            host.terms |= region.terms
-            home |= dict.fromkeys(region.terms, host)
-        else:
-            home |= dict.fromkeys(region.terms, region)
+        if not (host and _shares_a_backward(region.root, inputs[0], reached) and _may_follow(region, host, inputs[0])):
+            host = region
+        host.terms |= region.terms
+        home |= dict.fromkeys(region.terms, host)
     return list(dict.fromkeys(home.values()))
 
 
@@ -125,12 +123,12 @@ def _shares_a_backward(value: fx.Node, source: fx.Node, reached: dict[fx.Node, i
 
 
 def _may_follow(tail: _Region, host: _Region, source: fx.Node) -> bool:
-    if _sums(host.terms[source]) or len(host.terms) + len(tail.terms) > MAX_CALLS or effects.is_private(source):
+    if host.terms[source].sums or len(host.terms) + len(tail.terms) > MAX_CALLS or effects.is_private(source):
         return False
     others = [node for node in effects.between(host.root, tail.root) if node not in host.terms | tail.terms]
     numbers = [each for node in tail.terms for each in node.all_input_nodes if is_size(each)]
     is_ready = all(each < host.root for each in numbers) and all(map(_may_be_passed, others))
-    return is_ready and (_sums(tail.terms[tail.root]) or not any(map(_takes_memory, others)))
+    return is_ready and (tail.terms[tail.root].sums or not any(map(_takes_memory, others)))
 
 
 def _study(region: _Region, writes: effects.Writes, reached: dict[fx.Node, int]) -> None:
@@ -149,7 +147,7 @@ def _pays(region: _Region) -> bool:
     (node, term), *others = region.terms.items()
     if others or region.biases:
         return True
-    if _sums(term):
+    if term.sums:
         return bool(region.forks) or (term.operator in _SLOW_ALONE and needs_grad(node))
     is_regular = all(example(each) is None or fusing.looks_alike(node, each) for each in region.inputs)
     return not is_regular or bool(region.forks) or term.operator in _SLOW_ALONE or any(map(is_a_slice, region.inputs))
@@ -162,17 +160,11 @@ def _linear_before(value: fx.Node, region: _Region) -> tuple[fx.Node, int] | Non
         return None
     while nodes.calls(source, nodes.spellings("permute", "transpose")) and nodes.only_user(source.all_input_nodes[0]):
         source = source.all_input_nodes[0]
-    if not (nodes.calls(source, {F.linear}) and len(source.args) == 3 and isinstance(bias := source.args[2], fx.Node)):
+    bias: Any = source.args[2] if nodes.calls(source, {F.linear}) and len(source.args) == 3 else None
+    if not (needs_grad(bias) and needs_grad(source) and fusing.shape_of(bias) == fusing.shape_of(source)[-1:] != (1,)):
         return None
     is_whole = all(len(fusing.shape_of(node)) <= len(shape) for node in region.terms)
-    if not (
-        is_whole
-        and needs_grad(bias)
-        and needs_grad(source)
-        and fusing.shape_of(bias) == fusing.shape_of(source)[-1:] != (1,)
-    ):
-        return None
-    if not all(node in region.terms or _may_be_passed(node) for node in effects.between(source, region.root)):
+    if not (is_whole and all(n in region.terms or _may_be_passed(n) for n in effects.between(source, region.root))):
         return None
     return next(((source, axis) for axis, step in enumerate(strides_of(value)) if step == 1 and shape[axis] > 1), None)
 
@@ -203,7 +195,7 @@ class _Writer:
 
     def name(self, value: Any) -> str:
         if isinstance(value, Term):
-            read = [self.name, self._vector if value.operator in ALONG_AN_AXIS else self.name, self.name]
+            read = [self.name, self._vector if value.vector else self.name, self.name]
             names = tuple(reader(each) for reader, each in zip(read, value.operands, strict=False))
             self.steps.append(Step(f"t{len(self.steps)}", value.operator, names, value.settings, value.in_place))
             return self.steps[-1].result
@@ -269,12 +261,3 @@ def _may_be_passed(node: fx.Node) -> bool:
 
 def _takes_memory(node: fx.Node) -> bool:
     return effects.is_fresh(node) and not is_size(node) and not is_small(node)
-
-
-def _is_vector_of(term: Term, node: fx.Node) -> bool:
-    """Such a vector is not broadcast as the region's other values are, so it must be an input."""
-    return term.operator in ALONG_AN_AXIS and term.operands[1] is node
-
-
-def _sums(term: Term) -> bool:
-    return term.operator in REDUCTIONS

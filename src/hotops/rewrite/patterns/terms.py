@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from hotops.ops.core.checks import FLOATS
-from hotops.ops.pointwise.operators import CASTS, OPERATORS, biased
+from hotops.ops.pointwise.operators import ALONG_AN_AXIS, CASTS, OPERATORS, REDUCTIONS, biased
 from hotops.rewrite import effects, nodes
 from hotops.rewrite.patterns import fusing
 from hotops.runtime import device
@@ -25,6 +25,15 @@ class Term(NamedTuple):
     """Nodes and numbers."""
     settings: tuple[Any, ...] = ()
     in_place: bool = False
+
+    @property
+    def sums(self) -> bool:
+        return self.operator in REDUCTIONS
+
+    @property
+    def vector(self) -> fx.Node | None:
+        """It is not broadcast as a region's other values are, so it must be an input."""
+        return self.operands[1] if self.operator in ALONG_AN_AXIS else None
 
 
 def term_of(node: fx.Node) -> Term | None:

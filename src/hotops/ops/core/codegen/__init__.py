@@ -1,24 +1,16 @@
 """Generated kernels. A `Pass` runs lines of code on every element of a region, with broadcasting and sums.
 
-| Module | Job |
-|---|---|
-| `lines` | The code, and its dependencies |
-| `geometry` | From the tensors' strides to tiles |
-| `source` | From lines and tiles to a kernel's text |
-| `kernels` | What that text calls |
-| `copies` | The simplest such kernel, which changes a tensor's layout or dtype |
+`geometry` cuts the tensors into tiles, `source` writes the kernel's text, and `kernels` has what that calls.
 """
 
 from collections import ChainMap
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotops.ops.core.codegen.geometry import Form, Space, Tiles, Tiling
-from hotops.ops.core.codegen.lines import Lines, pruned
-from hotops.ops.core.codegen.source import Access, kernel_source
+from hotops.ops.core.codegen.source import Access, Lines, kernel_source, pruned
 from hotops.ops.core.tiling import INTERPRETED_SIDE, Tile
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
@@ -46,62 +38,59 @@ class Pass:
 
     def __init__(
         self, name: str, space: Space, place: torch.device, tiles: Tiles,
-        lines: Lines, numbers: dict[str, float], reads: dict[str, Form], writes: Sequence[Write],
+        lines: Lines, numbers: dict[str, float], reads: dict[str, Form], writes: dict[str, Write],
     ) -> None:  # fmt: skip
-        """The writes that are sums come last."""
         from hotops.ops.core.codegen.kernels import compiled
 
-        sums = sum(not space.is_whole(each.form) for each in writes)
-        tiling = Tiling(space, [*reads.values(), *(each.form for each in writes)], sums, tiles, place)
-        accesses = [
-            Access(f"{each}_in", each, strides, fold=0 if tiling.repeats(strides) else None)
-            for each, strides in zip(reads, tiling.strides, strict=False)
+        self._new = {key: write.form.buffer(place) for key, write in writes.items()}
+        self.source, self._launches = "", list[tuple[Launch, list[str]]]()
+        if not writes:
+            return
+        sums = [key for key, write in writes.items() if not space.is_whole(write.form)]
+        keys = sorted(writes, key=sums.__contains__)
+        tiling = Tiling(space, [*reads.values(), *(writes[key].form for key in keys)], len(sums), tiles, place)
+        loads = [
+            Access(f"{key}_in", key, strides, fold=0 if tiling.repeats(strides) else None)
+            for key, strides in zip(reads, tiling.strides, strict=False)
         ]
-        self._combined: list[tuple[int, Buffer, Launch]] = []
-        for i, (write, strides) in enumerate(zip(writes, tiling.strides[len(reads) :], strict=True)):
-            access = Access(f"out{i}", write.value, strides)
-            if not space.is_whole(write.form):
-                parts, size, apart = tiling.partials(strides)
-                summed = [axis for axis, stride in zip(("rows", "columns"), strides[1:], strict=True) if not stride]
-                takes_root, fold = write.takes_root and parts == 1, size if tiling.repeats(strides) else None
-                access = Access(access.tensor, write.value, apart, " ".join(summed), takes_root, fold)
-                if parts > 1:
-                    partials = Buffer.flat(parts * size, torch.float32, place)
-                    combine = _combination(parts, size, len(self._combined), write, place)
-                    self._combined.append((len(accesses), partials, combine))
-            accesses.append(access)
+        stores = []
+        for i, (key, strides) in enumerate(zip(keys, tiling.strides[len(reads) :], strict=True)):
+            value, _, takes_root = writes[key]
+            if key not in sums:
+                stores.append(Access(f"out{i}", value, strides))
+                continue
+            parts, size, apart = tiling.partials(strides)
+            summed = [axis for axis, stride in zip(("rows", "columns"), strides[1:], strict=True) if not stride]
+            fold = size if tiling.repeats(strides) else None
+            stores.append(Access(f"out{i}", value, apart, summed, takes_root and parts == 1, fold))
+            if parts > 1:
+                keys[i] = f"parts of {key}"
+                self._new[keys[i]] = Buffer.flat(parts * size, torch.float32, place)
+                combine = _combination(parts, size, len(self._launches), takes_root, place)
+                self._launches.append((combine, [keys[i], key]))
 
-        free = pruned(lines, [each.value for each in writes], reads)[1]
-        numbers = {each: numbers[each] for each in free if each in numbers}
-        self.source = kernel_source(name, lines, accesses[: len(reads)], accesses[len(reads) :], [*numbers])
-        strides_by_name = ChainMap(*(each.arguments(tiling.vector, tiling.down) for each in accesses))
-        self._launch = Launch(
-            compiled(name, self.source), place, (tiling.samples * tiling.splits * tiling.strips,),
-            warps=tiling.tile.warps, **numbers, **strides_by_name,  # type: ignore[arg-type]
-            height=tiling.height, vectors=tiling.width // tiling.vector, channels=tiling.channels,
-            splits=tiling.splits, strips=tiling.strips,
-            ROWS=tiling.rows, COLUMNS=tiling.columns, VECTOR=tiling.vector, DOWN=tiling.down, STAGES=tiling.stages,
-            ADMITS=tiling.loops and device.facts(place).overlaps_launches,
-        )  # fmt: skip
+        lines, free = pruned(lines, [each.value for each in stores], reads)
+        strides_taken = [each.arguments(tiling.vector, tiling.down) for each in (*loads, *stores)]
+        scalars: list[Any] = [{key: numbers[key] for key in free if key in numbers}, *strides_taken, *tiling.arguments]
+        self.source = kernel_source(name, lines, loads, stores, scalars)
+        launch = Launch(compiled(name, self.source), place, tiling.grid, warps=tiling.warps, **ChainMap(*scalars))
+        self._launches.insert(0, (launch, [*reads, *keys]))
 
-    def __call__(self, tensors: Sequence[Tensor]) -> None:
-        """Takes the tensors that it reads, and then those that it writes."""
-        if not self._combined:
-            return self._launch(tensors)
-        targets = list(tensors)
-        for position, new_partials, _ in self._combined:
-            targets[position] = new_partials()
-        self._launch(targets)
-        for position, _, combine in self._combined:
-            combine((targets[position], tensors[position]))
+    def __call__(self, tensors: dict[str, Tensor]) -> None:
+        """By the keys of `reads` and `writes`. It adds those to write that are not there yet."""
+        for key, new in self._new.items():
+            if key not in tensors:
+                tensors[key] = new()
+        for launch, keys in self._launches:
+            launch([tensors[key] for key in keys])
 
 
-def _combination(parts: int, size: int, earlier: int, write: Write, place: torch.device) -> Launch:
+def _combination(parts: int, size: int, earlier: int, takes_root: bool, place: torch.device) -> Launch:
     from hotops.ops.core.codegen.kernels import combine_parts
 
     rows, columns = (INTERPRETED_SIDE,) * 2 if device.interpreting() else (256, 8) if parts > 32 else (8, 128)
     overlap = device.facts(place).overlaps_launches
     return Launch(
         combine_parts, place, (ceil_div(size, columns),), warps=4, overlap=overlap,
-        parts=parts, size=size, earlier=earlier, ROWS=rows, COLUMNS=columns, ROOT=write.takes_root, OVERLAP=overlap,
+        parts=parts, size=size, earlier=earlier, ROWS=rows, COLUMNS=columns, ROOT=takes_root, OVERLAP=overlap,
     )  # fmt: skip

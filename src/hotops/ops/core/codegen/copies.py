@@ -34,7 +34,7 @@ def copied(target: Tensor, source: Tensor) -> bool:
     build = _copier.__wrapped__ if is_rehearsing() else _copier
     run = build(tuple(source.shape), (source.stride(), source.dtype), (target.stride(), target.dtype), source.device)
     if run:
-        run((source, target))
+        run({"x0": source, "copy": target})
     return run is not None
 
 
@@ -47,4 +47,4 @@ def _copier(shape: Shape, old: _Layout, new: _Layout, place: torch.device) -> Pa
     fills_tiles = len(sizes) < 3 or (len(sizes) == 3 and sizes[1] * sizes[2] >= MIN_TILE)
     if not (fills_tiles and source.dtype in FLOATS and target.dtype in FLOATS):
         return None
-    return Pass("region_copy", space, place, TILES["triton"], {}, {}, {"x0": source}, [Write("x0", target)])
+    return Pass("region_copy", space, place, TILES["triton"], {}, {}, {"x0": source}, {"copy": Write("x0", target)})

@@ -63,21 +63,21 @@ class Space(NamedTuple):
 
     @classmethod
     def like(cls, whole: Form, shape: Shape) -> "Space":
-        steps = whole.steps
-        return cls(shape, tuple(sorted(steps, key=lambda axis: -steps[axis])))
+        return cls(shape, tuple(sorted(whole.axes, key=whole.steps.__getitem__, reverse=True)))
 
     def is_whole(self, form: Form) -> bool:
         return len(form.axes) == len(self.order)
 
-    def lies_in_order(self, form: Form) -> bool:
-        return form.steps == self._dense_steps(form)
+    def aligned(self, form: Form) -> list[int]:
+        """Its shape, with all the region's axes."""
+        return [size if axis in form.axes else 1 for axis, size in enumerate(self.shape)]
 
     def dense(self, form: Form) -> Form:
-        """That form with no gaps, and with its axes in this space's order."""
-        if self.lies_in_order(form):
-            return form
-        steps = map(self._dense_steps(form).__getitem__, form.axes)
-        return form._replace(strides=tuple(next(steps) if n > 1 else math.prod(form.shape) for n in form.shape))
+        """That form with no gaps, and with its axes in this space's order. If it is so already, the form itself."""
+        order = [axis for axis in self.order if axis in form.axes]
+        steps = (math.prod(self.shape[each] for each in order[order.index(axis) + 1 :]) for axis in form.axes)
+        dense = form._replace(strides=tuple(next(steps) if n > 1 else math.prod(form.shape) for n in form.shape))
+        return form if dense.steps == form.steps else dense
 
     def folded(self, forms: Sequence[Form]) -> tuple[list[int], list[list[int]]]:
         """The fewest axes that describe all the tensors: their sizes, and each tensor's strides."""
@@ -92,48 +92,44 @@ class Space(NamedTuple):
                 sizes, strides = [*sizes, size], [*strides, inner]
         return sizes, list(map(list, zip(*strides, strict=True)))
 
-    def _dense_steps(self, form: Form) -> dict[int, int]:
-        order = [axis for axis in self.order if axis in form.axes]
-        return {axis: math.prod(self.shape[each] for each in order[i + 1 :]) for i, axis in enumerate(order)}
-
 
 class Tiling:
     def __init__(self, space: Space, forms: Sequence[Form], sums: int, tiles: Tiles, place: torch.device):
         """The last `sums` of the tensors get sums."""
-        sizes, strides = _on_three_axes(*space.folded(forms), sums)
-        self.samples, height, self.channels = sizes
-        is_plain = all((row, column) == (self.channels, 1) for _, row, column in strides if row)
-        self.fold = _fold(height, self.channels) if is_plain else 1
-        self.height, self.width = height // self.fold, self.channels * self.fold
-        self.strides = strides = [[sample, row * self.fold, column] for sample, row, column in strides]
-        self.loops = any(not row for _, row, _ in strides[len(forms) - sums :])
-        is_brief = sums > 1 and self.height <= BRIEF
-        self.tile = tile = (tiles.brief if is_brief else tiles.loop) if self.loops else tiles.plain
-        runs = [(sample, row) for sample, row, column in strides if column == 1 and (row or self.fold == 1)]
-        self.vector = vector_width(math.gcd(self.width, *chain(*runs)))
+        (samples, height, channels), strides = _on_three_axes(*space.folded(forms), sums)
+        is_plain = all((row, column) == (channels, 1) for _, row, column in strides if row)
+        self.fold = fold = _fold(height, channels) if is_plain else 1
+        height, width = height // fold, channels * fold
+        self.strides = strides = [[sample, row * fold, column] for sample, row, column in strides]
+        loops = any(not row for _, row, _ in strides[len(forms) - sums :])
+        tile = (tiles.brief if sums > 1 and height <= BRIEF else tiles.loop) if loops else tiles.plain
+        runs = [(sample, row) for sample, row, column in strides if column == 1 and (row or fold == 1)]
+        self.vector = vector = vector_width(math.gcd(width, *chain(*runs)))
         """How many elements one aligned access may take."""
         transposed = [(sample, column) for sample, row, column in strides if row == 1 and column > 1]
-        self.down = vector_width(math.gcd(self.height, *chain(*transposed))) if transposed else 1
+        self.down = vector_width(math.gcd(height, *chain(*transposed))) if transposed else 1
         """As `vector`, for tensors whose rows are neighbours in memory."""
 
-        facts = device.facts(place)
-        size = tile.warps * facts.lanes * tile.loads * max(4, self.vector)
+        facts, tallest, widest = device.facts(place), next_power_of_two(height), next_power_of_two(width)
+        size = tile.warps * facts.lanes * tile.loads * max(4, vector)
         is_wide = any(row and not column for _, row, column in strides)
         choices = *(WIDE_TILES if is_wide else ()), tile.run, LINE
-        self.columns = next((each for each in choices if each <= size and _fits(each, self.width)), MIN_RUN)
-        self.columns = min(self.columns, next_power_of_two(self.width))
-        self.rows = size // self.columns
-        if self.height <= FEW_ROWS:
-            self.rows = next_power_of_two(self.height)
-            self.columns = min(size // self.rows, next_power_of_two(self.width))
+        fitting = (each for each in choices if each <= size and ceil_div(width, each) * each <= MAX_WASTE * width)
+        columns = min(size // tallest if height <= FEW_ROWS else next(fitting, MIN_RUN), widest)
+        rows = tallest if height <= FEW_ROWS else size // columns
         if device.interpreting():
-            self.rows, self.columns = map(min, INTERPRETED_TILE, map(next_power_of_two, (self.height, self.width)))
-        self.strips, self.splits = ceil_div(self.width, self.columns), ceil_div(self.height, self.rows)
-        if self.loops:
-            wanted = max(1, facts.processors * tile.programs // (self.samples * self.strips))
-            self.splits = ceil_div(self.splits, ceil_div(self.splits, wanted))
+            rows, columns = map(min, INTERPRETED_TILE, (tallest, widest))
+        strips, splits = ceil_div(width, columns), ceil_div(height, rows)
+        if loops:
+            splits = ceil_div(splits, ceil_div(splits, max(1, facts.processors * tile.programs // (samples * strips))))
         # NVIDIA's 16-byte loads can wait in shared memory. All others hold registers while in flight.
-        self.stages = tile.stages if facts.nvidia and self.vector == 8 else 1
+        stages, admits = tile.stages if facts.nvidia and vector == 8 else 1, loops and facts.overlaps_launches
+        self._sizes, self._programs = (samples, height, channels), (samples, splits, strips)
+        self.grid, self.warps = (samples * splits * strips,), tile.warps
+        self.arguments = (
+            {"height": height, "vectors": width // vector, "channels": channels, "splits": splits, "strips": strips},
+            {"ROWS": rows, "COLUMNS": columns, "VECTOR": vector, "DOWN": self.down, "STAGES": stages, "ADMITS": admits},
+        )
 
     def repeats(self, strides: Sequence[int]) -> bool:
         """Whether a tensor's columns come round again for each of a fold's rows."""
@@ -144,9 +140,9 @@ class Tiling:
 
         Along an axis that is summed, they go by the program's sample, split or strip. A fold's rows are innermost.
         """
-        size = math.prod(n for n, kept in zip((self.samples, self.height, self.channels), strides, strict=True) if kept)
+        size = math.prod(n for n, kept in zip(self._sizes, strides, strict=True) if kept)
         parts, found = self.fold if strides[2] else 1, []
-        for count, stride in zip((self.samples, self.splits, self.strips), strides, strict=True):
+        for count, stride in zip(self._programs, strides, strict=True):
             found.append(stride or parts * size)
             parts *= 1 if stride else count
         return parts, size, found
@@ -158,10 +154,6 @@ def _fold(height: int, width: int) -> int:
     if height % fold == 0 and height // fold >= MIN_LINED_ROWS and width * fold <= LONG_ROW:
         return fold
     return fold_for(height, width) if width < LONG_ROW else 1
-
-
-def _fits(columns: int, width: int) -> bool:
-    return ceil_div(width, columns) * columns <= MAX_WASTE * width
 
 
 def _on_three_axes(sizes: list[int], strides: list[list[int]], sums: int) -> tuple[list[int], list[list[int]]]:

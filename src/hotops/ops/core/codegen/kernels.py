@@ -72,11 +72,6 @@ def clamp(a: tl.tensor, low: float, high: float) -> tl.tensor:
 
 
 @triton.jit
-def magnitude(a: tl.tensor) -> tl.tensor:
-    return tl.abs(a)
-
-
-@triton.jit
 def sign(a: tl.tensor) -> tl.tensor:
     return tl.where(a > 0, 1.0, tl.where(a < 0, -1.0, 0.0))
 
@@ -90,16 +85,6 @@ def nonzero(a: tl.tensor) -> tl.tensor:
 @triton.jit
 def sqrt(a: tl.tensor) -> tl.tensor:
     return tl.sqrt_rn(a)
-
-
-@triton.jit
-def sin(a: tl.tensor) -> tl.tensor:
-    return tl.sin(a)
-
-
-@triton.jit
-def cos(a: tl.tensor) -> tl.tensor:
-    return tl.cos(a)
 
 
 @triton.jit
@@ -137,20 +122,6 @@ def normal_share(a: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def normal_density(a: tl.tensor) -> tl.tensor:
+def density(a: tl.tensor) -> tl.tensor:
+    """The normal distribution's."""
     return 0.3989422804014327 * tl.exp2(a * a * (-0.5 * LOG2_E))
-
-
-@triton.jit
-def float32(a: tl.tensor) -> tl.tensor:
-    return a
-
-
-@triton.jit
-def float16(a: tl.tensor) -> tl.tensor:
-    return a.to(tl.float16).to(tl.float32)
-
-
-@triton.jit
-def bfloat16(a: tl.tensor) -> tl.tensor:
-    return a.to(tl.bfloat16).to(tl.float32)

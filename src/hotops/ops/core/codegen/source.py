@@ -1,13 +1,15 @@
 """Writes a kernel. Its text depends on the lines and on which tensors are broadcast, and on no size or number."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from textwrap import indent
 from typing import NamedTuple
 
-from hotops.ops.core.codegen.lines import Lines, factored, following, pruned
+Lines = dict[str, str]
+"""Assignments, in order. Each holds for every element of the region, so a sum's line is only its term."""
 
-CONSTANTS = "ROWS", "COLUMNS", "VECTOR", "DOWN", "STAGES", "ADMITS"
-SIZES = "height", "vectors", "channels", "splits", "strips"
+NAME = re.compile(r"\b[xktgd]\d\w*")
+"""A value: an input, a number, a step's result, an output's gradient, or a term of a derivative."""
 
 
 class Access(NamedTuple):
@@ -18,7 +20,7 @@ class Access(NamedTuple):
     """The name under which it is read, or the one that is written to it."""
     strides: Sequence[int]
     """By sample, row and column."""
-    sums: str = ""
+    sums: Collection[str] = ()
     """Over "rows", "columns" or both, as far as one program has them. The strides there are by split and by strip."""
     takes_root: bool = False
     fold: int | None = None
@@ -42,7 +44,7 @@ class Access(NamedTuple):
         """Whether its rows are neighbours. Its other strides are then passed in vectors of rows."""
         return self.has_rows and self.strides[1] == 1 and self.strides[2] > 1 and not self.sums
 
-    def arguments(self, vector: int = 1, down: int = 1) -> dict[str, int]:
+    def arguments(self, vector: int, down: int) -> dict[str, int]:
         sample, row, column = self.strides
         if self.is_aligned:
             taken = {"sample": sample // vector, "row": row // vector}
@@ -74,25 +76,33 @@ class Access(NamedTuple):
         return [["None", "in_width"], ["in_height", "live"]][self.has_rows][self.has_columns]
 
 
+def pruned(lines: Lines, wanted: Iterable[str], given: Collection[str] = ()) -> tuple[Lines, list[str]]:
+    """The lines that `wanted` depends on, and the names that they read from outside."""
+    needed, kept = set(wanted), set()
+    for name, expression in reversed(lines.items()):
+        if name in needed and name not in given:
+            kept.add(name)
+            needed.update(NAME.findall(expression))
+    return {name: expression for name, expression in lines.items() if name in kept}, sorted(needed - kept)
+
+
 def kernel_source(
-    name: str, lines: Lines, reads: Sequence[Access], writes: Sequence[Access], numbers: Sequence[str]
+    name: str, lines: Lines, reads: Sequence[Access], writes: Sequence[Access], scalars: Sequence[Mapping[str, object]]
 ) -> str:
-    """It takes the tensors, the numbers, each tensor's `arguments`, `SIZES` and `CONSTANTS`."""
-    accesses = [*reads, *writes]
-    parameters = [
-        [f"{each.tensor}: Pointer" for each in accesses],
-        [f"{each}: float" for each in numbers],
-        *([f"{stride}: int" for stride in each.arguments()] for each in accesses),
-        [f"{each}: int" for each in SIZES],
-        [f"{each}: tl.constexpr" for each in CONSTANTS],
-    ]
-    signature = "".join(f"    {', '.join(group)},\n" for group in parameters if group)
+    """It takes the tensors, and then the groups of `scalars`. Those in capitals are constants."""
+    parameters = [[f"{each.tensor}: Pointer" for each in (*reads, *writes)]]
+    for group in filter(None, scalars):
+        parameters.append([f"{key}: {'tl.constexpr' if key.isupper() else type(group[key]).__name__}" for key in group])
+    signature = "".join(f"    {', '.join(group)},\n" for group in parameters)
     return f"@kernel\ndef {name}(\n{signature}):\n" + indent("\n".join(_body(lines, reads, writes)), "    ") + "\n"
 
 
 def _body(lines: Lines, reads: Sequence[Access], writes: Sequence[Access]) -> list[str]:
-    varying = following(lines, [each.value for each in reads if each.has_rows])
-    looped = [(each, *factored(lines, each.value, varying)) for each in writes if "rows" in each.sums]
+    varying = {each.value for each in reads if each.has_rows}
+    for name, expression in lines.items():
+        if not varying.isdisjoint(NAME.findall(expression)):
+            varying.add(name)
+    looped = [(each, *_factored(lines, each.value, varying)) for each in writes if "rows" in each.sums]
     terms = list(dict.fromkeys(term for _, term, _ in looped))
     stored = [each for each in writes if "rows" not in each.sums]
     by_tile = pruned(lines, [*terms, *(each.value for each in stored)])[0]
@@ -125,6 +135,20 @@ def _body(lines: Lines, reads: Sequence[Access], writes: Sequence[Access]) -> li
         *(f"{term}_total = tl.sum({term}_sums, 0, keep_dims=True)" for term in terms),
         *(_store(each, total, "in_width") for each, _, total in looped),
     ]
+
+
+def _factored(lines: Lines, value: str, varying: Collection[str]) -> tuple[str, str]:
+    """For a sum along which only the `varying` values change: its term, and what to do with its total.
+
+    A derivative is linear in the gradient. If its other operands are constant, it can be applied once, to the total.
+    """
+    formula = value
+    while value[0] == "d":
+        term, *others = sorted(set(NAME.findall(lines[value])), key=lambda name: name[0] not in "dg")
+        if term not in varying or any(name in varying or name[0] in "dg" for name in others):
+            break
+        formula, value = re.sub(rf"\b{value}\b", f"({lines[value]})", formula), term
+    return value, re.sub(rf"\b{value}\b", f"{value}_total", formula)
 
 
 def _load(access: Access) -> str:
