@@ -366,15 +366,6 @@ def test_the_other_users_of_a_value_that_is_let_out_share_a_fork(regions):
             z.sum().backward()
 
 
-def test_two_users_of_a_value_that_is_let_out_share_a_fork(regions):
-    def body(m, x):
-        y = m.a(x)
-        return y, m.b(y), m.c(y)
-
-    assert_same_step(*twins(body), images(2, 8, 4, 5))
-    assert regions == ["fork"]
-
-
 def test_the_join_of_chunks_gradients_knows_that_its_graph_is_replayed(monkeypatch):
     seen, x = [], images(2, 8, 4, 5, grad=True)
     monkeypatch.setattr(splits, "CAT", lambda grads, dim, _: seen.append(is_replayed()) or torch.cat(grads, dim))

@@ -170,10 +170,10 @@ def _linear_before(value: fx.Node, region: _Region) -> tuple[fx.Node, int] | Non
 
 
 def _is_worth_a_fork(node: fx.Node, home: dict[fx.Node, _Region]) -> bool:
-    """Autograd adds two like gradients as fast as a kernel would. A `cat` hands back a slice, and a loss any layout."""
+    """Autograd adds two dense gradients as fast as a kernel would. A `cat` hands back a slice."""
     users = {home.get(user, user) for user in node.users if not is_size(user) and user.op != "output"}
-    has_a_slice = node.target is not BATCH_NORM and any(nodes.calls(user, nodes.CAT) for user in node.users)
-    return len(users) > 2 or (len(users) == 2 and (has_a_slice or any(user.op == "output" for user in node.users)))
+    has_a_slice = any(nodes.calls(user, nodes.CAT) for user in node.users)
+    return len(users) > 2 or (len(users) == 2 and has_a_slice and node.target is not BATCH_NORM)
 
 
 def _may_fork(value: fx.Node, writes: effects.Writes, may_leave: bool = False) -> bool:
