@@ -96,7 +96,9 @@ OPERATORS = {
     "silu": _activation(
         F.silu, "a * sigmoid(a, precise)", "g * (sigmoid(a, precise) * (1 + a * (1 - sigmoid(a, precise))))"
     ),
-    "gelu": Operator(F.gelu, "a * normal_share(a, precise)", ("g * (normal_share(a, precise) + a * density(a))",)),
+    "gelu": Operator(
+        F.gelu, "a * normal_share(a, precise)", ("g * (normal_share(a, precise) + a * normal_density(a))",)
+    ),
     "gelu_tanh": Operator(
         partial(F.gelu, approximate="tanh"),
         f"a * {_GELU_GATE}",
@@ -117,6 +119,6 @@ FUNCTIONS: dict[str, Any] = {
     "nonzero": lambda a: torch.where(a == 0, torch.inf, a),
     "sigmoid": lambda a, precise: torch.sigmoid(a),
     "normal_share": lambda a, precise: 0.5 + 0.5 * torch.erf(a * 0.5**0.5),
-    "density": lambda a: torch.exp(-0.5 * a * a) / (2 * torch.pi) ** 0.5,
+    "normal_density": lambda a: torch.exp(-0.5 * a * a) / (2 * torch.pi) ** 0.5,
 }
 """On float32 tensors."""

@@ -49,29 +49,20 @@ class Pass:
         sums = [key for key, write in writes.items() if not space.is_whole(write.form)]
         keys = sorted(writes, key=sums.__contains__)
         tiling = Tiling(space, [*reads.values(), *(writes[key].form for key in keys)], len(sums), tiles, place)
-        loads = [
-            Access(f"{key}_in", key, strides, fold=0 if tiling.repeats(strides) else None)
-            for key, strides in zip(reads, tiling.strides, strict=False)
-        ]
-        stores = []
-        for i, (key, strides) in enumerate(zip(keys, tiling.strides[len(reads) :], strict=True)):
+        strides = dict(zip([*reads, *keys], tiling.strides, strict=True))
+        loads, stores = [Access(f"{key}_in", key, strides[key], tiling) for key in reads], []
+        for i, key in enumerate(keys):
             value, _, takes_root = writes[key]
-            if key not in sums:
-                stores.append(Access(f"out{i}", value, strides))
-                continue
-            parts, size, apart = tiling.partials(strides)
-            summed = [axis for axis, stride in zip(("rows", "columns"), strides[1:], strict=True) if not stride]
-            fold = size if tiling.repeats(strides) else None
-            stores.append(Access(f"out{i}", value, apart, summed, takes_root and parts == 1, fold))
-            if parts > 1:
+            stores.append(store := Access(f"out{i}", value, strides[key], tiling, key in sums, takes_root))
+            if store.parts > 1:
                 keys[i] = f"parts of {key}"
-                self._new[keys[i]] = Buffer.flat(parts * size, torch.float32, place)
-                combine = _combination(parts, size, len(self._launches), takes_root, place)
+                self._new[keys[i]] = Buffer.flat(store.parts * store.size, torch.float32, place)
+                combine = _combination(store.parts, store.size, len(self._launches), takes_root, place)
                 self._launches.append((combine, [keys[i], key]))
 
         lines, free = pruned(lines, [each.value for each in stores], reads)
-        strides_taken = [each.arguments(tiling.vector, tiling.down) for each in (*loads, *stores)]
-        scalars: list[Any] = [{key: numbers[key] for key in free if key in numbers}, *strides_taken, *tiling.arguments]
+        numbers = {key: numbers[key] for key in free if key in numbers}
+        scalars: list[Any] = [numbers, *(each.arguments for each in (*loads, *stores)), *tiling.arguments]
         self.source = kernel_source(name, lines, loads, stores, scalars)
         launch = Launch(compiled(name, self.source), place, tiling.grid, warps=tiling.warps, **ChainMap(*scalars))
         self._launches.insert(0, (launch, [*reads, *keys]))

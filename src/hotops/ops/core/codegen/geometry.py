@@ -131,10 +131,6 @@ class Tiling:
             {"ROWS": rows, "COLUMNS": columns, "VECTOR": vector, "DOWN": self.down, "STAGES": stages, "ADMITS": admits},
         )
 
-    def repeats(self, strides: Sequence[int]) -> bool:
-        """Whether a tensor's columns come round again for each of a fold's rows."""
-        return self.fold > 1 and bool(strides[2]) and not strides[1]
-
     def partials(self, strides: Sequence[int]) -> tuple[int, int, list[int]]:
         """For a sum with these strides: how many parts it has, its size, and their strides in a [parts, size] array.
 

@@ -122,6 +122,5 @@ def normal_share(a: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def density(a: tl.tensor) -> tl.tensor:
-    """The normal distribution's."""
+def normal_density(a: tl.tensor) -> tl.tensor:
     return 0.3989422804014327 * tl.exp2(a * a * (-0.5 * LOG2_E))

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from textwrap import indent
-from typing import NamedTuple
+
+from hotops.ops.core.codegen.geometry import Tiling
 
 Lines = dict[str, str]
 """Assignments, in order. Each holds for every element of the region, so a sum's line is only its term."""
@@ -12,68 +13,37 @@ NAME = re.compile(r"\b[xktgd]\d\w*")
 """A value: an input, a number, a step's result, an output's gradient, or a term of a derivative."""
 
 
-class Access(NamedTuple):
-    """A tensor that a kernel reads or writes."""
+class Access:
+    """How a kernel reads a value from a tensor, or writes one to it: its `pointers`, and the `arguments` in them."""
 
-    tensor: str
-    value: str
-    """The name under which it is read, or the one that is written to it."""
-    strides: Sequence[int]
-    """By sample, row and column."""
-    sums: Collection[str] = ()
-    """Over "rows", "columns" or both, as far as one program has them. The strides there are by split and by strip."""
-    takes_root: bool = False
-    fold: int | None = None
-    """In a folded kernel, for a tensor that has columns only: its stride from one of a fold's rows to the next."""
+    def __init__(
+        self, tensor: str, value: str, strides: Sequence[int], tiling: Tiling, sums: bool = False, root: bool = False
+    ) -> None:
+        """If it `sums`, each program adds up its share of the axes that have no stride, and writes one of `parts`."""
+        has_rows, has_columns = bool(strides[1]), bool(strides[2])
+        self.tensor, self.value, self.has_rows = tensor, value, has_rows
+        self.sums_rows, self.sums_columns = sums and not has_rows, sums and not has_columns
+        self.is_folded = tiling.fold > 1 and has_columns and not has_rows
+        """Whether its columns come round again for each of a fold's rows."""
+        self.mask = [["None", "in_width"], ["in_height", "live"]][has_rows][has_columns]
+        self.parts, self.size, (by_sample, by_row, by_column) = tiling.partials(strides) if sums else (1, 0, strides)
+        self.takes_root = root and self.parts == 1
 
-    @property
-    def has_rows(self) -> bool:
-        return bool(self.strides[1]) and "rows" not in self.sums
-
-    @property
-    def has_columns(self) -> bool:
-        return bool(self.strides[2]) and "columns" not in self.sums
-
-    @property
-    def is_aligned(self) -> bool:
-        """If so, its strides are passed in vectors, which tells the compiler how wide an access may be."""
-        return self.has_columns and self.strides[2] == 1 and self.fold is None
-
-    @property
-    def is_transposed(self) -> bool:
-        """Whether its rows are neighbours. Its other strides are then passed in vectors of rows."""
-        return self.has_rows and self.strides[1] == 1 and self.strides[2] > 1 and not self.sums
-
-    def arguments(self, vector: int, down: int) -> dict[str, int]:
-        sample, row, column = self.strides
-        if self.is_aligned:
-            taken = {"sample": sample // vector, "row": row // vector}
-        elif self.is_transposed:
-            taken = {"sample": sample // down, "column": column // down}
-        else:
-            taken = {"sample": sample, "row": row, "column": column}
-        taken["fold"] = self.fold or 0
-        return {f"{self.tensor}_{axis}": stride for axis, stride in taken.items() if stride or axis == "sample"}
-
-    @property
-    def pointers(self) -> str:
-        name = self.tensor
-        if self.is_transposed:
-            return f"{name} + ((sample * {name}_sample + column * {name}_column) * DOWN + row)"
-        row = "split.to(tl.int64)" if "rows" in self.sums else "row"
-        column = "strip.to(tl.int64)" if "columns" in self.sums else "column" if self.fold is None else "channel"
-        terms = [f"sample * {name}_sample"]
-        terms += [f"{row} * {name}_row"] * bool(self.strides[1])
-        if self.is_aligned:
+        row = "split.to(tl.int64)" if self.sums_rows else "row"
+        column = "strip.to(tl.int64)" if self.sums_columns else "channel" if self.is_folded else "column"
+        terms = [f"sample * {tensor}_sample"] + [f"{row} * {tensor}_row"] * bool(by_row)
+        # Strides that are passed in vectors tell the compiler how wide an access may be.
+        if has_columns and by_column == 1 and not self.is_folded:
+            steps = {"sample": by_sample // tiling.vector, "row": by_row // tiling.vector}
             terms = [f"({' + '.join(terms)}) * VECTOR", column]
-        elif self.strides[2]:
-            terms.append(f"{column} * {name}_column")
-        terms += [f"turn * {name}_fold"] * bool(self.fold)
-        return f"{name} + ({' + '.join(terms)})"
-
-    @property
-    def mask(self) -> str:
-        return [["None", "in_width"], ["in_height", "live"]][self.has_rows][self.has_columns]
+        elif has_columns and has_rows and by_row == 1:  # transposed, so the vectors are of rows
+            steps = {"sample": by_sample // tiling.down, "column": by_column // tiling.down}
+            terms = [f"({terms[0]} + column * {tensor}_column) * DOWN", row]
+        else:
+            steps = {"sample": by_sample, "row": by_row, "column": by_column, "fold": self.size * self.is_folded}
+            terms += [f"{column} * {tensor}_column"] * bool(by_column) + [f"turn * {tensor}_fold"] * bool(steps["fold"])
+        self.pointers = f"{tensor} + ({' + '.join(terms)})"
+        self.arguments = {f"{tensor}_{axis}": step for axis, step in steps.items() if step or axis == "sample"}
 
 
 def pruned(lines: Lines, wanted: Iterable[str], given: Collection[str] = ()) -> tuple[Lines, list[str]]:
@@ -102,11 +72,11 @@ def _body(lines: Lines, reads: Sequence[Access], writes: Sequence[Access]) -> li
     for name, expression in lines.items():
         if not varying.isdisjoint(NAME.findall(expression)):
             varying.add(name)
-    looped = [(each, *_factored(lines, each.value, varying)) for each in writes if "rows" in each.sums]
+    looped = [(each, *_factored(lines, each.value, varying)) for each in writes if each.sums_rows]
     terms = list(dict.fromkeys(term for _, term, _ in looped))
-    stored = [each for each in writes if "rows" not in each.sums]
+    stored = [each for each in writes if not each.sums_rows]
     by_tile = pruned(lines, [*terms, *(each.value for each in stored)])[0]
-    is_folded = any(each.fold is not None for each in (*reads, *writes))
+    is_folded = any(each.is_folded for each in (*reads, *writes))
     before = [
         "admit_next_kernel(ADMITS)",
         "sample, split, strip = own_place(splits, strips)",
@@ -156,6 +126,6 @@ def _load(access: Access) -> str:
 
 
 def _store(access: Access, value: str, live: str) -> str:
-    if "columns" in access.sums:
+    if access.sums_columns:
         value = f"tl.sum(tl.where({live}, {value}, 0.0){', 1, keep_dims=True' * access.has_rows})"
     return f"tl.store({access.pointers}, {f'sqrt({value})' if access.takes_root else value}, {access.mask})"
