@@ -101,7 +101,8 @@ class Region(Implementation):
         return outputs, [values[name] for name in forward.saved]
 
     def backward(self, saved: Tensors, needs: Needs, *grads: Tensor | None) -> Tensors:
-        forward, tensors = self._forward, (*saved, *grads)
+        forward = self._forward
+        tensors: Tensors = *saved, *grads
         layout = tuple([None if each is None else each.stride() for each in tensors])
         if (backward := self._backwards.get(layout)) is None:
             pairs = zip(forward.for_backward.items(), layout, strict=True)
