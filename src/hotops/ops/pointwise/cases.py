@@ -78,7 +78,7 @@ def piece(make: Maker, n: int, c: int, *sizes: int) -> Args:
 
 def transposed(make: Maker, *shape: int) -> Args:
     inputs = make.images(*shape), make.images(*shape, contiguous=True), make.images(shape[0], 1, *shape[2:])
-    return Args(inputs, "t0 = sub(x0, x1); t1 = tanh(t0); t2 = hardsigmoid(x2); t3 = mul(t1, t2); return t3")
+    return Args(inputs, "t0 = sub(x0, x1); t1 = tanh(t0); t2 = hardswish(x2); t3 = mul(t1, t2); return t3")
 
 
 def loss(make: Maker, *shape: int) -> Args:
