@@ -90,8 +90,8 @@ class Short(Toy):
     def saving(self, problem):
         return problem / 10
 
-    def host_time(self, problem, candidate):
-        return 5.0 * (candidate != PYTORCH)
+    def host_work(self, problem, candidate):
+        return host_cost.Work()
 
 
 def test_host_time_counts_only_outside_a_graph(hopper):
@@ -131,3 +131,16 @@ def test_only_a_gpu_like_the_measured_one_goes_unraced(family, processors, is_un
     monkeypatch.setattr(choosing.machine, "architecture", lambda _: family)
     monkeypatch.setattr(choosing, "facts", lambda _: SimpleNamespace(processors=processors))
     assert choosing._is_unmeasured(torch.device("cuda")) == is_unmeasured
+
+
+def test_backward_costs_the_host_only_where_there_is_one():
+    plain, busy = host_cost.Work(), host_cost.Work(backward_launches=3, by_pass=True)
+    assert host_cost.time_of(busy) == host_cost.time_of(plain) == host_cost.CALL
+    plain, busy = (host_cost.time_of(each._replace(differentiable=True)) for each in (plain, busy))
+    assert busy - plain == 3 * host_cost.LAUNCH + host_cost.PASSES
+
+
+def test_a_fusion_that_spares_the_host_runs_at_any_size(hopper, monkeypatch):
+    fusion = Short()
+    monkeypatch.setattr(fusion, "host_work", lambda *_: host_cost.Work(launches=1, replaced=1))
+    assert fusion(49) == "kernel"

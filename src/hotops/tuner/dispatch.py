@@ -296,9 +296,8 @@ class Dispatcher(Operator[P]):
         if not ours:
             return True
         saving = sum(task.operator.saving(task.problem) if each.saving is None else each.saving for task, each in ours)
-        host_times = [task.operator.host_time(task.problem, each.name) for task, each in ours]
-        host_times.append(self.host_time(problem, ours[0][1].name))
-        return host_cost.pays_eagerly(saving, sum(host_times))
+        joining = host_cost.time_of(self.host_work(problem, ours[0][1].name))
+        return host_cost.pays_eagerly(saving, joining + sum(task.host_time(each.name) for task, each in ours))
 
     def _fall_back(self, reason: str, excused: bool = False) -> Choice:
         def refuse(*args: Any) -> None:

@@ -14,6 +14,7 @@ from hotops.tuner import revision
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
 from hotops.tuner.entry import Entry
+from hotops.tuner.host_cost import Work
 from hotops.tuner.signature import Signature
 
 PYTORCH = "torch"
@@ -80,9 +81,9 @@ class Operator(ABC, Generic[P]):
         """A low estimate of the device time that the default candidate saves. Infinite for "at any size"."""
         return math.inf
 
-    def host_time(self, problem: P, candidate: str) -> float:
-        """What a candidate costs the host beyond the baseline: see `host_cost`."""
-        return 0.0
+    def host_work(self, problem: P, candidate: str) -> Work:
+        """What the host does for a candidate that is not the baseline."""
+        return Work(calls=0)
 
     def family(self, problem: P, signature: Signature) -> Sequence[str]:
         """The phrases that name the problem, its rounded size last. Problems that agree in all share a result."""

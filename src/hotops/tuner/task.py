@@ -37,15 +37,19 @@ class Task:
         self.reason = preference or ("the default rule" if operator.ours else "the default")
 
     def _pays_eagerly(self) -> bool:
-        operator, problem = self.operator, self.problem
-        return host_cost.pays_eagerly(operator.saving(problem), operator.host_time(problem, self.first))
+        return host_cost.pays_eagerly(self.operator.saving(self.problem), self.host_time(self.first))
+
+    def host_time(self, name: str) -> float:
+        """Microseconds beyond the baseline's."""
+        operator = self.operator
+        return 0.0 if name == operator.baseline else host_cost.time_of(operator.host_work(self.problem, name))
 
     @cached_property
     def host_seconds(self) -> dict[str, float] | None:
         """What each candidate costs the host beyond the cheapest, by the host-cost rule. None for a user's operator."""
         if not self.operator.ours:
             return None
-        times = {name: self.operator.host_time(self.problem, name) for name in self.candidates}
+        times = {name: self.host_time(name) for name in self.candidates}
         return {name: (time - min(times.values())) / 1e6 for name, time in times.items()}
 
     @cached_property

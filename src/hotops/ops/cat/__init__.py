@@ -14,18 +14,17 @@ from hotops.ops.core.library import Lowerable, Lowering
 from hotops.runtime import device
 from hotops.runtime.layouts import dense_strides, exactly_dense, fingerprints, new_dense
 from hotops.runtime.modes import ORDINARY, is_plain
-from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
 from hotops.tuner.dispatch import Guarded
+from hotops.tuner.host_cost import Work
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
 
-# Microseconds on an H200, and on a quick host.
+# Microseconds on an H200.
 SAVING_A_BYTE = 0.67e-6
 """On the device, where PyTorch is far from the memory's bandwidth."""
 DEVICE_LAUNCH = 2
-HOST_CALL, HOST_INPUT, HOST_AUTOGRAD, HOST_PYTORCH_COPY = 6, 1.5, 25, 8
 
 COARSE_KEY_BYTES = 1 << 20
 """Below it, calls of near sizes share a fast key: choosing for each size would take longer than the calls."""
@@ -112,13 +111,11 @@ class _Join(Lowerable[Plan]):
     def saving(self, plan: Plan) -> float:
         return SAVING_A_BYTE * plan.problem.nbytes
 
-    def host_time(self, plan: Plan, candidate: str) -> float:
-        if candidate == PYTORCH:
-            return 0.0
-        inputs = len(plan.pieces)
-        spent = HOST_CALL + HOST_INPUT * inputs + host_cost.LAUNCH * plan.blocks.count(None)
-        spared = HOST_PYTORCH_COPY * (inputs - 1) * _pytorch_copies_each(plan)
-        return spent + HOST_AUTOGRAD * plan.problem.differentiable - spared
+    def host_work(self, plan: Plan, candidate: str) -> Work:
+        """Backward only takes views."""
+        inputs, strided = len(plan.pieces), plan.blocks.count(None)
+        spared = (inputs - 1) * _pytorch_copies_each(plan)
+        return Work(plan.problem.differentiable, strided, backward_launches=-1, listed=inputs + 1, copies=spared)
 
     def family(self, plan: Plan, signature: Signature) -> list[str]:
         problem = plan.problem

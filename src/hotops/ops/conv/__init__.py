@@ -12,7 +12,7 @@ from hotops.ops.conv.plan import Pass, Whole, require_grouped
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
 from hotops.ops.core.checks import require, require_floats, wanted_gradients
 from hotops.ops.core.convolution import Preparation, Settings, padding_of
-from hotops.ops.core.convolution.per_pass import HOST_INFERENCE, HOST_TRAINING, ConvPerPass
+from hotops.ops.core.convolution.per_pass import ConvPerPass
 from hotops.ops.core.convolution.reference import (
     reference_bias_gradient,
     reference_input_gradient,
@@ -30,7 +30,7 @@ from hotops.runtime.modes import (
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
 from hotops.tuner.dispatch import Guarded, Parts
-from hotops.tuner.host_cost import LONG
+from hotops.tuner.host_cost import LONG, Work
 from hotops.tuner.settings import current_backend
 
 
@@ -83,8 +83,8 @@ class Conv(ConvPerPass[Whole], Lowerable[Whole]):
         is_long = sum(passes.saving(whole.problem.geometry, which) for which in get_args(Pass)) > LONG
         return _Convolve(whole, is_long or current_backend() == "triton", runs)
 
-    def host_time(self, whole: Whole, candidate: str) -> float:
-        return HOST_TRAINING if True in whole.needs_grad else HOST_INFERENCE
+    def host_work(self, whole: Whole, candidate: str) -> Work:
+        return Work(True in whole.needs_grad, by_pass=True)
 
     def checker(self, whole: Whole, baseline: Candidate, device: torch.device) -> Checker:
         return passes.checker(whole.problem, self.reference, baseline, weight_at=1)

@@ -21,7 +21,7 @@ from hotops.ops.conv.plan import Geometry, Pass, Problem, problem_of
 from hotops.ops.core.checks import matches, require
 from hotops.ops.core.contract import Op, window_text
 from hotops.ops.core.convolution import Settings
-from hotops.ops.core.convolution.per_pass import HOST_TRANSPOSING, VENDOR_WINS
+from hotops.ops.core.convolution.per_pass import VENDOR_WINS
 from hotops.ops.core.convolution.reference import (
     on_tf32,
     reference_forward,
@@ -33,7 +33,7 @@ from hotops.runtime.layouts import Shape, fingerprints, next_power_of_two
 from hotops.runtime.modes import convolution_switches
 from hotops.tuner.arguments import Arguments, Candidate, tensors
 from hotops.tuner.checking import Checker
-from hotops.tuner.host_cost import BYTES_A_MICROSECOND
+from hotops.tuner.host_cost import BYTES_A_MICROSECOND, Work
 from hotops.tuner.limits import Deadline
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
@@ -66,9 +66,9 @@ class _Pass(Op[Problem]):
     def saving(self, problem: Problem) -> float:
         return saving(problem.geometry, self._which)
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
-        transposes = problem.geometry.contiguous != problem.geometry.runs_contiguous
-        return HOST_TRANSPOSING * (transposes and candidate != PYTORCH)
+    def host_work(self, problem: Problem, candidate: str) -> Work:
+        """Another layout copies both operands and the result."""
+        return Work(launches=3 * (problem.geometry.contiguous != problem.geometry.runs_contiguous), calls=0)
 
     def family(self, problem: Problem, signature: Signature) -> list[str]:
         geometry = problem.geometry

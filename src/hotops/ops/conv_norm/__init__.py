@@ -16,9 +16,10 @@ from hotops.ops.norm.reference import ill_conditioned
 from hotops.runtime import device
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype, convolution_switches
-from hotops.tuner import host_cost, scratch
+from hotops.tuner import scratch
 from hotops.tuner.arguments import Arguments, Candidate, map_tensors
 from hotops.tuner.checking import Checker
+from hotops.tuner.host_cost import Work
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.scratch import spread_channels
 from hotops.tuner.signature import Signature, dtype_name, near
@@ -85,13 +86,12 @@ class _ConvBatchNorm(Fusion[Problem]):
             return "the output is too small to repay the covariances"
         return None
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
-        """Against a convolution of PyTorch's, and a norm that makes three launches each way in training."""
-        norm = problem.norm
-        if candidate == PYTORCH:
-            return -BATCH_NORM.host_time(norm, "triton-3")
-        launches = 3 * norm.training
-        return (host_cost.LAUNCH * launches - host_cost.PYTORCH_CALL) * (1 + norm.differentiable) * (candidate != APART)
+    def host_work(self, problem: Problem, candidate: str) -> Work:
+        """Apart, it is a norm of three launches. The kernels also replace the convolution, and train in three more."""
+        apart = BATCH_NORM.host_work(problem.norm, "triton-3")
+        if candidate == APART:
+            return apart
+        return apart._replace(launches=apart.launches + 3 * problem.norm.training, replaced=apart.replaced + 1)
 
     def family(self, problem: Problem, signature: Signature) -> list[str]:
         (pixels, outputs, inputs), (convolution, call) = problem.extent, read(signature.args)

@@ -11,7 +11,7 @@ from hotops.ops.core.autograd import Implementation, Needs, Tensors
 from hotops.ops.core.checks import require, require_floats, wanted_gradients
 from hotops.ops.core.contract import optional
 from hotops.ops.core.convolution import Preparation, Settings, padding_of
-from hotops.ops.core.convolution.per_pass import HOST_INFERENCE, HOST_TRAINING, ConvPerPass
+from hotops.ops.core.convolution.per_pass import ConvPerPass
 from hotops.ops.core.convolution.reference import on_tf32, reference_bias_gradient
 from hotops.ops.dense.candidates import Convolver, Correlation, Hint
 from hotops.ops.dense.epilogue import EpilogueGradient, without_gaps
@@ -32,6 +32,7 @@ from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
 from hotops.tuner.dispatch import Guarded, Parts
+from hotops.tuner.host_cost import Work
 from hotops.tuner.settings import current_backend
 
 FIELDS = len(Call._fields)
@@ -115,9 +116,8 @@ class DenseConv(ConvPerPass[Whole]):
         is_long = CONVOLVE.saving(whole.forward) > host_cost.LONG / 3
         return _Convolve(whole, is_long or current_backend() == "triton", runs)
 
-    def host_time(self, whole: Whole, candidate: str) -> float:
-        needs_grad, fused = any(whole.needs_grad), len(whole.forward.epilogue.steps)
-        return (HOST_TRAINING if needs_grad else HOST_INFERENCE) - host_cost.PYTORCH_CALL * fused * (1 + needs_grad)
+    def host_work(self, whole: Whole, candidate: str) -> Work:
+        return Work(any(whole.needs_grad), replaced=len(whole.forward.epilogue.steps), by_pass=True)
 
     def checker(self, whole: Whole, baseline: Candidate, device: torch.device) -> Checker:
         def ill_conditioned(*args: Any) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hotops.ops.core.checks import matches, require
 from hotops.ops.core.contract import Op, window_text
-from hotops.ops.core.convolution.per_pass import HOST_TRANSPOSING, VENDOR_WINS
+from hotops.ops.core.convolution.per_pass import VENDOR_WINS
 from hotops.ops.core.convolution.reference import on_tf32
 from hotops.ops.dense import rule, sliding, tiles
 from hotops.ops.dense.candidates import Convolution, Correlation, FusedVendorConvolution, VendorConvolution
@@ -22,6 +22,7 @@ from hotops.runtime import device
 from hotops.runtime.layouts import exactly_strided, gradient_strides
 from hotops.tuner.arguments import Candidate
 from hotops.tuner.checking import Checker
+from hotops.tuner.host_cost import Work
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
 
@@ -35,8 +36,9 @@ _convolution_backward = torch.ops.aten.convolution_backward.default
 class _Pass(Op[Problem]):
     is_pass = True
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
-        return HOST_TRANSPOSING * (problem.contiguous and candidate != PYTORCH)
+    def host_work(self, problem: Problem, candidate: str) -> Work:
+        """Another layout copies both operands and the result."""
+        return Work(launches=3 * problem.contiguous, calls=0)
 
     def family(self, problem: Problem, signature: Signature) -> list[str]:
         geometry = problem.geometry

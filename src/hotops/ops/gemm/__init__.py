@@ -20,12 +20,10 @@ from hotops.runtime.modes import ORDINARY, any_autocast, autocast_dtype
 from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.dispatch import Parts
+from hotops.tuner.host_cost import Work
 from hotops.tuner.operator import NoWork
 from hotops.tuner.settings import current_backend
 from hotops.tuner.signature import ALIGNMENT, near
-
-HOST_TRAINING = 560
-"""Microseconds that a call with a backward adds. On a slow host it takes 1,100 in Python, and 600 in PyTorch."""
 
 P = TypeVar("P")
 Number = int | float | complex
@@ -189,8 +187,9 @@ class Product(_Call[Whole]):
         is_long = least_time(whole.problems["forward"]) > host_cost.LONG
         return Multiply(whole, is_long or current_backend() == "triton", runs)
 
-    def host_time(self, whole: Whole, candidate: str) -> float:
-        return HOST_TRAINING if whole.differentiable else host_cost.CALL
+    def host_work(self, whole: Whole, candidate: str) -> Work:
+        """Under autograd, Python makes about seven casts and views around the products in each direction."""
+        return Work(whole.differentiable, replaced=-7 * whole.differentiable, by_pass=True)
 
 
 class _ScaledProduct(_Call[Problem]):

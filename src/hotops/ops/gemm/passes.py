@@ -26,7 +26,7 @@ from hotops.runtime import blas, device
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype
 from hotops.tuner.arguments import Arguments, Candidate
-from hotops.tuner.host_cost import BYTES_A_MICROSECOND
+from hotops.tuner.host_cost import BYTES_A_MICROSECOND, Work
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
 
@@ -37,8 +37,6 @@ EVEN_FLOPS = 220e6
 DENSE_COPY_BYTES, STRIDED_COPY_BYTES = 2.8e6, 1.8e6
 """Read and written."""
 COPY_LAUNCH = 2
-HOST_PADDING = 30
-"""The host's time for the launches of one padded product."""
 
 UNTUNED = "the vendor's library is the default until the problem is tuned"
 
@@ -112,8 +110,9 @@ class _Gemm(_Product):
     def saving(self, problem: Problem) -> float:
         return _padding_saves(problem)
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
-        return HOST_PADDING * (candidate == PADDED)
+    def host_work(self, problem: Problem, candidate: str) -> Work:
+        """Padding copies both operands and the result."""
+        return Work(launches=3 * (candidate == PADDED), calls=0)
 
 
 class _ScaledGemm(_Product):

@@ -12,9 +12,9 @@ from hotops.ops.core.contract import Op, optional
 from hotops.ops.group_norm.candidates import kernels_for
 from hotops.ops.group_norm.plan import OPERANDS, STATISTICS, Call, Problem, problem_of
 from hotops.ops.norm import batch_norm_act
-from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
+from hotops.tuner.host_cost import Work
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.scratch import spread_channels
 from hotops.tuner.signature import Signature, dtype_name, near
@@ -103,12 +103,10 @@ class _GroupNorm(Op[Problem]):
         passes = (1 + 2 * any(problem.needs_grad)) * (1 + problem.images.channels_last)
         return SAVING * passes * math.prod(problem.images.shape) / 2**20
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
-        if candidate == PYTORCH:
-            return 0.0
+    def host_work(self, problem: Problem, candidate: str) -> Work:
         fused = bool(problem.activation) + problem.images.channels_last + sum(map(bool, problem.dtypes[4:]))
         launches = kernels_for(problem)[candidate].LAUNCHES - 1
-        return host_cost.of_kernels(any(problem.needs_grad), launches, fused + problem.has("residual"))
+        return Work(any(problem.needs_grad), launches, fused + problem.has("residual"))
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         images = problem.images

@@ -12,8 +12,8 @@ from hotops.ops.layer_norm.candidates import LayerNorm
 from hotops.ops.layer_norm.plan import TILES, Args, Problem, problem_of
 from hotops.runtime.layouts import is_free_of_overlap
 from hotops.runtime.modes import any_autocast
-from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
+from hotops.tuner.host_cost import Work
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
 
@@ -59,8 +59,8 @@ class _LayerNorm(Op[Problem]):
         """Each cast that the kernels spare saves the device as much again."""
         return SAVING * (problem.rows * problem.width << problem.casts) / 2**20
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
-        return 0.0 if candidate == PYTORCH else host_cost.of_kernels(any(problem.needs_grad))
+    def host_work(self, problem: Problem, candidate: str) -> Work:
+        return Work(any(problem.needs_grad))
 
     def family(self, problem: Problem, signature: Signature) -> list[str]:
         dtypes = " to ".join(dtype_name(each) for each in (problem.dtypes[0], problem.output_dtype) if each)

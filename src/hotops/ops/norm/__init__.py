@@ -20,10 +20,10 @@ from hotops.ops.norm.reference import Call, ChainArgs, Pooling, ill_conditioned
 from hotops.ops.norm.schedules import schedules_for
 from hotops.ops.pool import AVG_POOL2D, MAX_POOL2D
 from hotops.runtime.layouts import aligned, fingerprints
-from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
 from hotops.tuner.dispatch import Choice, Guarded
+from hotops.tuner.host_cost import Work
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.scratch import spread_channels
 from hotops.tuner.signature import Signature, dtype_name, near
@@ -85,14 +85,14 @@ class _NormOperator(Lowerable[Problem]):
             return SAVING * math.prod(problem.shape) * problem.dtype.itemsize / (12 << 20)
         return math.inf
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
+    def host_work(self, problem: Problem, candidate: str) -> Work:
         if not is_kernel(candidate):
-            return 0.0
+            return Work(calls=0)
         offered = schedules_for(problem)
         reduces = problem.training or (problem.differentiable and problem.keeps_operands)
         launches = offered[candidate].LAUNCHES - next(iter(offered.values())).LAUNCHES if reduces else 0
         steps = problem.activation, problem.residual, len(problem.widths) > 1, problem.pooling, problem.cumulative
-        return host_cost.of_kernels(problem.differentiable, launches, fused=sum(map(bool, steps)))
+        return Work(problem.differentiable, launches, replaced=sum(map(bool, steps)))
 
     def _family(self, problem: Problem, call: Call) -> list[str]:
         """`call` holds a signature's arguments."""

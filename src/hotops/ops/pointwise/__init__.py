@@ -31,6 +31,7 @@ from hotops.runtime.modes import any_autocast, autocast_dtype
 from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
+from hotops.tuner.host_cost import Work
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
 
@@ -76,11 +77,10 @@ class _Pointwise(Op[Problem]):
         spared += 2 * problem.whole_bytes(_forks(problem)) + sums * problem.whole_bytes(problem.program.outputs[:1])
         return spared / host_cost.BYTES_A_MICROSECOND
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
-        if candidate == PYTORCH:
-            return 0.0
-        needs_grad, steps = bool(problem.needs_grad), len(problem.program.steps)
-        return host_cost.of_kernels(needs_grad, 1, steps - 1) - host_cost.LAUNCH * len(_forks(problem)) * needs_grad
+    def host_work(self, problem: Problem, candidate: str) -> Work:
+        """At each fork, autograd has a sum of gradients less to launch."""
+        replaced = len(problem.program.steps) - 1
+        return Work(bool(problem.needs_grad), 1, replaced, backward_launches=1 - len(_forks(problem)))
 
     def family(self, problem: Problem, signature: Signature) -> list[str]:
         (*outer, width), _ = problem.space.folded(problem.tensors)

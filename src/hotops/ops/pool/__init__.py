@@ -19,10 +19,10 @@ from hotops.ops.pool.windows import Windows
 from hotops.runtime import device
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, is_deterministic
-from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
 from hotops.tuner.dispatch import Guarded
+from hotops.tuner.host_cost import Work
 from hotops.tuner.signature import Signature, dtype_name, near
 from hotops.tuner.task import is_kernel
 
@@ -250,12 +250,12 @@ class Pool(Lowerable[Problem]):
             rates = GLOBAL_MEAN_SAVING if whole.contiguous else CHANNELS_LAST_MEAN_SAVING
         return rates[problem.differentiable] * whole.elements * whole.reach / 2**20
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
+    def host_work(self, problem: Problem, candidate: str) -> Work:
         if not is_kernel(candidate):  # another layout adds a copy at either end
-            return 2 * host_cost.LAUNCH * (1 + problem.differentiable) * candidate.endswith(("contiguous", "last"))
+            return Work(problem.differentiable, launches=2 * candidate.endswith(("contiguous", "last")), calls=0)
         offered = chains(problem)
         launches = len(offered[candidate]) - len(next(iter(offered.values())))
-        return host_cost.of_kernels(problem.differentiable, launches, fused=5 * (problem.whole.reduction == "lp"))
+        return Work(problem.differentiable, launches, replaced=5 * (problem.whole.reduction == "lp"))
 
     def may_lower(self, *args: Any) -> bool:
         return self._rank is not None or args[-1] is None

@@ -12,13 +12,12 @@ from hotops.ops.stem.plan import Call, Problem, problem_of
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype, convolution_switches
 from hotops.tuner.arguments import Candidate
+from hotops.tuner.host_cost import Work
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
 
 SAVING = 10
 """Microseconds on the device, for 2^20 outputs."""
-HOST_TIME = 80.0
-"""Packing and casts come on top of the launches."""
 
 
 class _StemConv(Op[Problem]):
@@ -47,8 +46,9 @@ class _StemConv(Op[Problem]):
     def saving(self, problem: Problem) -> float:
         return SAVING * math.prod(problem.output_shape) / 2**20
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
-        return HOST_TIME * (candidate != PYTORCH)
+    def host_work(self, problem: Problem, candidate: str) -> Work:
+        """Forward packs the images and casts the weight. Backward sums the partial gradients and casts them."""
+        return Work(problem.differentiable, launches=2)
 
     def family(self, problem: Problem, signature: Signature) -> list[str]:
         (batch, outputs, *sizes), (_, *columns, _) = problem.output_shape, zip(*problem.axes, strict=True)

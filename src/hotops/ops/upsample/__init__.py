@@ -11,9 +11,9 @@ from hotops.ops.upsample.candidates import kernels_for
 from hotops.ops.upsample.plan import Call, Problem, problem_of
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import any_autocast, autocast_dtype, is_deterministic
-from hotops.tuner import host_cost
 from hotops.tuner.arguments import Candidate
 from hotops.tuner.checking import Checker
+from hotops.tuner.host_cost import Work
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.signature import Signature, dtype_name, near
 
@@ -46,9 +46,9 @@ class _Upsample(Op[Problem]):
     def saving(self, problem: Problem) -> float:
         return SAVING * problem.taps * (1 + any(problem.needs_grad)) * math.prod(problem.output.shape) / 2**20
 
-    def host_time(self, problem: Problem, candidate: str) -> float:
+    def host_work(self, problem: Problem, candidate: str) -> Work:
         others = len(problem.pieces) - 1
-        return 0.0 if candidate == PYTORCH else host_cost.of_kernels(any(problem.needs_grad), others, fused=others > 0)
+        return Work(any(problem.needs_grad), launches=others, replaced=others > 0)
 
     def family(self, problem: Problem, signature: Signature) -> tuple[str, str]:
         x, output = problem.pieces[problem.resized], problem.output

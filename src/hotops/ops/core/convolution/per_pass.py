@@ -1,4 +1,4 @@
-"""What grouped and dense convolution's operators have in common: their keys, and their cost on the host."""
+"""What grouped and dense convolution's operators have in common: their keys."""
 
 from collections.abc import Hashable
 from typing import Any, TypeVar
@@ -11,10 +11,6 @@ from hotops.runtime.layouts import fingerprints
 from hotops.runtime.modes import ORDINARY, any_autocast
 from hotops.tuner.arguments import Arguments
 
-HOST_TRAINING, HOST_INFERENCE = 200, 5
-"""Microseconds that running the passes from Python adds, with a backward and without."""
-HOST_TRANSPOSING = 30
-"""Microseconds that a pass adds by transposing its tensors."""
 VENDOR_WINS = "the vendor's kernel is as fast here"
 
 P = TypeVar("P")
