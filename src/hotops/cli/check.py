@@ -3,7 +3,6 @@
 import json
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
@@ -49,7 +48,7 @@ def check(names: Sequence[str], budget: float, output: Path | None, report: Path
     torch candidate. No file is overwritten: a second report gets a number, and one that cannot be written goes to the
     temporary folder.
     """
-    start, deadline = time.perf_counter(), Deadline(budget)
+    deadline = Deadline(budget)
     device, known = _device(), operator_names()
     for name in names:
         models.require_known("operator", name, known)
@@ -59,7 +58,7 @@ def check(names: Sequence[str], budget: float, output: Path | None, report: Path
 
     items = plan(names or known)
     findings, interrupted = _gathered(items, deadline)
-    summary = summarize(items, findings, device, time.perf_counter() - start)
+    summary = summarize(items, findings, device, deadline.spent)
     click.echo(json.dumps(asdict(summary), indent=2) if as_json else summary)
     saved = file is None or _save(findings, file)
     reported = _write_report(summary, findings, architecture(device), report)

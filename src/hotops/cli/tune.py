@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -94,7 +93,7 @@ def _names_a_file(name: str) -> bool:
 
 
 def _tune_files(files: Sequence[AnyFile], budget: float, results: Results) -> Report:
-    start, deadline, session = time.perf_counter(), Deadline(budget), Session(results)
+    deadline, session = Deadline(budget), Session(results)
     device = models.device() if any(isinstance(file, TunableOpFile) for file in files) else default_device()
     entries, lines = _entries_in(files, has_gpu=device.type == "cuda")
     if not entries and any(isinstance(file, TunableOpFile) and file.faults for file in files):
@@ -108,7 +107,7 @@ def _tune_files(files: Sequence[AnyFile], budget: float, results: Results) -> Re
         raise click.ClickException(f"nothing can be tuned: {'; '.join(causes)}")
     outcomes, names = agenda.tune(session, deadline), ", ".join(file.path.name for file in files)
     notes = [f"Left out {cause}." for cause in causes]
-    return tuning_report(names, outcomes, [None] * len(outcomes), results, time.perf_counter() - start, notes)
+    return tuning_report(names, outcomes, [None] * len(outcomes), results, deadline.spent, notes)
 
 
 def _entries_in(files: Sequence[AnyFile], has_gpu: bool) -> tuple[list[Entry], Lines]:

@@ -1,6 +1,7 @@
 """What a call costs, beside PyTorch's: each distinct problem is timed once, alone, on made-up tensors."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -19,11 +20,13 @@ from hotops.tuner.log import raised
 from hotops.tuner.operator import PYTORCH, NoKernel
 from hotops.tuner.search import Evidence
 from hotops.tuner.signature import Signature, TensorSpec
-from hotops.tuner.timing import Disqualified, Measure, Sample, Stopwatch
+from hotops.tuner.timing import Call, Disqualified, Measure, Sample, Stopwatch, wall_time
 
 LAPS = 6
 SECONDS = 0.1
 """A problem gets fewer laps where they would take longer than this."""
+STEPS = 2
+"""Of the whole model. The first loads the vendor's kernels."""
 
 _OURS = "hotops"
 
@@ -96,6 +99,20 @@ class Costs(dict[Problem | str, Cost]):
     def __missing__(self, problem: Problem | str) -> Cost:
         self[problem] = cost = Cost(untimed=problem) if isinstance(problem, str) else _attempted(problem)
         return cost
+
+
+def step_microseconds(step: Call, devices: Sequence[torch.device]) -> float | None:
+    """The whole step, by the clock, against which the calls are set. None if it cannot be made again."""
+
+    def finished() -> None:
+        step()
+        for device in devices:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
+    with suppress(Exception):
+        return round(1e6 * min(wall_time(finished, devices[0]).seconds for _ in range(STEPS)), 2)
+    return None
 
 
 def _attempted(problem: Problem) -> Cost:

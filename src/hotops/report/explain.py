@@ -8,11 +8,10 @@ from typing import Any
 from torch import nn
 
 from hotops.report.advice import Advice, Totals, advise
-from hotops.report.costs import Cost, Costs
+from hotops.report.costs import Cost, Costs, step_microseconds
 from hotops.report.model_copy import copied
 from hotops.report.observer import Call, Graph, Observer, OtherLayers
 from hotops.report.page import Line, Notes, Page, Report, Table, duration
-from hotops.report.step import step_microseconds
 from hotops.rewrite.model import capture_obstacle, graph_caches, graphs_setting, require_module
 from hotops.rewrite.replay.cache import GraphCache
 from hotops.runtime.arenas import NO_GPU
@@ -64,7 +63,7 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
         seen = Observer(twin.model, graphs_setting(model))
         failure = twin.run_captured(seen.backend)
         devices = list(dict.fromkeys(problem.device for problem in seen.posed))
-        step_us = step_microseconds(twin, devices) if devices and not (failure or capturing()) else None
+        step_us = step_microseconds(twin.step, devices) if devices and not (failure or capturing()) else None
     if failure:
         return Explanation(name, [f"It runs unaccelerated: its graph could not be captured ({failure})."]).report()
 

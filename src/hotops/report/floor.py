@@ -9,7 +9,7 @@ from torch import Tensor
 from hotops.ops.core.suites import Suite, suites
 from hotops.ops.gemm import Product
 from hotops.tuner.arguments import Arguments
-from hotops.tuner.timing import Call, event_timer, wall_timer
+from hotops.tuner.timing import Call, event_timer, wall_time
 
 
 @functools.cache
@@ -56,6 +56,6 @@ def _seconds(call: Call, device: torch.device, repeats: int) -> float:
     with torch.autocast(device.type, enabled=False), torch.cuda.device(device if on_gpu else -1):
         call()
         if not on_gpu:  # where other programs take turns
-            return min(wall_timer([call], device)() for _ in range(5))
+            return min(wall_time(call, device).seconds for _ in range(5))
         timer = event_timer(lambda: [call() for _ in range(repeats)], repeats, device)
         return statistics.median(timer() for _ in range(5))

@@ -166,7 +166,7 @@ def bench_model(name: str, model: nn.Module, images: Tensor, with_compile: bool,
     trainers = {side: Trainer(each, images, autocast=on_gpu) for side, each in sides.items()}
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        first = {side: timing.wall_timer([each.step], device)() for side, each in trainers.items()}
+        first = {side: timing.wall_time(each.step, device).seconds for side, each in trainers.items()}
         timers = {
             side: timing.wall_timer([each.step] * (STEPS if on_gpu else 1), device) for side, each in trainers.items()
         }

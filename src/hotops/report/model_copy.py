@@ -6,13 +6,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from hotops.rewrite import frameworks
 from hotops.rewrite.model import capture_with, restore, unwrapped
 from hotops.rewrite.model.calls import Captured, State
 from hotops.runtime import collectives, dynamo
-from hotops.runtime.modes import PassiveMode, scratch_buffers
+from hotops.runtime.lazy import cached_property
+from hotops.runtime.modes import PassiveMode, no_autocast, scratch_buffers
 from hotops.runtime.randomness import private_randomness
 from hotops.tuner.log import one_line
 
@@ -25,6 +28,16 @@ class ModelCopy:
 
     def run(self) -> Any:
         return self.model(*self.inputs, **self.keyword_inputs)
+
+    def step(self) -> None:
+        """With backward, where gradients are wanted."""
+        if (outputs := _differentiable(self.run())) and self._leaves:
+            with no_autocast():
+                torch.autograd.grad(outputs, self._leaves, list(map(torch.ones_like, outputs)), allow_unused=True)
+
+    @cached_property
+    def _leaves(self) -> list[Tensor]:
+        return _differentiable([list(self.model.parameters()), self.inputs, self.keyword_inputs])
 
     def run_captured(self, backend: dynamo.Backend) -> str | None:
         """As `accelerate` would. Returns why the graph could not be captured, if so."""
@@ -40,6 +53,10 @@ class ModelCopy:
         finally:
             restore(self.model)
         return state.failure
+
+
+def _differentiable(tree: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, Tensor) and each.requires_grad]
 
 
 class _Unconditional(State):

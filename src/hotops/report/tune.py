@@ -1,6 +1,5 @@
 """`tune`: finds a model's problems, has them tuned, and reports."""
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -36,7 +35,7 @@ def tune(model: nn.Module, *inputs: Any, budget: float = 60, **keyword_inputs: A
     skipped, and the report says why.
     """
     require_module(model)
-    start, deadline, results = time.perf_counter(), Deadline(checked_budget(budget)), users_results()
+    deadline, results = Deadline(checked_budget(budget)), users_results()
     session = Session(results)
     results.require_acceptable()
     model = unwrapped(model)
@@ -47,7 +46,7 @@ def tune(model: nn.Module, *inputs: Any, budget: float = 60, **keyword_inputs: A
         outcomes = session.tune_all([hotspot.task for hotspot in hotspots], deadline)
     notes += [f"Nothing to choose in {count} of the calls to {why}." for why, count in profile.obstacles.items()]
     calls = [hotspot.calls for hotspot in hotspots]
-    return tuning_report(type(model).__name__, outcomes, calls, results, time.perf_counter() - start, notes)
+    return tuning_report(type(model).__name__, outcomes, calls, results, deadline.spent, notes)
 
 
 def _profile(

@@ -22,7 +22,12 @@ class OutOfTime(BaseException):
 
 class Deadline:
     def __init__(self, seconds: float = math.inf) -> None:
-        self._end = time.perf_counter() + seconds
+        self._start = time.perf_counter()
+        self._end = self._start + seconds
+
+    @property
+    def spent(self) -> float:
+        return time.perf_counter() - self._start
 
     @property
     def left(self) -> float:

@@ -62,7 +62,7 @@ class ProfilingRun:
         finally:
             self.depth -= 1
         hotspot.calls += 1
-        hotspot.seconds.append(sample.device + sample.host)
+        hotspot.seconds.append(sample.seconds)
         return outputs.pop()
 
 

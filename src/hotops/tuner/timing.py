@@ -36,6 +36,10 @@ class Sample(NamedTuple):
     cold: bool = False
     """Whether it was the first after a wait, when the host takes up to twice as long."""
 
+    @property
+    def seconds(self) -> float:
+        return self.device + self.host
+
 
 Call = Callable[[], object]
 Timer = Callable[[], float]
@@ -65,7 +69,7 @@ def wall_time(call: Call, device: torch.device) -> Sample:
 
 def wall_timer(calls: Sequence[Call], device: torch.device) -> Timer:
     """Times `calls` in an eager loop, host included."""
-    return lambda: sum(wall_time(partial(_call_each, calls), device)[:2]) / len(calls)
+    return lambda: wall_time(partial(_call_each, calls), device).seconds / len(calls)
 
 
 class EventTimer:
@@ -170,7 +174,7 @@ class Stopwatch:
             deadline.require()
             self._block_on(name)
             calls += 1
-        return first.device + first.host
+        return first.seconds
 
     def measure(self, names: Sequence[str]) -> list[Sample | None]:
         """A call to each, in that order. None stands for one that came out with gaps, and should be made again."""
