@@ -125,10 +125,9 @@ def _write_report(summary: Summary, findings: Sequence[Finding], family: str | N
 def _save(findings: Sequence[Finding], file: ResultsFile) -> bool:
     entries = entries_to_ship(findings)
     try:
-        with failing_clearly(file.path):
-            added = file.append(entry.line for entry in entries)
-    except click.ClickException as error:
-        warn([error.message])
+        added = file.append(entry.line for entry in entries)
+    except OSError as error:
+        warn([f"{file.path}: {describe(error, file.path)}"])
         return False
     warn([f"{file.path}: added {counted(added)}" if entries else f"no workload gave a result for {file.path}"])
     return True

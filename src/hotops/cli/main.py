@@ -16,7 +16,9 @@ from hotops.tuner.results_file import Refused
 from hotops.tuner.settings import SettingError, check_settings
 
 
-@click.group(name="hotops", invoke_without_command=True)
+@click.group(
+    name="hotops", commands=[bench, check, explain_command, tune_command, results], invoke_without_command=True
+)
 @click.version_option(package_name="hotops")
 @click.pass_context
 def commands(context: click.Context) -> None:
@@ -31,13 +33,6 @@ def commands(context: click.Context) -> None:
     check_settings()
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
-
-
-commands.add_command(bench)
-commands.add_command(check)
-commands.add_command(explain_command)
-commands.add_command(tune_command)
-commands.add_command(results)
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -18,9 +18,9 @@ from hotops.tuner.arguments import Arguments, Candidate, device_of, differentiab
 from hotops.tuner.limits import OUT_OF_MEMORY, Deadline, Limits
 from hotops.tuner.log import raised
 from hotops.tuner.operator import PYTORCH, NoKernel
-from hotops.tuner.search import Evidence
+from hotops.tuner.search import Evidence, Race
 from hotops.tuner.signature import Signature, TensorSpec
-from hotops.tuner.timing import Call, Disqualified, Measure, Sample, Stopwatch, wall_time
+from hotops.tuner.timing import Call, Disqualified, Measure, Stopwatch, wall_time
 
 LAPS = 6
 SECONDS = 0.1
@@ -167,18 +167,10 @@ class _Times(NamedTuple):
 
 
 def _times(measure: Measure, sides: Sequence[str]) -> dict[str, _Times]:
-    samples: dict[str, list[Sample]] = {side: [] for side in sides}
-
-    def take(turns: list[str]) -> None:
-        for side, sample in zip(turns, measure(turns), strict=True):
-            samples[side] += [sample] if sample else []
-
-    # One at a time, until the stopwatch has learnt how long to stall the GPU.
-    while missing := [side for side in sides if not samples[side]]:
-        take(missing)
-    lap = sum(first.device + first.host for first, *_ in samples.values())
-    take([*sides] * min(LAPS, int(SECONDS / lap)))
-    return {side: _microseconds(Evidence(dict(enumerate(each)))) for side, each in samples.items()}
+    race = Race(sides, measure, Limits())
+    race.screen(sides, Deadline())  # one at a time, until the stopwatch has learnt how long to stall the GPU
+    race.go_round(min(LAPS, int(SECONDS / sum(each.elapsed for each in race.evidence.values()))))
+    return {side: _microseconds(race.evidence[side]) for side in sides}
 
 
 def _microseconds(evidence: Evidence) -> _Times:

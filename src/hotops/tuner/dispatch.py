@@ -8,7 +8,7 @@ A choice carries the epoch in which it was made. Tuning starts a new one, so a k
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -73,11 +73,8 @@ def witnessing(until: Callable[[Choice], bool]) -> Iterator[list[Choice]]:
         if operator.ours and not (interception() or state.is_measuring() or (choices and until(choices[-1]))):
             choices.append(choice)
 
-    token = _witness.set(note)
-    try:
+    with state.setting(_witness, note):
         yield choices
-    finally:
-        _witness.reset(token)
 
 
 @dataclass(slots=True)
@@ -310,14 +307,9 @@ class Dispatcher(Operator[P]):
         return Choice(self.baseline, reason, refuse if refuses else self.reference, backend)
 
 
-@contextmanager
-def forecasting() -> Iterator[None]:
+def forecasting() -> AbstractContextManager[object]:
     """Around a rehearsal. Its choices end with it."""
-    token = _forecasts.set({})
-    try:
-        yield
-    finally:
-        _forecasts.reset(token)
+    return state.setting(_forecasts, {})
 
 
 def is_due(choice: Choice) -> bool:

@@ -5,13 +5,13 @@ its `Work`, and the prices are here alone. A replayed graph costs the host nothi
 the host of an H200.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from hotops.runtime import device
 from hotops.runtime.modes import capturing
+from hotops.tuner import state
 
 CALL = 5.0
 """Dispatch, allocation and a launch from Python, beyond PyTorch's own call."""
@@ -75,11 +75,6 @@ def is_replayed() -> bool:
     return _replayed.get() or capturing()
 
 
-@contextmanager
-def replayed() -> Iterator[None]:
+def replayed() -> AbstractContextManager[object]:
     """For the plain runs of code that will be captured: they get the graph's kernels, and so its rounding."""
-    token = _replayed.set(True)
-    try:
-        yield
-    finally:
-        _replayed.reset(token)
+    return state.setting(_replayed, True)

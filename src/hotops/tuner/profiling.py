@@ -68,13 +68,9 @@ class ProfilingRun:
 
 @contextmanager
 def profiling(deadline: Deadline) -> Iterator[ProfilingRun]:
-    profile = ProfilingRun(deadline)
-    token = _current.set(profile)
-    state.reconsider_choices()
-    try:
+    with state.setting(_current, profile := ProfilingRun(deadline)):
+        state.reconsider_choices()
         yield profile
-    finally:
-        _current.reset(token)
 
 
 def current_profiling_run() -> ProfilingRun | None:

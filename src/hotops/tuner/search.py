@@ -167,6 +167,10 @@ class Race:
             orders = itertools.islice(itertools.cycle([order, order[::-1]]), laps)
             self._take([(i, name) for order, i in zip(orders, self._rounds, strict=False) for name in order])
 
+    def go_round(self, laps: int) -> None:
+        """Samples every candidate that many times more, whoever leads."""
+        self._take([(turn, name) for turn in itertools.islice(self._rounds, laps) for name in self.names])
+
     def winner(self, replay: bool) -> str | None:
         """The first candidate that the cheapest does not displace. For replay, the eager winner comes first."""
         contenders = self._contenders(replay)

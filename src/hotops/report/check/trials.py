@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotops.ops.core.contract import PerPass
 from hotops.ops.core.suites import Maker
 from hotops.report.check.plan import SMALL, Item
 from hotops.report.floor import floor
@@ -111,10 +110,8 @@ class Examiner:
         if self._item.kind == SMALL:
             tasks = [Task(operator, args)]
             tasks[0].values = args  # with its NaNs, ties and far means
-        elif isinstance(operator, PerPass):
-            tasks = [Task(*part) for part in operator.parts(operator.problem(*args), args).values()]
         else:
-            tasks = [Task(operator, args)]
+            tasks = [Task(*part) for part in operator.parts(operator.problem(*args), args).values()]
         for task in tasks:
             if not is_kernel(task.first):
                 raise NoKernel(task.reason)
