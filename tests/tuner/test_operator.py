@@ -117,6 +117,14 @@ def test_a_fast_key_alone_only_falls_back(hopper):
         assert [toy(1), toy(99)] == ["kernel"] * 2
 
 
+def test_a_witness_sees_a_fast_path_to_pytorch(hopper):
+    toy = Glanced()
+    assert [toy(49), toy(49)] == ["stock"] * 2
+    with dispatch.witnessing(until=lambda _: False) as choices:
+        toy(49)
+    assert [each.reason for each in choices] == [host_cost.HOST_BOUND]
+
+
 def test_a_fast_path_to_pytorch_is_not_taken_in_a_graph(hopper):
     toy = Glanced()
     assert [toy(49), toy(49)] == ["stock"] * 2

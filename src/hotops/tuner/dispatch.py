@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,7 +26,7 @@ from hotops.tuner.host_cost import is_replayed
 from hotops.tuner.operator import NoKernel, NoWork, Operator
 from hotops.tuner.profiling import current_profiling_run
 from hotops.tuner.session import online_session
-from hotops.tuner.settings import backend_is_out_of_sight, current_backend, mode, verbosity
+from hotops.tuner.settings import backend_is_out_of_sight, backend_override, current_backend, mode, verbosity
 from hotops.tuner.task import Task, is_kernel
 
 MAX_CHOICES = 4096
@@ -77,12 +76,16 @@ def witnessing(until: Callable[[Choice], bool]) -> Iterator[list[Choice]]:
         yield choices
 
 
-@dataclass(slots=True)
 class _FastPath:
-    choice: Choice
-    falls_back: bool
-    guard: Callable[..., bool] | None = None
-    settings: object = None
+    __slots__ = "backend", "choice", "falls_back", "guard", "has_replay", "quick_epoch", "settings"
+
+    def __init__(
+        self, choice: Choice, falls_back: bool, guard: Callable[..., bool] | None = None, settings: object = None
+    ) -> None:
+        self.choice, self.falls_back, self.guard, self.settings = choice, falls_back, guard, settings
+        self.quick_epoch = choice.epoch if falls_back and choice.backend == current_backend() else None
+        """In this epoch and under this `with backend`, a fallback needs no second look."""
+        self.backend, self.has_replay = backend_override(), bool(choice.replay)
 
 
 class Dispatcher(Operator[P]):
@@ -145,6 +148,9 @@ class Dispatcher(Operator[P]):
             return self.choose(args).run(*args)
         if path is None:
             return self._open_fast_path(key, args)
+        is_usual = path.quick_epoch == state.epoch and path.backend == backend_override() and not _witness.get()
+        if is_usual and not (path.has_replay and is_replayed()):
+            return self.reference(*args)
         choice = path.choice
         if (choice.epoch != state.epoch or choice.backend != current_backend()) and is_due(choice):
             return self._open_fast_path(key, args)

@@ -64,6 +64,10 @@ def backend_is_out_of_sight() -> bool:
     return in_backward() and not _kept.get()
 
 
+backend_override = _override.get
+"""The innermost `with backend`'s name, or None. Reading it takes no Python frame."""
+
+
 def current_backend() -> str:
     return _override.get() or _environment_backend()
 
