@@ -3,7 +3,6 @@
 import json
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
@@ -49,7 +48,7 @@ def check(names: Sequence[str], budget: float, output: Path | None, report: Path
     torch candidate. No file is overwritten: a second report gets a number, and one that cannot be written goes to the
     temporary folder.
     """
-    start, deadline = time.perf_counter(), Deadline(budget)
+    deadline = Deadline(budget)
     device, known = _device(), operator_names()
     for name in names:
         models.require_known("operator", name, known)
@@ -59,7 +58,7 @@ def check(names: Sequence[str], budget: float, output: Path | None, report: Path
 
     items = plan(names or known)
     findings, interrupted = _gathered(items, deadline)
-    summary = summarize(items, findings, device, time.perf_counter() - start)
+    summary = summarize(items, findings, device, deadline.spent)
     click.echo(json.dumps(asdict(summary), indent=2) if as_json else summary)
     saved = file is None or _save(findings, file)
     reported = _write_report(summary, findings, architecture(device), report)
@@ -126,10 +125,9 @@ def _write_report(summary: Summary, findings: Sequence[Finding], family: str | N
 def _save(findings: Sequence[Finding], file: ResultsFile) -> bool:
     entries = entries_to_ship(findings)
     try:
-        with failing_clearly(file.path):
-            added = file.append(entry.line for entry in entries)
-    except click.ClickException as error:
-        warn([error.message])
+        added = file.append(entry.line for entry in entries)
+    except OSError as error:
+        warn([f"{file.path}: {describe(error, file.path)}"])
         return False
     warn([f"{file.path}: added {counted(added)}" if entries else f"no workload gave a result for {file.path}"])
     return True

@@ -1,6 +1,7 @@
 """What a call costs, beside PyTorch's: each distinct problem is timed once, alone, on made-up tensors."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,13 +18,15 @@ from hotops.tuner.arguments import Arguments, Candidate, device_of, differentiab
 from hotops.tuner.limits import OUT_OF_MEMORY, Deadline, Limits
 from hotops.tuner.log import raised
 from hotops.tuner.operator import PYTORCH, NoKernel
-from hotops.tuner.search import Evidence
+from hotops.tuner.search import Evidence, Race
 from hotops.tuner.signature import Signature, TensorSpec
-from hotops.tuner.timing import Disqualified, Measure, Sample, Stopwatch
+from hotops.tuner.timing import Call, Disqualified, Measure, Stopwatch, wall_time
 
 LAPS = 6
 SECONDS = 0.1
 """A problem gets fewer laps where they would take longer than this."""
+STEPS = 2
+"""Of the whole model. The first loads the vendor's kernels."""
 
 _OURS = "hotops"
 
@@ -98,6 +101,20 @@ class Costs(dict[Problem | str, Cost]):
         return cost
 
 
+def step_microseconds(step: Call, devices: Sequence[torch.device]) -> float | None:
+    """The whole step, by the clock, against which the calls are set. None if it cannot be made again."""
+
+    def finished() -> None:
+        step()
+        for device in devices:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
+    with suppress(Exception):
+        return round(1e6 * min(wall_time(finished, devices[0]).seconds for _ in range(STEPS)), 2)
+    return None
+
+
 def _attempted(problem: Problem) -> Cost:
     # With the turn, no operator inside is tuned or recorded.
     with state.turn_to_measure() as may_measure:
@@ -150,18 +167,10 @@ class _Times(NamedTuple):
 
 
 def _times(measure: Measure, sides: Sequence[str]) -> dict[str, _Times]:
-    samples: dict[str, list[Sample]] = {side: [] for side in sides}
-
-    def take(turns: list[str]) -> None:
-        for side, sample in zip(turns, measure(turns), strict=True):
-            samples[side] += [sample] if sample else []
-
-    # One at a time, until the stopwatch has learnt how long to stall the GPU.
-    while missing := [side for side in sides if not samples[side]]:
-        take(missing)
-    lap = sum(first.device + first.host for first, *_ in samples.values())
-    take([*sides] * min(LAPS, int(SECONDS / lap)))
-    return {side: _microseconds(Evidence(dict(enumerate(each)))) for side, each in samples.items()}
+    race = Race(sides, measure, Limits())
+    race.screen(sides, Deadline())  # one at a time, until the stopwatch has learnt how long to stall the GPU
+    race.go_round(min(LAPS, int(SECONDS / sum(each.elapsed for each in race.evidence.values()))))
+    return {side: _microseconds(race.evidence[side]) for side in sides}
 
 
 def _microseconds(evidence: Evidence) -> _Times:

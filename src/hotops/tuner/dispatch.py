@@ -8,9 +8,8 @@ A choice carries the epoch in which it was made. Tuning starts a new one, so a k
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,7 +26,7 @@ from hotops.tuner.host_cost import is_replayed
 from hotops.tuner.operator import NoKernel, NoWork, Operator
 from hotops.tuner.profiling import current_profiling_run
 from hotops.tuner.session import online_session
-from hotops.tuner.settings import backend_is_out_of_sight, current_backend, mode, verbosity
+from hotops.tuner.settings import backend_is_out_of_sight, backend_override, current_backend, mode, verbosity
 from hotops.tuner.task import Task, is_kernel
 
 MAX_CHOICES = 4096
@@ -73,19 +72,20 @@ def witnessing(until: Callable[[Choice], bool]) -> Iterator[list[Choice]]:
         if operator.ours and not (interception() or state.is_measuring() or (choices and until(choices[-1]))):
             choices.append(choice)
 
-    token = _witness.set(note)
-    try:
+    with state.setting(_witness, note):
         yield choices
-    finally:
-        _witness.reset(token)
 
 
-@dataclass(slots=True)
 class _FastPath:
-    choice: Choice
-    falls_back: bool
-    guard: Callable[..., bool] | None = None
-    settings: object = None
+    __slots__ = "backend", "choice", "falls_back", "guard", "has_replay", "quick_epoch", "settings"
+
+    def __init__(
+        self, choice: Choice, falls_back: bool, guard: Callable[..., bool] | None = None, settings: object = None
+    ) -> None:
+        self.choice, self.falls_back, self.guard, self.settings = choice, falls_back, guard, settings
+        self.quick_epoch = choice.epoch if falls_back and choice.backend == current_backend() else None
+        """In this epoch and under this `with backend`, a fallback needs no second look."""
+        self.backend, self.has_replay = backend_override(), bool(choice.replay)
 
 
 class Dispatcher(Operator[P]):
@@ -148,6 +148,9 @@ class Dispatcher(Operator[P]):
             return self.choose(args).run(*args)
         if path is None:
             return self._open_fast_path(key, args)
+        is_usual = path.quick_epoch == state.epoch and path.backend == backend_override() and not _witness.get()
+        if is_usual and not (path.has_replay and is_replayed()):
+            return self.reference(*args)
         choice = path.choice
         if (choice.epoch != state.epoch or choice.backend != current_backend()) and is_due(choice):
             return self._open_fast_path(key, args)
@@ -296,9 +299,8 @@ class Dispatcher(Operator[P]):
         if not ours:
             return True
         saving = sum(task.operator.saving(task.problem) if each.saving is None else each.saving for task, each in ours)
-        host_times = [task.operator.host_time(task.problem, each.name) for task, each in ours]
-        host_times.append(self.host_time(problem, ours[0][1].name))
-        return host_cost.pays_eagerly(saving, sum(host_times))
+        joining = host_cost.time_of(self.host_work(problem, ours[0][1].name))
+        return host_cost.pays_eagerly(saving, joining + sum(task.host_time(each.name) for task, each in ours))
 
     def _fall_back(self, reason: str, excused: bool = False) -> Choice:
         def refuse(*args: Any) -> None:
@@ -311,14 +313,9 @@ class Dispatcher(Operator[P]):
         return Choice(self.baseline, reason, refuse if refuses else self.reference, backend)
 
 
-@contextmanager
-def forecasting() -> Iterator[None]:
+def forecasting() -> AbstractContextManager[object]:
     """Around a rehearsal. Its choices end with it."""
-    token = _forecasts.set({})
-    try:
-        yield
-    finally:
-        _forecasts.reset(token)
+    return state.setting(_forecasts, {})
 
 
 def is_due(choice: Choice) -> bool:

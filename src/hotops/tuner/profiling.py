@@ -62,19 +62,15 @@ class ProfilingRun:
         finally:
             self.depth -= 1
         hotspot.calls += 1
-        hotspot.seconds.append(sample.device + sample.host)
+        hotspot.seconds.append(sample.seconds)
         return outputs.pop()
 
 
 @contextmanager
 def profiling(deadline: Deadline) -> Iterator[ProfilingRun]:
-    profile = ProfilingRun(deadline)
-    token = _current.set(profile)
-    state.reconsider_choices()
-    try:
+    with state.setting(_current, profile := ProfilingRun(deadline)):
+        state.reconsider_choices()
         yield profile
-    finally:
-        _current.reset(token)
 
 
 def current_profiling_run() -> ProfilingRun | None:
