@@ -10,11 +10,12 @@ from torch import Tensor
 from hotops.ops.core.activations import ACTIVATIONS, near_kinks, split_activation
 from hotops.ops.core.contract import Op, optional
 from hotops.ops.group_norm.candidates import kernels_for
-from hotops.ops.group_norm.plan import OPERANDS, STATISTICS, Call, Problem, problem_of
+from hotops.ops.group_norm.plan import FIELDS, OPERANDS, STATISTICS, Call, Problem, problem_of
 from hotops.ops.norm import batch_norm_act
 from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.checking import Checker
+from hotops.tuner.dispatch import Choice
 from hotops.tuner.operator import PYTORCH
 from hotops.tuner.scratch import spread_channels
 from hotops.tuner.signature import Signature, dtype_name, near
@@ -77,7 +78,7 @@ class _GroupNorm(Op[Problem]):
     mutates, keeps_layout = STATISTICS, True
 
     def reference(self, *args: Any) -> Any:
-        return Call(*args).result()
+        return Call(*args[:FIELDS]).result()
 
     def exact(self, *args: Any) -> Any:
         """For float64, which is not to be rounded, and should not find noise where a gradient is zero."""
@@ -88,7 +89,10 @@ class _GroupNorm(Op[Problem]):
         return call.result()
 
     def describe(self, *args: Any) -> str:
-        return Call(*args).name
+        return Call(*args[:FIELDS]).name
+
+    def choose(self, args: Arguments) -> Choice:
+        return super().choose(args[:FIELDS])
 
     def problem(self, *args: Any) -> Problem:
         return problem_of(Call(*args))

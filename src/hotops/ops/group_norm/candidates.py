@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hotops.ops.core.activations import through
 from hotops.ops.core.autograd import Implementation, Needs, Tensors
-from hotops.ops.core.tiling import INTERPRETED_SIDE, LINE, Config, Tile, Tiling, column_sums, launch_of
-from hotops.ops.group_norm.plan import OPERANDS, Call, Problem
+from hotops.ops.core.tiling import INTERPRETED_SIDE, LINE, Config, Images, Tile, Tiling, column_sums, launch_of
+from hotops.ops.group_norm.plan import FIELDS, OPERANDS, Call, Problem
 from hotops.runtime import device
 from hotops.runtime.launch import Launch
 from hotops.runtime.layouts import ceil_div, contiguous_strides, next_power_of_two, with_strides
@@ -47,15 +47,16 @@ class Norm(Implementation):
         )  # fmt: skip
 
     def __call__(self, *args: Any) -> Tensor:
-        call = Call(*args)
+        call, known = Call(*args[:FIELDS]), args[FIELDS].values if len(args) > FIELDS else None
         operands = [getattr(call, name) for name in OPERANDS]
         tracked = (call.running_mean, call.running_var, call.momentum) if self.problem.tracks else ()
-        return self.apply(*self._laid(*operands[:2]), *operands[2:], extras=(tracked,))
+        return self.apply(*self._laid(*operands[:2]), *operands[2:], extras=(tracked, known))
 
     def forward(self, x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Any, ...]:
-        *parameters, tracked = rest
+        *parameters, tracked, known = rest
         y, stats = self._new_output(), self._new_stats()
-        self._forward(x, residual, [each if each is None else each.contiguous() for each in parameters], stats, y)
+        vectors = [each if each is None else each.contiguous() for each in parameters]
+        self._forward(x, residual, vectors, known, stats, y)
         if tracked:
             self._track(stats, *tracked)
         kept = residual if self.problem.keeps == "residual" else None, y if self.problem.keeps == "output" else None
@@ -113,7 +114,8 @@ class Norm(Implementation):
         return [each if needs_grad else None for each, needs_grad in zip(gradients, problem.needs_grad, strict=True)]
 
     @abstractmethod
-    def _forward(self, x: Tensor, residual: Tensor | None, parameters: Tensors, stats: Tensor, y: Tensor) -> None: ...
+    def _forward(self, x: Tensor, residual: Any, parameters: Tensors, known: Any, stats: Tensor, y: Tensor) -> None:
+        """`known` is None, or the values of `KnownMoments`."""
 
     @abstractmethod
     def _backward(self, sources: Tensors, small: Tensors, large: Tensors) -> None:
@@ -174,11 +176,7 @@ class OneLaunch(Norm):
 
     LAUNCHES = 1
 
-    @cached_property
-    def tiling(self) -> Tiling:
-        return self._tiling("forward", self.problem.group)
-
-    def _forward(self, x: Tensor, residual: Tensor | None, parameters: Tensors, stats: Tensor, y: Tensor) -> None:
+    def _forward(self, x: Tensor, residual: Any, parameters: Tensors, known: Any, stats: Tensor, y: Tensor) -> None:
         self._normalize((x, residual, *parameters, stats, y))
 
     def _backward(self, sources: Tensors, small: Tensors, large: Tensors) -> None:
@@ -188,7 +186,7 @@ class OneLaunch(Norm):
     def _normalize(self) -> Launch:
         from hotops.ops.group_norm.kernels import normalize_groups
 
-        return self._loop(normalize_groups, self.tiling)
+        return self._loop(normalize_groups, self._tiling("forward", self.problem.group))
 
     @cached_property
     def _differentiate(self) -> Launch:
@@ -205,10 +203,13 @@ class ThreeLaunches(Norm):
 
     LAUNCHES = 3
 
-    def _forward(self, x: Tensor, residual: Tensor | None, parameters: Tensors, stats: Tensor, y: Tensor) -> None:
+    def _forward(self, x: Tensor, residual: Any, parameters: Tensors, known: Any, stats: Tensor, y: Tensor) -> None:
         new_partials, reduce, combine, normalize = self._forward_steps
-        reduce((x, partials := new_partials()))
-        combine((partials, *parameters, stats))
+        if known is None:
+            reduce((x, partials := new_partials()))
+            combine((partials, *parameters, stats))
+        else:
+            self._combine_known((known, *parameters, stats))
         normalize((x, residual, stats, y))
 
     def _backward(self, sources: Tensors, small: Tensors, large: Tensors) -> None:
@@ -232,6 +233,12 @@ class ThreeLaunches(Norm):
         )
 
     @cached_property
+    def _combine_known(self) -> Launch:
+        from hotops.ops.group_norm.kernels import combine_group_moments
+
+        return self._combination(combine_group_moments, parts=1, is_first=True)
+
+    @cached_property
     def _backward_steps(self) -> tuple[Buffer, Buffer, Launch, Launch, Launch]:
         from hotops.ops.group_norm.kernels import combine_group_sums, differentiate_tiles, partial_channel_sums
 
@@ -246,8 +253,11 @@ class ThreeLaunches(Norm):
             ),
         )
 
-    def _combination(self, kernel: Any, parts: int) -> Launch:
-        """The more parts a channel has, the fewer groups a program takes."""
+    def _combination(self, kernel: Any, parts: int, is_first: bool = False) -> Launch:
+        """The more parts a channel has, the fewer groups a program takes.
+
+        The first launch must not start early: the kernel before it may still be writing `x` or a parameter.
+        """
         images, group = self.images, self.problem.group
         rows, columns = next((each for each in COMBINED if each[0] >= parts), COMBINED[-1])
         if device.interpreting():
@@ -255,7 +265,7 @@ class ThreeLaunches(Norm):
         size, columns = rows * columns, max(columns, next_power_of_two(group))
         rows, warps = max(size // columns, 1), 1 if max(size, columns) <= 256 else 4
         span, early = columns // group * group, self._overlap
-        config = Config(rows, columns, admits=early, overlap=early, grouping=self._grouping(span))
+        config = Config(rows, columns, admits=early, overlap=early and not is_first, grouping=self._grouping(span))
         sizes = {"parts": parts, "channels": images.channels, "span": span}
         grid = (images.samples * ceil_div(images.channels, span),)
         return launch_of(kernel, images.device, grid, warps, config, self._fixed | sizes)
@@ -263,12 +273,17 @@ class ThreeLaunches(Norm):
 
 def kernels_for(problem: Problem) -> dict[str, Norm]:
     """The default comes first."""
-    one, three = OneLaunch(problem), ThreeLaunches(problem)
-    tiling = one.tiling
+    names = {OneLaunch: "triton-1", ThreeLaunches: "triton-3"}
+    return {names[schedule]: schedule(problem) for schedule in schedules_for(problem.images, problem.group)}
+
+
+def schedules_for(images: Images, group: int) -> list[type[OneLaunch | ThreeLaunches]]:
+    """The default comes first."""
+    tiling = Tiling(images, TILES["forward"][not images.channels_last], group)
     if tiling.columns > LINE or tiling.turns > HOPELESS_LOOP:
-        return {"triton-3": three}
+        return [ThreeLaunches]
     is_whole = tiling.span == tiling.columns and not tiling.ragged
-    fills = is_whole and tiling.strips >= device.facts(problem.images.device).processors
-    if tiling.turns <= (LONG_LOOP if fills else SHORT_LOOP if math.prod(problem.images.shape) <= SMALL else 0):
-        return {"triton-1": one, "triton-3": three}
-    return {"triton-3": three, "triton-1": one}
+    fills = is_whole and tiling.strips >= device.facts(images.device).processors
+    if tiling.turns <= (LONG_LOOP if fills else SHORT_LOOP if math.prod(images.shape) <= SMALL else 0):
+        return [OneLaunch, ThreeLaunches]
+    return [ThreeLaunches, OneLaunch]

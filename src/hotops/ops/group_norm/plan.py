@@ -85,6 +85,22 @@ class Call(NamedTuple):
         return exactly_strided(y, channels_last_strides(y.shape)) if lies_channels_last(self.x) else y.contiguous()
 
 
+FIELDS = len(Call._fields)
+"""`KnownMoments` may follow that many arguments. They are no part of the problem."""
+
+
+class KnownMoments:
+    """Where the kernel that makes `x` may leave its moments, which spares the norm a pass. Either side may ignore it.
+
+    `values` is [samples, 3, channels] in float32: the count, the mean and the squared deviations.
+    """
+
+    __slots__ = ("values",)
+
+    def __init__(self, values: Tensor | None = None) -> None:
+        self.values = values
+
+
 @dataclass(frozen=True)
 class Problem:
     images: Images
