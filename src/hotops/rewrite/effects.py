@@ -15,6 +15,7 @@ from torch import fx
 
 from hotops.ops.core.contract import Op
 from hotops.ops.dense.slots import CatBuffer, Slot, join
+from hotops.ops.group_norm.plan import KnownMoments
 from hotops.ops.norm.candidates import Link
 from hotops.ops.pointwise.operators import biased
 from hotops.rewrite.casts import Casts
@@ -63,7 +64,7 @@ RESHAPES = spellings("view", "reshape", "flatten", "contiguous")
 """They may too, depending on its strides."""
 _ALIASING = VIEWS | RESHAPES | spellings("squeeze", "unsqueeze", "half", "bfloat16")
 _ALIASING |= {turned, turned_back, as_image, contiguous_view}
-_INERT = {Link, CatBuffer, Slot, *ANNOUNCEMENTS}
+_INERT = {Link, KnownMoments, CatBuffer, Slot, *ANNOUNCEMENTS}
 _LAYOUT_KEEPERS = ELEMENTWISE | SPATIAL
 
 _STATISTICS_NAMES = (
