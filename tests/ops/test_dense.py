@@ -1,5 +1,6 @@
 """Dense convolution beyond its conformance cases: drawn geometries, slices, odd values and the public functions."""
 
+import math
 import random
 
 import pytest
@@ -8,10 +9,12 @@ import torch.nn.functional as F
 
 import hotops.functional as H
 from hotops.ops.core.suites import Maker
-from hotops.ops.dense import DENSE_CONV
+from hotops.ops.dense import DENSE_CONV, statistics
 from hotops.ops.dense.cases import arguments
-from hotops.ops.dense.passes import CONVOLVE, CORRELATE, FUSED
+from hotops.ops.dense.passes import CONVOLVE, CORRELATE, EPILOGUE, FUSED
 from hotops.ops.dense.sliding import SLIDING
+from hotops.ops.group_norm.plan import KnownMoments
+from hotops.ops.norm.candidates import Link
 from hotops.tuner import checking
 from hotops.tuner.arguments import map_tensors
 from hotops.tuner.operator import NoKernel
@@ -98,6 +101,72 @@ def test_a_nan_in_a_slice_reaches_only_what_it_is_a_term_of(channels, where):
         torch.testing.assert_close(found.cpu().double(), exact, rtol=2e-3, atol=2e-2, equal_nan=True)
 
 
+BEFORE_NORMS = {
+    "whole tiles and a rest": ((2, 8, 8, 41), 6, 3),
+    "strided": ((2, 8, 9, 7), 16, 3, 2),
+    "transposed": ((2, 8, 3, 5), 8, (4, 3), (2, 3), (1, 2), 1, (1, 2)),
+    "volume": ((2, 1, 5, 3, 7), 8, 3),
+    "transposed volume": ((2, 8, 2, 3, 2), 5, 2, 2, 0, 1, 0),
+    "few pixels": ((2, 32, 3, 7), 18, 3),
+}
+
+
+def far_from_zero(dtype, *form):
+    call = arguments(Maker(DEVICE, dtype), *form, bias=True, needs_grad=False)
+    return call._replace(bias=call.bias * 1000)
+
+
+def assert_finds_moments(run, call):
+    """Those of the rounded output."""
+    y = run(*call, known := KnownMoments())
+    assert torch.equal(y, run(*call))
+    planes = y.flatten(2).double()
+    variance, mean = torch.var_mean(planes, 2, correction=0)
+    count, found_mean, squares = known.values.double().unbind(1)
+    assert torch.all(count == planes.shape[2])
+    assert_same_moments((found_mean, squares / count), (mean, variance))
+    return known.values
+
+
+def assert_same_moments(found, exact):
+    """A sum of squares would lose a hundred times as much of the variance."""
+    torch.testing.assert_close(found[0], exact[0], rtol=1e-6, atol=1e-5)
+    torch.testing.assert_close(found[1], exact[1], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, torch.float16) for name in BEFORE_NORMS), ("whole tiles and a rest", torch.bfloat16)]
+)
+def test_each_samples_moments_are_found_on_the_way(name, dtype, monkeypatch):
+    monkeypatch.setattr(statistics, "MAX_PADDING", math.inf)
+    call = far_from_zero(dtype, *BEFORE_NORMS[name])
+    for run in (run for candidate, run in kernels_for(call).items() if candidate not in (EPILOGUE, SLIDING)):
+        assert_finds_moments(run, call)
+
+
+def test_the_moments_of_many_tiles_are_merged_in_turns(monkeypatch):
+    monkeypatch.setattr(statistics, "FEW_TILES", 1)
+    monkeypatch.setattr(statistics, "MERGED_TILES", 2)
+    call = far_from_zero(torch.float16, (2, 8, 4, 191), 4, 3)
+    assert_finds_moments(kernels_for(call)["triton"], call)
+
+
+def test_a_nan_reaches_only_its_own_samples_moments():
+    call = arguments(Maker(DEVICE, torch.float16), (2, 8, 4, 5), 4, 3, needs_grad=False)
+    call.x[1, 0, 0, 0] = torch.nan
+    kernels_for(call)["triton"](*call, known := KnownMoments())
+    assert known.values[0].isfinite().all()
+    assert known.values[1, 1:].isnan().all()
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((600, 1, 2, 2), torch.float16), ((2, 8, 4, 4), torch.float32)], ids=str)
+def test_tiny_samples_and_float32_leave_the_moments_to_the_norm(shape, dtype, launches):
+    call = arguments(Maker(DEVICE, dtype), shape, 4, 3, needs_grad=False)
+    kernels_for(call)["triton"](*call, known := KnownMoments())
+    assert known.values is None
+    assert "convolve_dense" in launches
+
+
 BAD_CALLS = {
     "float stride": lambda x, w: (x, w, None, 2.0, 0, 1, 1),
     "float groups": lambda x, w: (x, w, None, 1, 0, 1, 1.0),
@@ -144,6 +213,21 @@ def test_errors_are_at_most_twice_pytorchs_and_results_repeat(name, dtype, launc
         assert (ours.cpu() - wanted).norm() <= 2 * (stock.cpu() - wanted).norm()
     for _ in range(20):
         assert all(map(torch.equal, results(run, call, grad), first))
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["32 to 32", "64 to 64", "transposed", "volume"])
+def test_a_large_outputs_statistics_are_right_and_repeat(name, monkeypatch):
+    monkeypatch.setattr(statistics, "MAX_PADDING", math.inf)
+    call = far_from_zero(torch.bfloat16, *LARGE[name])
+    run = kernels_for(call)["triton"]
+    first = assert_finds_moments(run, call)
+    for _ in range(20):
+        run(*call, known := KnownMoments())
+        assert torch.equal(known.values, first)
+    if call.output_padding is None:
+        variance, mean = torch.var_mean(run(*call, link := Link()).transpose(0, 1).flatten(1).double(), 1, correction=0)
+        assert_same_moments(link.stats.view(5, -1)[::4].double(), (mean, variance))
 
 
 @needs_gpu

@@ -14,8 +14,7 @@ from hotops.ops.dense.epilogue import EpilogueLaunch, numbers_of, without_gaps
 from hotops.ops.dense.pixels import Pixels, pixels_of
 from hotops.ops.dense.plan import Call, Problem
 from hotops.ops.dense.slots import Slot
-from hotops.ops.norm.candidates import Link
-from hotops.runtime import device
+from hotops.ops.dense.statistics import Recipient, Statistics, statistics_for
 from hotops.runtime.launch import Launch, hidden
 from hotops.runtime.layouts import aligned, ceil_div, channels_last_strides, exactly_strided, with_strides
 from hotops.runtime.lazy import cached_property
@@ -23,32 +22,9 @@ from hotops.runtime.memory import Buffer
 
 MAX_TERMS = 1 << 15
 """Pixels in a share of the weight's gradient. The matrix units truncate as they add, which would bias a longer sum."""
-MERGED_TILES = 4096
-"""Whose moments a program merges at a time."""
 
-
-Hint = Slot | Link | None
-"""Where to write the output, or where to leave its statistics for a batch norm. A candidate may ignore it."""
-
-
-class _Statistics:
-    """From the moments of each tile of a convolution's output to a batch norm's `stats`."""
-
-    def __init__(self, tiles: int, channels: int, place: torch.device) -> None:
-        from hotops.ops.dense.kernels.epilogue import merge_tile_moments
-
-        self.new_moments = Buffer.flat((1 + 2 * channels) * tiles, torch.float32, place)
-        self._new_stats = Buffer.flat(5 * channels, torch.float32, place)
-        overlap = device.facts(place).overlaps_launches
-        self._merge = Launch(
-            merge_tile_moments, place, (channels,), warps=8, overlap=overlap,
-            tiles=tiles, BLOCK=MERGED_TILES, OVERLAP=overlap,
-        )  # fmt: skip
-
-    def __call__(self, moments: Tensor | None) -> Tensor:
-        stats = self._new_stats()
-        self._merge((moments, stats))
-        return stats
+Hint = Slot | Recipient | None
+"""Where to write the output, or where to leave its statistics for a norm. A candidate may ignore it."""
 
 
 class Convolver(ABC):
@@ -59,10 +35,10 @@ class Convolver(ABC):
         """An input's gradient is planned with a residual, the other users' gradient, which may turn out to be None."""
         has_slot = isinstance(hint, Slot) and not self._problem.contiguous
         y = hint.buffer.view_for(self._pixels[1].new, hint.start) if has_slot else None  # type: ignore[union-attr]
-        return self._convolve(x, weight, bias, residual, y, hint if isinstance(hint, Link) else None)
+        return self._convolve(x, weight, bias, residual, y, None if isinstance(hint, Slot) else hint)
 
     @abstractmethod
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, link: Link | None) -> Any: ...
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, norm: Recipient | None) -> Any: ...
 
     @cached_property
     def _pixels(self) -> tuple[Pixels, Pixels]:
@@ -72,20 +48,21 @@ class Convolver(ABC):
 class Convolution(Convolver):
     def __init__(self, problem: Problem, tile: Tile) -> None:
         super().__init__(problem)
-        self._tile, self._launches = tile, dict[tuple[bool, bool], Launch]()
+        self._tile, self._launches = tile, dict[tuple[bool, Statistics | None], Launch]()
+        self._statistics = dict[type, Statistics | None]()
 
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, link: Link | None) -> Any:
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, norm: Recipient | None) -> Any:
         source, target = self._pixels
         (x, pitch), (residual, residual_pitch) = source.read(x), target.read(residual)
-        y, statistics = target.new() if y is None else y, link and self._statistics
+        y, statistics = target.new() if y is None else y, self._statistics_for(norm) if norm else None
         before = target.new() if self._problem.epilogue.keeps else None
         moments = statistics.new_moments() if statistics else None
-        if (key := (residual is None, moments is None)) not in self._launches:
-            self._launches[key] = self._launch()
+        if (key := (residual is None, statistics)) not in self._launches:
+            self._launches[key] = self._launch(statistics)
         operands = x, with_strides(weight, self._weight_strides), bias if bias is None else bias.contiguous(), residual
         self._launches[key]((*operands, y, before, moments), hidden((pitch, residual_pitch, target.pitch_of(y))))
-        if link and statistics:
-            link.stats, link.count = statistics(moments), 1
+        if statistics:
+            statistics.hand_over(moments, norm)
         return self._returned(y) if before is None else (self._returned(y), self._returned(before))
 
     def _returned(self, y: Tensor) -> Tensor:
@@ -94,18 +71,16 @@ class Convolution(Convolver):
         # With one channel or one pixel this is a view, which autograd would forbid the program to overwrite.
         return exactly_strided(self._contiguous(y), self._contiguous.new.strides).detach()
 
-    def _launch(self) -> Launch:
+    def _statistics_for(self, norm: Recipient) -> Statistics | None:
+        if type(norm) not in self._statistics:
+            self._statistics[type(norm)] = statistics_for(norm, self._problem, self._tile)
+        return self._statistics[type(norm)]
+
+    def _launch(self, statistics: Statistics | None) -> Launch:
         from hotops.ops.dense.kernels.patches import convolve_dense
 
-        work = Work(self._problem, self._tile)
+        work = statistics.work if statistics else Work(self._problem, self._tile)
         return work.launch(convolve_dense, work.programs, **numbers_of(self._problem.epilogue))
-
-    @cached_property
-    def _statistics(self) -> _Statistics | None:
-        """Not for float32: far from zero, a tile's mean would be less exact than the norm's own kernels make it."""
-        geometry, work = self._problem.geometry, Work(self._problem, self._tile)
-        is_served = geometry.dtype.itemsize == 2 and not geometry.transposed
-        return _Statistics(work.tiles, geometry.outputs, geometry.device) if is_served else None
 
     @cached_property
     def _weight_strides(self) -> tuple[int, ...]:
@@ -118,7 +93,7 @@ class Convolution(Convolver):
 
 
 class VendorConvolution(Convolver):
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, link: Link | None) -> Any:
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, norm: Recipient | None) -> Any:
         source, target = self._pixels
         z = target.dense(Call(without_gaps(source, x), weight, None, None, *self._settings).convolved())
         if residual is None and self._problem.epilogue.steps == ["add"]:  # backward has found no other gradient
@@ -139,9 +114,9 @@ class VendorConvolution(Convolver):
 class FusedVendorConvolution(VendorConvolution):
     """With cuDNN's own bias and ReLU, unless the output has a slot in a `cat`."""
 
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, link: Link | None) -> Any:
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Any, residual: Any, y: Any, norm: Recipient | None) -> Any:
         if y is not None:
-            return super()._convolve(x, weight, bias, residual, y, link)
+            return super()._convolve(x, weight, bias, residual, y, norm)
         (source, target), strides = self._pixels, channels_last_strides(self._problem.geometry.weight_shape)
         x, weight, bias = map(aligned, (source.dense(x), with_strides(weight, strides), bias.contiguous()))
         stride, padding, dilation, _ = self._settings

@@ -11,6 +11,7 @@ from hotops.ops.core.checks import FLOATS
 from hotops.ops.core.suites import BF16, FP16, FP32, Case, Maker, Suite, product_traffic
 from hotops.ops.dense import DENSE_CONV, FIELDS
 from hotops.ops.dense.plan import Call, geometry_of
+from hotops.ops.group_norm.plan import KnownMoments
 from hotops.ops.norm.candidates import Link
 from hotops.tuner.arguments import Arguments
 
@@ -38,6 +39,10 @@ def _case(
     return Case(name, lambda make: tuple(arguments(make, *form, **options)), dtypes, cross_compile)
 
 
+def _before(name: str, recipient: type, *form: Any, dtypes: Sequence[torch.dtype] = BF16) -> Case:
+    return Case(name, lambda make: (*arguments(make, *form, needs_grad=False), recipient()), dtypes, cross_compile=True)
+
+
 def _layer(shape: Sequence[int], outputs: int, kernel: int = 3, stride: int = 1, transposed: bool = False) -> Case:
     window = (kernel, stride, 0, 1, 0) if transposed else (kernel, stride)
     return _case(f"{'transposed ' * transposed}k{kernel} s{stride} to {outputs}", shape, outputs, *window)
@@ -59,7 +64,9 @@ _CASES = [
     _case("inference", (2, 24, 3, 5), 40, 1, bias=True, residual=True, activation="silu", gain=1, needs_grad=False),
     _case("kept", (1, 16, 5, 3), 16, 3, residual=True, activation="leaky_relu", keeps=True, needs_grad=False),
     _case("strided", (1, 16, 8, 7), 24, 3, 2, dtypes=FP16, cross_compile=True),
-    Case("before a norm", lambda make: (*arguments(make, (1, 16, 5, 6), 16, 3, needs_grad=False), Link()), BF16, True),
+    _before("before a norm", Link, (1, 16, 5, 6), 16, 3),
+    _before("before a group norm", KnownMoments, (2, 16, 7, 9), 16, 3),
+    _before("transposed, before a group norm", KnownMoments, (2, 8, 5, 21), 8, (2, 1), (2, 1), 0, 1, 0, dtypes=FP16),
     _case("sparse", (1, 8, 7, 8), 8, (1, 2), 3, (1, 0), bias=True),
     _case("dilated", (1, 8, 11, 6), 5, 3, 1, (4, 1), (3, 2), dtypes=FP32),
     _case("transposed", (1, 16, 4, 3), 8, (4, 3), (2, 3), (1, 2), 1, (1, 2), bias=True, activation="relu6"),

@@ -61,9 +61,11 @@ class Config:
     precision: str
     widens: bool
     """Whether factors become float32, as the interpreter's bfloat16 is wrong."""
+    nvidia: bool
     overlap: bool
     activation: str
     adds_last: bool
+    by_sample: bool
     precise: bool
 
     @property
@@ -166,16 +168,17 @@ def three_axes(geometry: Geometry, unrolls: bool) -> tuple[Span, ...]:
 
 
 class Work:
-    """What a tile makes of a problem."""
+    """What a tile makes of a problem. `by_sample`, each sample starts a new tile."""
 
-    def __init__(self, problem: Problem, tile: Tile) -> None:
+    def __init__(self, problem: Problem, tile: Tile, by_sample: bool = False) -> None:
         geometry = problem.geometry.reversed if tile.shifts_gradient else problem.geometry
         self._geometry, self._tile, facts = geometry, tile, device.facts(geometry.device)
         axes, sides = three_axes(geometry, tile.rows > 0), (0, max(tile.rows, 1), tile.columns)
         routes = [Route.of(span, geometry.transposed) for span in axes]
         looped = [route for route, side in zip(routes, sides, strict=True) if not side]
         self._routes = [route.in_patches(side) if side else route for route, side in zip(routes, sides, strict=True)]
-        self.tiles = ceil_div(geometry.batch * math.prod(route.places for route in self._routes), tile.lanes)
+        batch, places = geometry.batch, math.prod(route.places for route in self._routes)
+        self.tiles = batch * ceil_div(places, tile.lanes) if by_sample else ceil_div(batch * places, tile.lanes)
         self.blocks = ceil_div(geometry.outputs, tile.outputs)
         self.phases, taps = math.prod(route.phases for route in looped), math.prod(route.taps for route in looped)
         self.steps = ceil_div(taps * geometry.inputs, tile.terms)
@@ -197,9 +200,11 @@ class Work:
             stages=facts.stages(tile.stages),
             precision="tf32" if problem.tf32 else "ieee",
             widens=device.interpreting(),
+            nvidia=facts.nvidia,
             overlap=facts.overlaps_launches,
             activation=problem.epilogue.activation,
             adds_last=problem.epilogue.gain is not None,
+            by_sample=by_sample,
             precise=geometry.dtype is torch.float32,
         )
 

@@ -54,7 +54,7 @@ def fusing(problem: Problem) -> float:
 
 
 def fuses_statistics(problem: Problem) -> bool:
-    """Whether the kernel should find a batch norm's statistics too."""
+    """Whether the kernel should find a norm's statistics too."""
     return math.prod(problem.geometry.target_shape) >= LEAST_FOR_STATISTICS and not slides(problem)
 
 

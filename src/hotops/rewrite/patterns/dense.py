@@ -11,10 +11,11 @@ from hotops.ops.core.activations import RELUS
 from hotops.ops.core.convolution import may_use_tf32
 from hotops.ops.dense import FIELDS, MODELS_DENSE_CONV, rule
 from hotops.ops.dense.plan import Call, Epilogue, Problem, geometry_of
+from hotops.ops.group_norm.plan import KnownMoments
 from hotops.ops.norm import BATCH_NORM, CHAIN
 from hotops.ops.norm.candidates import Link
 from hotops.rewrite import effects, nodes, weights
-from hotops.rewrite.patterns import conv, fusing
+from hotops.rewrite.patterns import conv, fusing, group_norm
 from hotops.rewrite.turning import as_image
 from hotops.runtime.dynamo import example, example_geometry, inherit, needs_grad
 from hotops.runtime.layouts import channels_last_strides
@@ -94,17 +95,21 @@ def fork(graph: fx.Graph) -> None:
 
 
 def fuse_statistics(graph: fx.Graph) -> None:
-    """A convolution leaves its output's statistics in a `Link`, from which the batch norm after it takes them."""
+    """A convolution leaves its output's statistics for the norm after it: in a `Link`, or in `KnownMoments`."""
     for node in convolutions(graph):
         call = Call._make(node.args[:FIELDS])
         output = min(node.users) if call.fork else node
-        norm, is_free = nodes.only_user(output), len(node.args) == FIELDS and not call.keeps
-        if not (node.meta[conv.DENSE].fuses_statistics and is_free and norm and _may_know(norm, output)):
+        if not node.meta[conv.DENSE].fuses_statistics or len(node.args) > FIELDS or call.keeps:
             continue
-        with graph.inserting_before(node):
-            node.args = *node.args, (link := graph.call_function(Link))
-        with graph.inserting_before(norm):
-            norm.target, norm.args = CHAIN, ([output], None, *norm.args[1:], graph.call_function(Link, (link,)))
+        if (norm := nodes.only_user(output)) and _may_know(norm, output):
+            with graph.inserting_before(node):
+                node.args = *node.args, (link := graph.call_function(Link))
+            with graph.inserting_before(norm):
+                norm.target, norm.args = CHAIN, ([output], None, *norm.args[1:], graph.call_function(Link, (link,)))
+        elif (norm := group_norm.first_to_reduce(output)) and _is_untouched(node, norm):
+            with graph.inserting_before(node):
+                known = graph.call_function(KnownMoments)
+            node.args, norm.args = (*node.args, known), (*norm.args, known)
 
 
 def convolutions(graph: fx.Graph) -> list[fx.Node]:
@@ -222,6 +227,11 @@ def _may_know(norm: fx.Node, output: fx.Node) -> bool:
     if call is None or call.training is not True or call.residual is not None or len(norm.users) > 1:
         return False
     return call.x is output and all(effects.writes(each) is not None for each in effects.between(output, norm))
+
+
+def _is_untouched(convolution: fx.Node, reader: fx.Node) -> bool:
+    written = map(effects.writes, effects.between(convolution, reader))
+    return all(each is not None and convolution not in map(effects.origin, each) for each in written)
 
 
 def _may_fork(node: fx.Node, writes: effects.Writes) -> bool:

@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import fx
 
 from hotops.ops.core.activations import RELUS
+from hotops.ops.core.tiling import Images
 from hotops.ops.group_norm import MODELS_GROUP_NORM, suits_batch_norm
+from hotops.ops.group_norm.candidates import ThreeLaunches, schedules_for
 from hotops.ops.group_norm.plan import Call
 from hotops.ops.pointwise.operators import biased
 from hotops.rewrite import effects, nodes
@@ -65,6 +67,21 @@ def fuse(graph: fx.Graph) -> None:
             ):
                 norm = fusing.absorb(norm, user, **{field: factor})
         _finish(_absorb_outputs(norm, uncertain), is_cast)
+
+
+def first_to_reduce(x: fx.Node) -> fx.Node | None:
+    """The first norm of these values that would by default spend a launch on their moments."""
+    forms = x, *(user for user in x.users if nodes.calls(user, {"contiguous"}))
+    norms = (user for form in forms for user in form.users if user.target is MODELS_GROUP_NORM and user.args[0] is form)
+    return min((norm for norm in norms if _reduces_apart(norm, x)), default=None)
+
+
+def _reduces_apart(norm: fx.Node, x: fx.Node) -> bool:
+    groups, value, shape = norm.args[1], example(x), fusing.usual_shape(x)
+    if value is None or not shape or isinstance(groups, fx.Node):
+        return False
+    images = Images(shape, norm.args[0] is x, value.dtype, value.device)
+    return schedules_for(images, shape[1] // groups if isinstance(groups, int) else 1)[0] is ThreeLaunches
 
 
 def _absorb_inputs(norm: fx.Node, uncertain: set[fx.Node]) -> None:

@@ -56,34 +56,74 @@ def merge_tile_moments(
 ) -> None:
     """A program for each channel. Of a batch norm's `stats`, it writes the mean and the variance."""
     channel, channels = tl.program_id(0) + tl.arange(0, 1), tl.num_programs(0)
+    count, mean, squares = _merged(moments, channel, tiles, tiles, BLOCK, OVERLAP)
+    tl.store(stats + channel, mean)
+    tl.store(stats + 4 * channels + channel, squares / count)
+
+
+@kernel
+def merge_sample_moments(
+    moments: Pointer, merged: Pointer, tiles: int, channels: int, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    """A program for each channel of each sample, which has that many `tiles`. `merged` is [samples, 3, channels]."""
+    sample, channel = digits(tl.program_id(0) + tl.arange(0, 1), (channels,))
+    pitch = quotient(tl.num_programs(0), channels) * tiles
+    found = _merged(moments + sample * tiles, channel, tiles, pitch, BLOCK, OVERLAP)
+    for i in tl.static_range(3):
+        tl.store(merged + ((3 * sample + i) * channels + channel), found[i])
+
+
+@triton.jit
+def _merged(
+    moments: Pointer, channel: tl.tensor, tiles: int, pitch: int, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+) -> tl.tuple:
+    """A channel's moments over the first `tiles` of `pitch` columns."""
     zeros = tl.zeros((BLOCK,), tl.float32)
     pooled = zeros, zeros, zeros
     await_previous_kernel(OVERLAP)
     for first in range(0, tiles, BLOCK):
         tile = first + tl.arange(0, BLOCK)
-        means = moments + (1 + 2 * channel) * tiles + tile
+        means = moments + (1 + 2 * channel) * pitch + tile
         count = tl.load(moments + tile, tile < tiles, other=0)
-        found = count, tl.load(means, tile < tiles, other=0), tl.load(means + tiles, tile < tiles, other=0)
+        found = count, tl.load(means, tile < tiles, other=0), tl.load(means + pitch, tile < tiles, other=0)
         pooled = pool_moments(pooled, found)
-    count, mean, squares = merge_moments(tl.sum(pooled[0], 0, keep_dims=True), pooled[0], pooled[1], pooled[2])
-    tl.store(stats + channel, mean)
-    tl.store(stats + 4 * channels + channel, squares / count)
+    return merge_moments(tl.sum(pooled[0], 0, keep_dims=True), pooled[0], pooled[1], pooled[2])
 
 
 @triton.jit
 def store_moments(
-    moments: Pointer, y: tl.tensor, inside: tl.tensor, n: tl.tensor, channels: tl.tensor, S: tl.constexpr
-) -> None:
-    """`moments` has a column for each tile: its count, and then each channel's mean and squared deviations."""
+    moments: Pointer, y: tl.tensor, inside: tl.tensor, n: tl.tensor, channels: tl.tensor, PHASE: tl.constexpr,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    """`moments` has a column for each phase of each tile: a count, and each channel's mean and squared deviations."""
     blocks = tl.cdiv(channels, S.outputs)
     tile, tiles = quotient(tl.program_id(0), blocks), quotient(tl.num_programs(0), blocks)
-    count, y = tl.sum(inside.to(tl.float32)), tl.where(inside, y.to(tl.float32), 0.0)
-    mean = tl.sum(y, 0, keep_dims=True) / tl.maximum(count, 1.0)
-    deviations = tl.where(inside, y - mean, 0.0)
+    tile, tiles = tile * S.phases + PHASE, tiles * S.phases
+    count, y = tl.sum(inside.to(tl.float32)), _widened(y, S)
+    if count == y.shape[0]:  # most tiles, which then spend nothing on masks
+        mean = tl.sum(y, 0, keep_dims=True) * (1 / y.shape[0])
+        deviations = y - mean
+        squares = tl.sum(deviations * deviations, 0, keep_dims=True)
+    else:
+        y = tl.where(inside, y, 0.0)
+        mean = tl.sum(y, 0, keep_dims=True) / tl.maximum(count, 1.0)
+        deviations = tl.fma(inside.to(tl.float32), -mean, y)
+        squares = tl.sum(deviations * deviations, 0, keep_dims=True)
     means = moments + (1 + 2 * n) * tiles + tile
     tl.store(moments + tile + n, count, n == 0)
     tl.store(means, mean, n < channels)
-    tl.store(means + tiles, tl.sum(deviations * deviations, 0, keep_dims=True), n < channels)
+    tl.store(means + tiles, squares, n < channels)
+
+
+@triton.jit
+def _widened(y: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Left to itself, NVIDIA's compiler would round to bfloat16 one by one, at a fraction of the speed of pairs."""
+    if S.nvidia and y.dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise(
+            "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", "=r,=r,r", [y], tl.float32, is_pure=True, pack=2
+        )
+    else:
+        return y.to(tl.float32)
 
 
 @triton.jit

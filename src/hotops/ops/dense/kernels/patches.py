@@ -40,7 +40,7 @@ def convolve_dense(
         y = finished(totals[phase], bias, residual, before, pitches[1], slope, gain, pixels[phase], n, outputs, S)
         store(target, pitches[2], y, pixels[phase], n, outputs, S)
         if moments is not None:
-            store_moments(moments, y.to(target.dtype.element_ty), pixels[phase][1], n, outputs, S)
+            store_moments(moments, y.to(target.dtype.element_ty), pixels[phase][1], n, outputs, phase, S)
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def convolved(
     tile, slice_phase, column_phase, block = digits(
         tl.program_id(0), (slices[PHASES], column_phases, tl.cdiv(outputs, S.outputs))
     )
-    place = _place(tile * S.lanes + tl.arange(0, S.lanes)[:, None], routes, S)
+    place = _place(_unpadded(tile * S.lanes + tl.arange(0, S.lanes)[:, None], tile, batch, routes, S), routes, S)
     n = block * S.outputs + tl.arange(0, S.outputs)[None, :]
     slice_taps, column_taps = _taps_of(slice_phase, slices), 1
     if S.loops_over_columns:
@@ -97,7 +97,7 @@ def convolved(
         totals = summed
 
     row = tl.arange(0, S.cells * S.lanes)[:, None]
-    place, sums, pixels = _place(tile * S.lanes + row % S.lanes, routes, S), (), ()
+    place, sums, pixels = _place(_unpadded(tile * S.lanes + row % S.lanes, tile, batch, routes, S), routes, S), (), ()
     for phase in tl.static_range(S.phases):
         sums += (tl.sum(totals[phase], 0) if S.splits > 1 else totals[phase],)
         phases = slice_phase, phase // S.columns.period, column_phase + phase % S.columns.period
@@ -202,6 +202,18 @@ def _place(lane: tl.tensor, routes: tl.tuple, S: tl.constexpr) -> tl.tuple:
     slices, rows, columns = routes
     image, slice, row, column = digits(lane, (slices[PLACES], rows[PLACES], columns[PLACES]))
     return image, slice, _spread(row, rows[HOP], S.rows.cells), _spread(column, columns[HOP], S.columns.cells)
+
+
+@triton.jit
+def _unpadded(lane: tl.tensor, tile: tl.tensor, batch: tl.tensor, routes: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """Where each sample starts a new tile, the lanes that it leaves over go past the batch, and so do nothing."""
+    if S.by_sample:
+        places = routes[0][PLACES] * routes[1][PLACES] * routes[2][PLACES]
+        tiles = tl.cdiv(places, S.lanes)
+        image = quotient(tile, tiles)
+        lane -= image * (tiles * S.lanes - places)
+        lane = tl.where(lane < (image + 1) * places, lane, batch * places)
+    return lane
 
 
 @triton.jit
