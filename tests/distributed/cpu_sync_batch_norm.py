@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from hotops.runtime import patches
+
 
 def allow(monkeypatch):
     code = nn.SyncBatchNorm.forward.__code__
@@ -10,7 +12,10 @@ def allow(monkeypatch):
     constants = tuple("cpu" if each == "hpu" else each for each in code.co_consts)
     monkeypatch.setattr(nn.SyncBatchNorm.forward, "__code__", code.replace(co_consts=constants))
     monkeypatch.setattr(nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
-    for function in (stats, gather_stats_with_counts, elemt, backward_reduce, backward_elemt):
+    functions = stats, gather_stats_with_counts, elemt, backward_reduce, backward_elemt
+    names = {f"batch_norm_{function.__name__}" for function in functions}
+    monkeypatch.setattr(patches, "TORCH_OPERATORS", patches.TORCH_OPERATORS - names)  # they stand for PyTorch's own
+    for function in functions:
         monkeypatch.setattr(torch, f"batch_norm_{function.__name__}", function)
 
 

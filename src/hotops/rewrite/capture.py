@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hotops.ops.core.contract import Op
 from hotops.rewrite import frameworks
-from hotops.runtime import checkpoints, dynamo, memory, modes, signals
+from hotops.runtime import checkpoints, dynamo, memory, modes, patches, signals
 from hotops.runtime.tracing import known
 from hotops.runtime.tracing.frames import Trace, Tracer
 from hotops.runtime.tracing.routing import RESUME_PREFIX, Router, with_code
@@ -156,7 +156,7 @@ class Capture:
         trace = _find(site, variables)
         if call.checkpoint and trace and trace.may_fill_a_cache and checkpoints.will_be_recomputed():
             return None
-        if trace is None and site.may_trace and not modes.capturing():
+        if trace is None and site.may_trace and not modes.capturing() and patches.UNTRACEABLE.isdisjoint(patches.replaced()):
             with self._lock, signals.deferred() as deliver, dynamo.interruptible(deliver):
                 return _find(site, variables) or self._trace(call, site, layer, function, variables)
         return trace

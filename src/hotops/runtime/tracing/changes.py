@@ -18,7 +18,7 @@ from torch._dynamo.source import AttrSource, GetItemSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import VariableTracker
 
-from hotops.runtime import modes
+from hotops.runtime import modes, patches
 from hotops.runtime.tracing.known import module_of
 
 _ABSENT = object()
@@ -54,7 +54,7 @@ class Bindings:
 
         bound = [(each, name) for each in self._classes for name in self._watched(each)]
         bound += [(each, name) for each in modules for name in names if callable(each.get(name))]
-        bound += missing
+        bound = [*(each for each in bound if not patches.covers(*each)), *missing]
         self._places = [each for each, _ in bound], [name for _, name in bound], repeat(_ABSENT)
         self._values: list[Any] = list(map(dict.get, *self._places))
         # A reloader replaces a function's code, and leaves PyTorch alone.

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotops.runtime import modes, signals, toolchain
+from hotops.runtime import modes, patches, signals, toolchain
 from hotops.runtime.layouts import matcher
 
 WARM_UPS = 8
@@ -60,6 +60,7 @@ class FastGuard:
         return True
 
 
+@patches.hidden()
 def _shortcut(root: Manager, variables: Variables) -> Callable[[Variables], bool] | None:
     """For a call that has just passed. Only its yes is final, as a clone sees the modes of the root's last call."""
     count = sum("TENSOR_MATCH" in _tests(each) for each in _tree(root))

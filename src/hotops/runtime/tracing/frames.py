@@ -18,7 +18,7 @@ from torch._dynamo.variables import builtin
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, CompileId, compile_context
 
-from hotops.runtime import dynamo, quiet, switches
+from hotops.runtime import dynamo, patches, quiet, switches
 from hotops.runtime.stack import with_room
 from hotops.runtime.tracing import breaks, shortcuts
 from hotops.runtime.tracing.changes import Volatility
@@ -66,6 +66,7 @@ class Trace:
         self.code: CodeType = output.bytecode
         self.breaks: bool = graph.compile_subgraph_reason.graph_break
         self.bindings, self.is_provisional = rules.bindings(), rules.is_provisional
+        self._patches = patches.replaced()
         self.may_fill_a_cache = self.breaks and rules.may_fill_a_cache(source)
         weakref.finalize(self, _call_each, graph.cleanups).atexit = False  # they remove Dynamo's globals
 
@@ -88,7 +89,7 @@ class Trace:
             convert_frame._clear_fake_mode_weakrefs(mode)
 
     def serves(self, variables: dict[str, Any]) -> bool:
-        return not self._deaths and self._check(variables)
+        return not self._deaths and patches.replaced() == self._patches and self._check(variables)
 
 
 class Tracer:
@@ -111,7 +112,7 @@ class Tracer:
 
         `volatile_lines` gains the places where a value turns out to be volatile.
         """
-        with _private_dynamo(self._sizes):
+        with patches.hidden(), _private_dynamo(self._sizes):
             return self._trace(function, variables, partial(_compile_graph, backend), volatile_lines)
 
     def _trace(
@@ -144,7 +145,7 @@ def _compile(function: Any, variables: dict[str, Any], backend: dynamo.Backend) 
 
 
 def _compile_graph(backend: dynamo.Backend, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    return switches.restored_on_error(backend(module, inputs), module.graph)
+    return patches.hidden_from(switches.restored_on_error(backend(module, inputs), module.graph))
 
 
 def _call_each(functions: list[Callable[[], None]]) -> None:

@@ -25,6 +25,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._device import DeviceContext
 
+from hotops.runtime import patches
 from hotops.runtime.dynamo import ANNOUNCEMENTS
 
 
@@ -77,13 +78,7 @@ _SUBSTITUTED = {
     *GROUP_QUERIES, torch.distributed.is_available, torch._C._get_privateuse1_backend_name,
     object.__new__, tuple.__new__, dict.__new__,
 }  # fmt: skip
-
-OPERATOR_HOMES = vars(torch), vars(nn.functional)
-_OPERATOR_NAMES = {each.__name__ for each in _TENSOR_FUNCTIONS} | {
-    name
-    for name, each in vars(nn.functional).items()
-    if name[0].islower() and callable(each) and not isinstance(each, types.BuiltinFunctionType)
-}
+_OPERATOR_FILES = "torch.functional", "torch.nn.functional", "torch._jit_internal", "torch._tensor"
 
 _CONTAINERS = {dict, frozenset, list, set, tuple, OrderedDict, torch.Size}
 _MODES = {torch.no_grad, torch.enable_grad, torch.autocast, torch.cuda.amp.autocast, contextlib.nullcontext}
@@ -157,28 +152,30 @@ def is_substituted(function: object) -> bool:
     return isinstance(function, types.FunctionType | types.BuiltinFunctionType) and function in _SUBSTITUTED
 
 
-def names_behind(function: Any) -> set[str]:
-    """Its name in `OPERATOR_HOMES`, by which a graph calls it, and those of the operators that it calls itself."""
-    inner = function.__code__.co_names if type(function) is types.FunctionType else ()
-    return _OPERATOR_NAMES.intersection((getattr(function, "__name__", ""), *inner))
+def leads_to_a_patch(function: Any) -> bool:
+    """Whether the program has replaced it, or an operator that it may call. A graph would not call the replacement."""
+    return bool(replaced := patches.replaced()) and not replaced.isdisjoint(_names_behind(function, set()))
 
 
-def _leads_to_a_patch(function: Any) -> bool:
-    """Whether the program has replaced one of those. A graph would call it once too often, and a kernel not at all."""
-    found = ((name, home[name]) for name in names_behind(function) for home in OPERATOR_HOMES if name in home)
-    return not all(_is_stock(*each) for each in found)
-
-
-def _is_stock(name: str, value: Any) -> bool:
-    is_pytorchs = type(value) is types.FunctionType and module_of(value).startswith("torch.")
-    return is_pytorchs or (type(value) is types.BuiltinFunctionType and value.__name__ == name)
+def _names_behind(function: Any, seen: set[Any]) -> set[str]:
+    names = {getattr(function, "__name__", "")}
+    if type(function) is types.FunctionType and function not in seen:
+        seen.add(function)
+        code, homes = function.__code__, (vars(torch), vars(Tensor), function.__globals__)
+        inner = [code, *(each for each in code.co_consts if type(each) is types.CodeType)]
+        used = {name for each in inner for name in each.co_names}
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        callees = [*cells, *(home.get(name) for home in homes for name in used)]
+        operators = (each for each in callees if type(each) is types.FunctionType and module_of(each) in _OPERATOR_FILES)
+        names = names.union(used, *(_names_behind(each, seen) for each in operators))
+    return names
 
 
 def is_value(value: Any) -> bool:
     """Whether a trace may look at it. A Python function is then inlined, unless it `is_substituted`."""
     kind = type(value)
     if kind in (types.FunctionType, types.BuiltinFunctionType) and is_substituted(value):
-        return not _leads_to_a_patch(value)
+        return not leads_to_a_patch(value)
     if kind is slice:
         return all(map(is_value, (value.start, value.stop, value.step)))
     if kind in _VALUES or issubclass(kind, Tensor | enum.Enum | type | types.ModuleType) or is_substituted(value):
@@ -220,7 +217,8 @@ def is_constructor(cls: type) -> bool:
 
 def is_tensor_method(name: str) -> bool:
     is_operator = name.startswith("__") or hasattr(torch._C.TensorBase, name) or name in _PYTHON_METHODS
-    return is_operator and name not in _INEXACT_METHODS | RESHAPES_IN_PLACE
+    is_replaced = name in patches.replaced() or leads_to_a_patch(vars(Tensor).get(name))
+    return is_operator and not is_replaced and name not in _INEXACT_METHODS | RESHAPES_IN_PLACE
 
 
 def _is_impure(module: str) -> bool:

@@ -24,7 +24,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTra
 from torch._dynamo.variables import ConstantVariable, VariableTracker, base, builder, ctx_manager, functions, misc
 from torch._dynamo.variables.builder import VariableBuilder
 
-from hotops.runtime import dynamo, memory, quiet, switches
+from hotops.runtime import dynamo, memory, patches, quiet, switches
 from hotops.runtime.tracing import changes, fakes, gaps, known, likeness, tensors
 from hotops.runtime.tracing.changes import Bindings, Read, Volatility, guard_on_keys
 from hotops.runtime.tracing.opaque import (
@@ -117,6 +117,8 @@ class Rules:
     def _read(self, wrap: Callable[..., Any], reader: Any, value: Any) -> Any:
         """Every value from outside the trace comes through here."""
         kind, name, tx = type(value), reader.source.name, InstructionTranslator.current_tx().output.current_tx
+        if kind is patches.Switch:  # a guard would find the replacement there
+            return Opaque.of(value, reader.source)
         line: Any = tx.f_code.co_filename, tx.lineno, kind
         if line in self._volatile_lines:  # a caller's trace has just found it so
             self._volatility.sources.add(name)
@@ -126,9 +128,6 @@ class Rules:
                 self._classes.add(value if issubclass(kind, type) else kind)
                 if issubclass(kind, types.ModuleType):
                     self._namespaces[id(vars(value))] = vars(value)
-                if known.is_substituted(value):
-                    self._namespaces |= {id(each): each for each in known.OPERATOR_HOMES}
-                    self._names |= known.names_behind(value)
                 if kind not in (float, tuple) or not _is_pytorchs(tx):  # spares a guard for each size and rate
                     changes.guard_beyond_equality(reader.source, value)
                 self.reads[name] = Read(name, line, variable)
@@ -316,6 +315,8 @@ def _check_attribute(tx: Any, owner: Any, name: str) -> None:
         if name not in known.TENSOR_ATTRIBUTES and not callable(getattr(torch.Tensor, name, None)):
             leave_to_python(f"a tensor's {name}")
     elif isinstance(owner, variables.UserDefinedClassVariable):
+        if issubclass(owner.value, torch.Tensor) and name in patches.replaced():
+            leave_to_python("a method that the program has replaced")
         if gaps.is_mutable_literal(inspect.getattr_static(owner.value, name, None)):
             leave_to_python("a class's list, which torch 2.11 takes for a constant")
     elif isinstance(owner, variables.UserDefinedObjectVariable) and owner.source:

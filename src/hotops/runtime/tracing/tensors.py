@@ -110,6 +110,8 @@ def apply_function(_: object, function: Any, tx: Any, args: list[Any], keywords:
     """A traced backward would freeze the state that it reads, and lose second derivatives."""
     if function.fn_cls is not SyncBatchNormFunction or keywords:
         leave_to_python("an autograd.Function")
+    if any(map(known.leads_to_a_patch, (SyncBatchNormFunction.forward, SyncBatchNormFunction.backward))):
+        leave_to_python("an operator that the program has replaced")
     x, weight, bias, running_mean, running_var, eps, momentum = (each.as_proxy() for each in args[:7])
     group = args[7].realize()
     if group.source:
