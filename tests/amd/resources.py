@@ -3,6 +3,9 @@
 import functools
 import re
 
+import triton
+from torch.torch_version import TorchVersion
+
 from hotops.ops.core.suites import suites
 from hotops.runtime import device
 from tests.amd import launcher
@@ -50,6 +53,14 @@ def _described(launch, tensors, scalars, is_aligned):
     }
 
 
+def _expected_occupancy(kernel, facts):
+    """From Triton 3.9, LLVM shares an Instinct's 800 scalar registers in 16s, with 16 more for a trap handler."""
+    waves = facts.resident(4, kernel["registers"], 0)
+    if facts.radeon or TorchVersion(triton.__version__) < "3.9":
+        return waves
+    return min(waves, 800 // (16 * triton.cdiv(kernel["scalar"], 16) + 16))
+
+
 def faults(kernel, facts):
     checks = {
         f"spills {kernel['spilled']} bytes a lane": kernel["spilled"],
@@ -58,6 +69,6 @@ def faults(kernel, facts):
         f"loads {kernel['widest_load']} bytes at a time": kernel["widest_load"] < kernel["intended_load"],
         f"leaves {kernel['waves']:g} waves on a SIMD": kernel["waves"] < LEAST_WAVES,
         "has another occupancy than hotops would count": kernel["scalar"] <= LEAN_SCALARS
-        and facts.resident(4, kernel["registers"], 0) != kernel["occupancy"],
+        and _expected_occupancy(kernel, facts) != kernel["occupancy"],
     }
     return [f"{kernel['kernel']} {fault}" for fault, holds in checks.items() if holds]
