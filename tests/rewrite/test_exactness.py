@@ -30,7 +30,7 @@ from hotops.rewrite import backend
 from hotops.rewrite.model import graph_caches
 from hotops.runtime.tracing import fakes
 from hotops.runtime.tracing.frames import Tracer
-from tests.support import DEVICE, assert_close, images, outcome, twins
+from tests.support import DEVICE, assert_close, images, outcome, python, twins
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
 
@@ -825,6 +825,24 @@ def test_a_filter_on_a_warnings_module(warner, module, captures, launches):
         assert [each.category for each in caught].count(UserWarning) == (filtered != module)
         assert filtered == module or captures == ["forward"]
     assert launches.count(NORM) == 3
+
+
+ONCE = """
+import warnings, torch, hotops
+from torch import nn
+from tests.support import images, outcome, twins
+
+_, ours = twins(nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 3, 2, padding="same")))
+warnings.filterwarnings("error", category=UserWarning, module="torch.nn.modules.conv")
+with hotops.backend("triton"):
+    print([type(outcome(ours, images())).__name__ for _ in range(2)], torch.is_warn_always_enabled())
+"""
+
+
+def test_a_filter_on_a_warning_that_cpp_gives_once():
+    run = python("-c", ONCE, **({"TRITON_INTERPRET": "1"} if DEVICE.type == "cpu" else {}))
+    assert run.stdout.strip() == "['UserWarning', 'Tensor'] False", run.stderr
+    assert "padding" not in run.stderr
 
 
 @pytest.mark.parametrize("raises", [True, False])

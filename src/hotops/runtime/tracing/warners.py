@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
@@ -19,16 +20,23 @@ class Warners:
 
     def __init__(self) -> None:
         self._texts: list[str] = []
+        self._is_running = False
 
     def hear(self, text: str) -> bool:
-        """Stands among the filters, and matches nothing."""
-        if dynamo.is_tracing.get() and "Triggered internally" not in text:  # C++ has just given its only one
+        """Stands among the filters, and silences what the real call will say again."""
+        if is_heard := self._is_running and dynamo.is_tracing.get() and not text.startswith("hotops"):
             self._texts.append(text)
-        return False
+        return is_heard
 
     def run(self, run_fake: Callable[..., Any], *args: Any) -> Any:
         self._texts.clear()
-        result = run_fake(*args)
+        was_always, self._is_running = torch.is_warn_always_enabled(), True
+        torch.set_warn_always(True)  # or the fake call would use up a warning that C++ gives only once
+        try:
+            result = run_fake(*args)
+        finally:
+            self._is_running = False
+            torch.set_warn_always(was_always)
         if texts := self._texts.copy():
             callers = {nn.Module.__module__, *_modules(InstructionTranslator.current_tx().output.current_tx)}
             if _are_filtered(texts, callers):
