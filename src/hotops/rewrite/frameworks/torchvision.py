@@ -9,7 +9,7 @@ import torch
 
 from hotops.ops import nms
 from hotops.ops.nms.plan import MAX_BOXES
-from hotops.runtime import modes
+from hotops.runtime import modes, patches
 from hotops.tuner.settings import current_backend
 
 LEAST_BOXES = 2048
@@ -39,7 +39,8 @@ def shortcut(function: FunctionType, module: str, route: Callable[[Any], Any]) -
 
 
 def _nms(original: FunctionType, *args: Any, **kwargs: Any) -> Any:
-    return nms.nms(*args) if len(args) == 3 and not kwargs and _gains(*args) else original(*args, **kwargs)
+    is_ours = len(args) == 3 and not kwargs and _gains(*args)
+    return patches.hidden_from(nms.nms)(*args) if is_ours else original(*args, **kwargs)
 
 
 def _gains(boxes: Any, scores: Any, threshold: Any) -> bool:
