@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import hotops
-from hotops.runtime import patches
+from hotops.runtime import arenas, patches
 from hotops.runtime.memory import Buffer
+from tests.rewrite import pretend_graphs
 from tests.support import DEVICE, assert_close, images, python, twins
 
 pytestmark = pytest.mark.filterwarnings("error:hotops")
@@ -37,7 +38,7 @@ def replacing(*places):
         def call(*args, **keywords):
             calls[place] += 1
             result = stock(*args, **keywords)
-            return SCALE(result, 1.25) if type(result) is Tensor and IS_FLOAT(result) else result
+            return SCALE(result, 0.75) if type(result) is Tensor and IS_FLOAT(result) else result
 
         return call
 
@@ -49,7 +50,7 @@ def replacing(*places):
 
 def step(model, x, create_graph=False):
     y = model(x)
-    return y, torch.autograd.grad(y, [x, *model.parameters()], y, create_graph=create_graph)
+    return y, torch.autograd.grad(y, [x, *model.parameters()], SCALE(y, 0.1), create_graph=create_graph)
 
 
 def assert_same_when_replacing(places, stock, ours, x, **options):
@@ -57,7 +58,7 @@ def assert_same_when_replacing(places, stock, ours, x, **options):
     for model in (stock, ours):
         with replacing(*places) as calls:
             seen.append((step(model, x, **options), calls))
-    assert seen[1][1] == seen[0][1], places
+    assert seen[1][1] == seen[0][1]
     assert_close(seen[1][0], seen[0][0])
 
 
@@ -208,15 +209,31 @@ def test_hooks_and_other_threads_keep_the_replacement(launches, triton_backend):
         step(ours, images(2, 4, 2, 2, grad=True))
         assert before[0] is F.relu6
         assert before[1] is vars(Tensor)["abs"]
-    assert seen == {1.25}
+    assert seen == {0.75}
     assert NORM in launches
+
+
+def test_a_replayed_model(monkeypatch):
+    if DEVICE.type != "cuda":
+        pretend_graphs.install(monkeypatch)
+    replays, run = [], arenas.Arena.run
+    monkeypatch.setattr(arenas.Arena, "run", lambda *args: (replays.append(None), run(*args)))
+    (stock, ours), x = twins(Tailed(torch.sin)), images(2, 4, 2, 2, grad=True)
+    hotops.accelerate(ours, graphs=True)
+    with hotops.backend("torch"):
+        for _ in range(5):
+            assert_same_when_replacing([(F, "relu6"), (Tensor, "to"), (torch, "empty_like")], stock, ours, x)
+    assert replays
 
 
 def test_other_functions_are_not_counted(monkeypatch):
     for home, name in (torch, "load"), (torch, "save"), (Tensor, "__repr__"), (Tensor, "show"), (F, "swish"):
         monkeypatch.setattr(home, name, lambda *_: None, raising=False)
     assert patches.replaced() == set()
-    assert {name for (_, name), _ in patches._foreigners()} == {"show", "swish"}  # each costs a look at PyTorch's source
+    assert {name for (_, name), _ in patches._foreigners()} == {
+        "show",
+        "swish",
+    }  # each costs a look at PyTorch's source
 
 
 BEFORE_IMPORT = """
@@ -238,5 +255,5 @@ with hotops.backend("torch"):
 
 
 def test_one_from_before_hotops_was_imported():
-    run = python("-c", "import os; os.environ['TRITON_INTERPRET'] = '1'" * (DEVICE.type == "cpu") + BEFORE_IMPORT)
+    run = python("-c", BEFORE_IMPORT, **({"TRITON_INTERPRET": "1"} if DEVICE.type == "cpu" else {}))
     assert run.returncode == 0, run.stderr

@@ -166,7 +166,9 @@ def _names_behind(function: Any, seen: set[Any]) -> set[str]:
         used = {name for each in inner for name in each.co_names}
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         callees = [*cells, *(home.get(name) for home in homes for name in used)]
-        operators = (each for each in callees if type(each) is types.FunctionType and module_of(each) in _OPERATOR_FILES)
+        operators = (
+            each for each in callees if type(each) is types.FunctionType and module_of(each) in _OPERATOR_FILES
+        )
         names = names.union(used, *(_names_behind(each, seen) for each in operators))
     return names
 
