@@ -139,9 +139,9 @@ def replaced() -> frozenset[str]:
 
 def covers(namespace: dict[str, Any], name: str) -> bool:
     """Whether `replaced` tells of that name, which so needs no other watch."""
-    if namespace is _IN_TENSOR:
-        return name in replaced()
-    return namespace is _IN_FUNCTIONAL or (namespace is _IN_TORCH and name in TORCH_OPERATORS)
+    if namespace is _IN_FUNCTIONAL:
+        return name in replaced() or (name in _STOCK[F] and name[0].islower())
+    return name in TORCH_OPERATORS if namespace is _IN_TORCH else namespace is _IN_TENSOR and name in replaced()
 
 
 @contextmanager
@@ -161,7 +161,7 @@ def hidden_from(run: Callable[..., Any]) -> Callable[..., Any]:
     for function in torch.autograd.Function.__subclasses__():
         if function.__module__.startswith("hotops.") and function not in _hidden_backwards:
             _hidden_backwards.add(function)
-            node = function._backward_cls  # type: ignore[attr-defined]
+            node: Any = function._backward_cls
             node.apply = _hiding(node.apply)
     return _hiding(run)
 
