@@ -155,15 +155,13 @@ def hidden() -> Iterator[None]:
 
 
 def hidden_from(run: Callable[..., Any]) -> Callable[..., Any]:
-    """For a graph that serves only while the same names are replaced. It includes the graph's backward."""
-    if not replaced():
-        return run
+    """For a graph that serves only while the same names are replaced. By its backward, others may be."""
     for function in torch.autograd.Function.__subclasses__():
         if function.__module__.startswith("hotops.") and function not in _hidden_backwards:
             _hidden_backwards.add(function)
             node: Any = function._backward_cls
             node.apply = _hiding(node.apply)
-    return _hiding(run)
+    return _hiding(run) if replaced() else run
 
 
 _hidden_backwards: set[type] = set()
