@@ -11,6 +11,7 @@ import hotops
 import hotops.functional as H
 from hotops.ops.conv import CONV1D, CONV2D, CONV3D
 from hotops.ops.conv.config import Work
+from hotops.ops.conv.fused import FUSED_CONV
 from hotops.ops.conv.plan import Geometry
 from hotops.ops.conv.tiles import strip_tiles
 from hotops.ops.core.convolution import Axis
@@ -22,7 +23,7 @@ from hotops.tuner.limits import Deadline, Limits
 from hotops.tuner.task import Task, is_kernel
 from hotops.tuner.trial import Trial
 from tests.ops.convolving import LAYOUTS, assert_convolves, operands, results
-from tests.support import DEVICE, outcome
+from tests.support import DEVICE, images, outcome
 from tests.tuner.support import entries
 
 SMALL = 1, 8, 4, 4
@@ -332,3 +333,18 @@ def test_the_fast_path_takes_a_kernel_only_where_all_else_matches(triton_backend
         assert_convolves(H.conv2d, (x, weight, other, 1, 0, 1, groups))
     with pytest.raises(TypeError):
         H.conv2d(x, weight, bias, 1.0, 0, 1, groups)
+
+
+@pytest.mark.parametrize(("width", "taps", "name"), [(4, 3, "triton"), (4, 3, "triton-sweep"), (1, 5, "triton-banded")])
+def test_what_is_recomputed_beside_a_nan_has_its_epilogue(width, taps, name, launches):
+    x, weight = images(1, 8, 3, 8, dtype=torch.float16), images(8, width, taps, taps, dtype=torch.float16) / 4
+    x[0, 1, 1, 1] = torch.nan
+    norm = torch.rand(4, 8, device=DEVICE) + 0.5
+    args = x, weight, None, *(each.clone() for each in norm), 1, taps // 2, 1, 8 // width, "relu6", 0.01, 1e-3
+    ours = FUSED_CONV.candidates(FUSED_CONV.problem(*args))[name](*args)
+    assert launches
+    exact = FUSED_CONV.reference(
+        *(each.cpu().double().contiguous() if torch.is_tensor(each) else each for each in args)
+    )
+    assert 0 < exact.isnan().sum() <= 36
+    torch.testing.assert_close(ours.cpu(), exact.half(), equal_nan=True)

@@ -14,6 +14,7 @@ from hotops.rewrite.patterns import (
     conv,
     dense,
     group_norm,
+    grouped_epilogue,
     layer_norm,
     one_for_one,
     pointwise,
@@ -58,6 +59,7 @@ PATTERNS: tuple[Callable[[fx.Graph], None], ...] = (
     one_for_one.replace_pools,
     one_for_one.replace_joins,
     conv.replace_grouped,
+    grouped_epilogue.apply,
     one_for_one.replace_products,
 )
 _TARGETS = {target for step in PATTERNS for target in getattr(inspect.getmodule(step), "TARGETS", ())}

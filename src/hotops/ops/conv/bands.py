@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from hotops.ops.conv.plan import MATRIX, Geometry, Pass
+from hotops.ops.conv.plan import MATRIX, NO_EPILOGUE, Epilogue, Geometry, Pass
 from hotops.ops.core.convolution import Axis
 from hotops.runtime import device
 from hotops.runtime.layouts import Shape, ceil_div, next_power_of_two, vector_width
@@ -48,6 +48,7 @@ class BandedConfig:
     widens: bool
     """Whether factors become float32, as the interpreter's bfloat16 is wrong."""
     precision: str = "ieee"
+    epilogue: Epilogue = NO_EPILOGUE
 
     @property
     def patches(self) -> int:

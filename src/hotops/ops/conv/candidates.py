@@ -13,7 +13,8 @@ from torch import Tensor
 
 from hotops.ops.conv.bands import BandedTile, BandedWork
 from hotops.ops.conv.config import Filters, Segments, Tile, Work
-from hotops.ops.conv.plan import Geometry, Problem, packing_of
+from hotops.ops.conv.plan import Epilogue, Geometry, Problem, packing_of
+from hotops.ops.core.autograd import Tensors
 from hotops.ops.core.convolution.auxiliary import Packing, Relayout, combination, hidden_axes, steps_of
 from hotops.runtime import device
 from hotops.runtime.launch import Launch, hidden
@@ -34,6 +35,7 @@ MAX_BOXES_A_SHARE = 128
 """The matrix units truncate, which would bias a longer sum."""
 
 _WHOLE = Segments(1, 1)
+_NO_NORM = (None,) * 4
 
 
 def _relayout(geometry: Geometry, shape: Shape, contiguous: bool) -> Relayout:
@@ -46,13 +48,21 @@ class Convolution:
     def __init__(self, problem: Problem, tile: Tile | BandedTile, transposed: bool) -> None:
         self._problem, self._tile, self._transposed = problem, tile, transposed
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, *_settled: object) -> Tensor:
+    def followed_by(self, epilogue: Epilogue) -> "Convolution":
+        return Convolution(replace(self._problem, epilogue=epilogue), self._tile, self._transposed)
+
+    def forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, *_settled: object, norm: Tensors = _NO_NORM
+    ) -> Tensor:
+        """`norm` has the epilogue's mean, variance, weight and bias."""
         launch, as_read, weight_strides, new_target, as_returned = self._built
         source, weight, target = as_read(x), with_strides(weight, weight_strides), new_target()
-        launch((source, weight, bias if bias is None else bias.contiguous(), target))
+        launch((source, weight, bias if bias is None else bias.contiguous(), target, *norm))
         if self._mend:
             self._mend((source, weight, target))
         return as_returned(target) if as_returned else target
+
+    __call__ = forward
 
     def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor, *_settled: object) -> Tensor:
         return self.forward(grad, weight, None)
@@ -78,7 +88,7 @@ class Convolution:
         geometry, tile, strides = self._problem.geometry, self._tile, _weight_strides(self._problem, self._tile)
         source, target = (geometry.input_shape, geometry.output_shape)[:: -1 if self._transposed else 1]
         launch = (
-            _BandedLaunches(geometry, tile, self._transposed)
+            _BandedLaunches(self._problem, tile, self._transposed)
             if isinstance(tile, BandedTile)
             else _convolution(self._problem, tile, self._transposed, strides)
         )
@@ -134,7 +144,7 @@ class WeightGradient:
 
 
 def _convolution(problem: Problem, tile: Tile, transposed: bool, weight_strides: Shape) -> Launch:
-    """The forward pass or, transposed, the input's gradient. It takes a source, weights, a bias and a target."""
+    """The forward pass or, transposed, the input's gradient. It takes a source, weights, bias, target and norm."""
     from hotops.ops.conv.kernels.direct import convolve_direct
     from hotops.ops.conv.kernels.sliding_window import convolve_sliding
 
@@ -142,7 +152,7 @@ def _convolution(problem: Problem, tile: Tile, transposed: bool, weight_strides:
     is_by_tap = output_step == 1 and geometry.group_in * geometry.taps > 1
     filters = Filters(geometry.group_out, geometry.group_in, output_step, 0 if is_by_tap else tap_step)
     work = Work(geometry, "input_grad" if transposed else "forward", tile)
-    common = _arguments(work, tile, filters)
+    common = _arguments(work, tile, filters=filters, epilogue=problem.epilogue)
     if not tile.slides:
         return Launch(convolve_direct, geometry.device, (work.programs * work.config.phases,), **common)
 
@@ -152,7 +162,7 @@ def _convolution(problem: Problem, tile: Tile, transposed: bool, weight_strides:
         )
 
     dtypes = geometry.dtype, geometry.dtype, geometry.dtype if problem.has_bias else None, geometry.dtype
-    return sliding(work.segmenting(sliding(_WHOLE).slots(dtypes)))
+    return sliding(work.segmenting(sliding(_WHOLE).slots(dtypes + problem.epilogue.norm_dtypes)))
 
 
 class _Correlation:
@@ -200,8 +210,8 @@ def _combination(
     return lambda tensors: launch(tensors, pitches)
 
 
-def _arguments(work: Work, tile: Tile, filters: Filters | None = None) -> dict[str, Any]:
-    config = replace(work.config, filters=filters)
+def _arguments(work: Work, tile: Tile, **features: Any) -> dict[str, Any]:
+    config = replace(work.config, **features)
     return _shapes(work) | {"warps": tile.warps, "registers": tile.registers, "units": work.units, "S": config}
 
 
@@ -210,21 +220,21 @@ def _shapes(work: Work | BandedWork) -> dict[str, Any]:
 
 
 class _BandedLaunches:
-    def __init__(self, geometry: Geometry, tile: BandedTile, transposed: bool) -> None:
+    def __init__(self, problem: Problem, tile: BandedTile, transposed: bool) -> None:
         from hotops.ops.conv.kernels.banded import convolve_banded, spread_filters
 
+        geometry = problem.geometry
         work, place = BandedWork(geometry, "input_grad" if transposed else "forward", tile), geometry.device
         config, matrices = work.config, geometry.groups * work.config.filter_rows
         self._new_bands = Buffer.flat(matrices * config.patch[2] * config.field[2], geometry.dtype, place)
         self._spread = Launch(spread_filters, place, (matrices,), warps=2, B=config)
-        self._convolve = Launch(
-            convolve_banded, place, (geometry.groups * work.boxes,), **_banded_arguments(work, tile)
-        )
+        arguments = _banded_arguments(work, tile) | {"B": replace(config, epilogue=problem.epilogue)}
+        self._convolve = Launch(convolve_banded, place, (geometry.groups * work.boxes,), **arguments)
 
     def __call__(self, tensors: Sequence[Tensor | None]) -> None:
-        (source, weight, bias, target), bands = tensors, self._new_bands()
+        (source, weight, *rest), bands = tensors, self._new_bands()
         self._spread((weight, bands))
-        self._convolve((source, weight, bands, bias, target))
+        self._convolve((source, weight, bands, *rest))
 
 
 class _BandedCorrelation:

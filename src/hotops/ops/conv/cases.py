@@ -1,11 +1,14 @@
 """Convolution's conformance cases and benchmark workloads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from hotops.ops.conv import CONV1D, CONV2D, CONV3D
+from hotops.ops.conv.fused import FUSED_CONV, Args
 from hotops.ops.core.checks import FLOATS
 from hotops.ops.core.suites import BF16, FP16, FP32, Case, Maker, Suite, convolution_flops, product_traffic
 from hotops.tuner.arguments import Arguments
@@ -53,6 +56,18 @@ def _layer(
     return _case(" ".join(filter(None, words)), shape, kernel, stride, group=group, bias=bias, contiguous=contiguous)
 
 
+def fused(case: Case, activation: str, vectors: int = 4, narrow: bool = False, **fields: Any) -> Case:
+    """With that many of a norm's mean, variance, weight and bias. They are float32, unless `narrow`."""
+
+    def build(make: Maker) -> Arguments:
+        x, weight, bias, *settings = (each.detach() if torch.is_tensor(each) else each for each in case.build(make))
+        mean, spread, *affine = (make.normal(len(weight), dtype=None if narrow else torch.float32) for _ in range(4))
+        norm = [each if i < vectors else None for i, each in enumerate([mean, spread.abs() + 0.5, *affine])]
+        return tuple(Args(x, weight, bias, *norm, *settings, activation=activation, eps=1e-3)._replace(**fields))
+
+    return replace(case, name=" ".join(filter(None, [case.name, "norm" * bool(vectors), activation])), build=build)
+
+
 _CASES_1D = [
     _case("depthwise", (2, 4, 24), 31, bias=True, contiguous=True, dtypes=FP32, cross_compile=True),
     _case("banded", (3, 2, 90), 51, padding=3, contiguous=True, dtypes=FP16),
@@ -84,6 +99,17 @@ _CASES_3D = [
     _case("depthwise", (1, 3, 4, 3, 8), (3, 2, 5), (2, 1, 1), bias=True, contiguous=True, cross_compile=True),
     _case("depthwise", (1, 4, 3, 4, 5), (2, 3, 3), (1, 2, 2), dtypes=FP32),
     _case("grouped", (1, 16, 3, 4, 3), (2, 2, 1), (1, 2, 1), group=(8, 4), bias=True),
+]
+_FUSED = [
+    fused(_case("depthwise", (2, 12, 7, 9), 3, bias=True, dtypes=FLOATS, cross_compile=True), "silu"),
+    fused(_case("depthwise", (2, 3, 5, 8), 3, contiguous=True, dtypes=FP16), "relu6", narrow=True),
+    fused(_case("depthwise strided", (2, 6, 6, 5), 5, 2, bias=True, dtypes=FP16), "hardswish", vectors=0),
+    fused(_case("banded", (1, 2, 4, 20), (3, 9), bias=True, dtypes=FP16, cross_compile=True), "gelu"),
+    fused(_case("multiplier", (2, 2, 11), 3, group=(1, 3), contiguous=True, dtypes=FP32), "", vectors=2),
+    fused(_case("4 a group", (1, 24, 4, 5), 3, group=(4, 4), bias=True, cross_compile=True), "relu"),
+    fused(_case("24 a group", (1, 48, 3, 4), 3, 2, group=(24, 24), dtypes=FP16), "leaky_relu", slope=0.2),
+    fused(_case("frozen", (1, 8, 3, 4), 2, group=(4, 4), contiguous=True, dtypes=FP32), "relu", frozen="promoted"),
+    fused(_case("volume", (1, 4, 3, 2, 4), (2, 1, 3), dtypes=FP16), "gelu_tanh", vectors=3),
 ]
 
 _GROUPED = [
@@ -134,4 +160,5 @@ SUITES = [
     _suite(CONV2D, [], [_layer((32, 128, 56, 56), 31, contiguous=True)], table="large-kernels"),
     _suite(CONV3D, _CASES_3D, [_layer((2, 64, 64, 64, 64), 5, contiguous=True)], table="large-kernels"),
     _suite(CONV2D, [], _TIMM, table="timm-layers"),
+    _suite(FUSED_CONV, _FUSED, []),
 ]

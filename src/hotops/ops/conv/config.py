@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from hotops.ops.conv.plan import Geometry, Pass, padded
+from hotops.ops.conv.plan import NO_EPILOGUE, Epilogue, Geometry, Pass, padded
 from hotops.ops.core.checks import MAX_PIXELS
 from hotops.ops.core.convolution import Axis
 from hotops.ops.core.convolution.stencil import Stencil
@@ -100,6 +100,7 @@ class KernelConfig:
     widens: bool
     """Whether factors become float32: off the matrix units, and in the interpreter, whose bfloat16 is wrong."""
     filters: Filters | None = None
+    epilogue: Epilogue = NO_EPILOGUE
 
     @property
     def matrix(self) -> bool:

@@ -93,7 +93,7 @@ class _Forward(_Pass):
         return problem
 
     def _kernel(self, problem: Problem, tile: Tile | BandedTile) -> Candidate:
-        return Convolution(problem, tile, transposed=False).forward
+        return Convolution(problem, tile, transposed=False)
 
 
 class _InputGradient(_Pass):

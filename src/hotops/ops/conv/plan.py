@@ -104,6 +104,21 @@ def packing_of(geometry: Geometry) -> Packing:
 
 
 @dataclass(frozen=True)
+class Epilogue:
+    """What the forward kernels do to a sum before they store it. All of it is compiled in."""
+
+    norm_dtypes: tuple[torch.dtype | None, ...] = (None,) * 4
+    """Of the running mean and variance, the weight and the bias of a batch norm, which comes first."""
+    eps: float = 0.0
+    activation: str = ""
+    slope: float = 0.0
+    precise: bool = False
+
+
+NO_EPILOGUE = Epilogue()
+
+
+@dataclass(frozen=True)
 class Problem:
     geometry: Geometry
     settings: Settings
@@ -112,6 +127,7 @@ class Problem:
     weight_strides: Shape
     """The weight's own, if it is contiguous or channels-last. Otherwise a copy's."""
     weight_grad_strides: Shape
+    epilogue: Epilogue = NO_EPILOGUE
 
 
 def problem_of(x: Tensor, weight: Tensor, has_bias: bool, settings: Settings) -> Problem:

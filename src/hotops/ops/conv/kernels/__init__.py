@@ -3,6 +3,7 @@
     sliding_window  two dimensions and a small filter. Each pixel is read once for all the rows that it feeds
     direct          any rank and filter, a row of taps at a time. On the matrix units, an implicit GEMM
     banded          a large depthwise filter, as a banded (Toeplitz) matrix on the matrix units
+    epilogue        a batch norm with running statistics, and an activation, on the sums of any of those
 
 Transposition, and the last step of each gradient, are in `core.convolution.kernels`.
 
@@ -14,6 +15,7 @@ each pair. A *unit* is a program's share of the target's channels.
 import triton
 import triton.language as tl
 
+from hotops.ops.conv.kernels.epilogue import affine_of, finished
 from hotops.ops.core.kernels import size_of
 from hotops.runtime.jit import Pointer, factor, within
 
@@ -114,7 +116,7 @@ def _read(
 @triton.jit
 def write_strip(
     first: Pointer, shape: tl.tuple, row: tl.tensor, strip: tl.tensor, inside: tl.tensor, totals: tl.tuple,
-    S: tl.constexpr,
+    affine: tl.tuple, S: tl.constexpr,
 ) -> None:  # fmt: skip
     RUN: tl.constexpr = S.target.run
     column = strip * S.columns.targets
@@ -122,7 +124,10 @@ def write_strip(
     first = first + column * pitch + row * width * pitch
     for i in tl.static_range(0, S.columns.targets, RUN):
         pointer, mask = first + i * pitch, inside & (column + i < width)
-        value = joined(totals, i, RUN, 1).to(first.dtype.element_ty)
+        results = ()
+        for j in tl.static_range(RUN):
+            results += (finished(totals[i + j], affine, S.epilogue),)
+        value = joined(results, 0, RUN, 1).to(first.dtype.element_ty)
         if RUN > 1:
             pointer, mask = pointer[:, None] + tl.arange(0, RUN)[None, :], mask[:, None]
             value = value.reshape(pointer.shape)
@@ -188,6 +193,17 @@ def initial_totals(bias: Pointer, unit: tl.tensor, shape: tl.tuple, inside: tl.t
         value = tl.load(bias + channel, exists if S.matrix else inside, other=0).to(tl.float32)
         total += value.reshape(S.blocks, 1, S.target.tile) if S.blocks > 1 else value
     return (total,) * S.columns.targets
+
+
+@triton.jit
+def tile_affine(
+    mean: Pointer, variance: Pointer, gain: Pointer, shift: Pointer, unit: tl.tensor, shape: tl.tuple, S: tl.constexpr
+) -> tl.tuple:
+    """`affine_of` the target's channels, to go with a strip's totals."""
+    affine = affine_of(mean, variance, gain, shift, target_channels(unit, shape, S)[0], shape[1], S.epilogue)
+    if S.blocks > 1:
+        affine = affine[0].reshape(S.blocks, 1, S.target.tile), affine[1].reshape(S.blocks, 1, S.target.tile)
+    return affine
 
 
 @triton.jit
@@ -339,7 +355,8 @@ def saw_nan(witness: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def recompute_strip(
-    source: Pointer, weight: Pointer, bias: Pointer, target: Pointer, source_shape: tl.tuple, target_shape: tl.tuple,
+    source: Pointer, weight: Pointer, bias: Pointer, target: Pointer,
+    mean: Pointer, variance: Pointer, gain: Pointer, shift: Pointer, source_shape: tl.tuple, target_shape: tl.tuple,
     unit: tl.tensor, image: tl.tensor, outer: tl.tuple, strip: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes a strip again, slowly, from only the products that belong to it. `outer` has its outer coordinates.
@@ -367,6 +384,10 @@ def recompute_strip(
             value = tl.load(first + place * source_shape[1], inside & reached, other=0)
             factors = tl.load(weight_entry(weight, block, k, n, outputs, S)[0] + tap * S.filters.tap_step, exists)
             total += tl.where(reached, factor(value, S).to(tl.float32) * factor(factors, S).to(tl.float32), 0)
+        affine = ()
+        if mean is not None:  # read any earlier, it would cost the whole kernel registers
+            affine = affine_of(mean, variance, gain, shift, channel, target_shape[1], S.epilogue)
+        total = finished(total, affine, S.epilogue)
         tl.store(first_pixel(target, target_shape, image, channel, S) + pixel * target_shape[1], total, inside)
 
 

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from hotops.ops.conv.kernels import revealed_shape, saw_nan
+from hotops.ops.conv.kernels.epilogue import affine_of, finished
 from hotops.runtime.jit import Pointer, digits, factor, kernel, within
 
 
@@ -26,6 +27,7 @@ def spread_filters(weight: Pointer, bands: Pointer, B: tl.constexpr) -> None:
 @kernel
 def convolve_banded(
     source: Pointer, weight: Pointer, bands: Pointer, bias: Pointer, target: Pointer,
+    mean: Pointer, variance: Pointer, gain: Pointer, shift: Pointer,
     source_shape: tl.tuple, target_shape: tl.tuple, boxes: int, B: tl.constexpr,
 ) -> None:  # fmt: skip
     source_shape, target_shape = _shapes(source_shape, target_shape, B)
@@ -34,6 +36,7 @@ def convolve_banded(
     output = _unravelled(tl.arange(0, B.outputs)[None, :], B.patch)
     bands += channel.to(tl.int64) * (B.filter_rows * B.patch[2] * B.field[2])
     start = 0.0 if bias is None else tl.load(bias + channel).to(tl.float32)
+    affine = affine_of(mean, variance, gain, shift, channel, target_shape[1], B.epilogue) if mean is not None else ()
 
     total = tl.zeros((B.patches, B.outputs), tl.float32)
     for step in range(B.steps):
@@ -45,10 +48,10 @@ def convolve_banded(
         band = tl.load(bands + entry, within(depth, B.taps[0]) & within(row, B.taps[1]), 0.0)
         total = tl.dot(fields, factor(band, B), total)
     offset, inside = _locate(target_shape, channel, corner, output)
-    tl.store(target + offset, total + start, inside)
+    tl.store(target + offset, finished(total + start, affine, B.epilogue), inside)
 
     if saw_nan(total):  # perhaps from a zero, beside the band, times an input that is not finite
-        _recompute(source, weight, start, target, source_shape, target_shape, channel, corner, B)
+        _recompute(source, weight, start, affine, target, source_shape, target_shape, channel, corner, B)
 
 
 @kernel
@@ -93,7 +96,7 @@ def correlate_banded(
 
 @triton.jit
 def _recompute(
-    source: Pointer, weight: Pointer, start: tl.tensor, target: Pointer, source_shape: tl.tuple,
+    source: Pointer, weight: Pointer, start: tl.tensor, affine: tl.tuple, target: Pointer, source_shape: tl.tuple,
     target_shape: tl.tuple, channel: tl.tensor, corner: tl.tuple, B: tl.constexpr,
 ) -> None:  # fmt: skip
     """The program's patches again, a tap at a time."""
@@ -108,7 +111,7 @@ def _recompute(
             gain = tl.load(_tap(weight, channel, tap, B)).to(tl.float32)
             total += tl.where(inside, tl.load(source + offset, inside).to(tl.float32) * gain, 0.0)
         offset, inside = _locate(target_shape, channel, corner, output)
-        tl.store(target + offset, total, inside)
+        tl.store(target + offset, finished(total, affine, B.epilogue), inside)
 
 
 @triton.jit

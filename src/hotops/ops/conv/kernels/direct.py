@@ -25,6 +25,7 @@ from hotops.ops.conv.kernels import (
     store_bias_partial,
     store_partial,
     target_channels,
+    tile_affine,
     write_strip,
     zero_bias_gradient,
     zero_gradients,
@@ -35,6 +36,7 @@ from hotops.runtime.jit import Pointer, admit_next_kernel, digits, kernel, withi
 @kernel
 def convolve_direct(
     source: Pointer, weight: Pointer, bias: Pointer, target: Pointer,
+    mean: Pointer, variance: Pointer, gain: Pointer, shift: Pointer,
     source_shape: tl.tuple, target_shape: tl.tuple, units: int, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """A lane finishes one strip. Under a transposed stride a program's lanes share a *phase*, and so their taps."""
@@ -68,11 +70,15 @@ def convolve_direct(
         weights = load_weights(weight, unit, chunk, tap, source_shape, target_shape, writable, S)
         totals = convolved(totals, operands(loaded, S.source, S), weights, S)
 
+    affine = tile_affine(mean, variance, gain, shift, unit, target_shape, S) if mean is not None else ()
     out_origin = first_pixel(target, target_shape, image, out_channel, S)
-    write_strip(out_origin, target_shape, _row(position, target_shape), strip, writable, totals, S)
+    write_strip(out_origin, target_shape, _row(position, target_shape), strip, writable, totals, affine, S)
     if S.groups > 1:
         if saw_nan(nan_witness(totals[0], totals, S)):
-            recompute_strip(source, weight, bias, target, source_shape, target_shape, unit, image, position, strip, S)
+            recompute_strip(
+                source, weight, bias, target, mean, variance, gain, shift, source_shape, target_shape,
+                unit, image, position, strip, S,
+            )  # fmt: skip
 
 
 @kernel

@@ -26,6 +26,7 @@ from hotops.ops.conv.kernels import (
     store_bias_partial,
     store_partial,
     target_channels,
+    tile_affine,
     write_strip,
     zero_bias_gradient,
     zero_gradients,
@@ -36,6 +37,7 @@ from hotops.runtime.jit import Pointer, admit_next_kernel, digits, kernel, withi
 @kernel
 def convolve_sliding(
     source: Pointer, weight: Pointer, bias: Pointer, target: Pointer,
+    mean: Pointer, variance: Pointer, gain: Pointer, shift: Pointer,
     source_shape: tl.tuple, target_shape: tl.tuple, units: int, segments: int, steps: int, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program finishes the target rows of `steps` steps: one of the image's `segments`."""
@@ -65,6 +67,11 @@ def convolve_sliding(
     for tap in tl.static_range(ROWS.taps):
         weights += (load_weights(weight, unit, 0, tap * S.columns.taps, source_shape, target_shape, writable, S),)
     fresh = initial_totals(bias, unit, target_shape, writable, S)
+    affine = tile_affine(mean, variance, gain, shift, unit, target_shape, S) if mean is not None else ()
+    if mean is not None and not S.matrix:
+        # These weights are float32, so they can take the norm in, and the loop is spared its registers.
+        weights, fresh = _scaled(weights, affine[0]), (tl.fma(fresh[0], affine[0], affine[1]),) * len(fresh)
+        affine = ()
     held, witness = (fresh,) * (ROWS.held - ROWS.targets), fresh[0]
 
     for step in tl.range(first, stop, num_stages=max(S.stages, 1)):
@@ -79,17 +86,24 @@ def convolve_sliding(
                 if ROWS.feeder(slot, tap) >= 0:
                     total = convolved(total, values[ROWS.feeder(slot, tap)], weights[tap], S)
             totals += (total,)
-        held, witness = _finish_step(out_origin, target_shape, step, top, bottom, strip, writable, totals, witness, S)
+        held, witness = _finish_step(
+            out_origin, target_shape, step, top, bottom, strip, writable, totals, affine, witness, S
+        )
 
     # Below the image there is nothing to add.
     for step in tl.range(stop, last, num_stages=1):
         totals = held + (fresh,) * ROWS.targets
-        held, witness = _finish_step(out_origin, target_shape, step, top, bottom, strip, writable, totals, witness, S)
+        held, witness = _finish_step(
+            out_origin, target_shape, step, top, bottom, strip, writable, totals, affine, witness, S
+        )
 
     if S.groups > 1:
         if saw_nan(witness):
             for row in range(top, bottom):
-                recompute_strip(source, weight, bias, target, source_shape, target_shape, unit, image, (row,), strip, S)
+                recompute_strip(
+                    source, weight, bias, target, mean, variance, gain, shift, source_shape, target_shape,
+                    unit, image, (row,), strip, S,
+                )  # fmt: skip
 
 
 @kernel
@@ -190,15 +204,26 @@ def _read_grads(
 @triton.jit
 def _finish_step(
     origin: Pointer, shape: tl.tuple, step: tl.tensor, top: tl.tensor, bottom: tl.tensor, strip: tl.tensor,
-    inside: tl.tensor, totals: tl.tuple, witness: tl.tensor, S: tl.constexpr,
+    inside: tl.tensor, totals: tl.tuple, affine: tl.tuple, witness: tl.tensor, S: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Writes the complete rows, and returns the others."""
     for slot in tl.static_range(S.rows.targets):
         row = step * S.rows.targets + S.rows.lowest + slot
         is_ours = inside & (row >= top) & (row < bottom)
-        write_strip(origin, shape, row, strip, is_ours, totals[slot], S)
+        write_strip(origin, shape, row, strip, is_ours, totals[slot], affine, S)
         witness = nan_witness(witness, totals[slot], S)
     return totals[S.rows.targets :], witness
+
+
+@triton.jit
+def _scaled(weights: tl.tuple, scale: tl.tensor) -> tl.tuple:
+    rows = ()
+    for i in tl.static_range(len(weights)):
+        row = ()
+        for tap in tl.static_range(len(weights[i])):
+            row += (weights[i][tap] * scale,)
+        rows += (row,)
+    return rows
 
 
 @triton.jit
