@@ -197,10 +197,11 @@ def initial_totals(bias: Pointer, unit: tl.tensor, shape: tl.tuple, inside: tl.t
 
 @triton.jit
 def tile_affine(
-    mean: Pointer, variance: Pointer, gain: Pointer, shift: Pointer, unit: tl.tensor, shape: tl.tuple, S: tl.constexpr
-) -> tl.tuple:
+    bias: Pointer, mean: Pointer, variance: Pointer, gain: Pointer, shift: Pointer, unit: tl.tensor, shape: tl.tuple,
+    S: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """`affine_of` the target's channels, to go with a strip's totals."""
-    affine = affine_of(mean, variance, gain, shift, target_channels(unit, shape, S)[0], shape[1], S.epilogue)
+    affine = affine_of(bias, mean, variance, gain, shift, target_channels(unit, shape, S)[0], shape[1], S.epilogue)
     if S.blocks > 1:
         affine = affine[0].reshape(S.blocks, 1, S.target.tile), affine[1].reshape(S.blocks, 1, S.target.tile)
     return affine
@@ -386,7 +387,7 @@ def recompute_strip(
             total += tl.where(reached, factor(value, S).to(tl.float32) * factor(factors, S).to(tl.float32), 0)
         affine = ()
         if mean is not None:  # read any earlier, it would cost the whole kernel registers
-            affine = affine_of(mean, variance, gain, shift, channel, target_shape[1], S.epilogue)
+            affine = affine_of(None, mean, variance, gain, shift, channel, target_shape[1], S.epilogue)
         total = finished(total, affine, S.epilogue)
         tl.store(first_pixel(target, target_shape, image, channel, S) + pixel * target_shape[1], total, inside)
 

@@ -36,7 +36,9 @@ def convolve_banded(
     output = _unravelled(tl.arange(0, B.outputs)[None, :], B.patch)
     bands += channel.to(tl.int64) * (B.filter_rows * B.patch[2] * B.field[2])
     start = 0.0 if bias is None else tl.load(bias + channel).to(tl.float32)
-    affine = affine_of(mean, variance, gain, shift, channel, target_shape[1], B.epilogue) if mean is not None else ()
+    affine = ()
+    if mean is not None:
+        affine = affine_of(None, mean, variance, gain, shift, channel, target_shape[1], B.epilogue)
 
     total = tl.zeros((B.patches, B.outputs), tl.float32)
     for step in range(B.steps):

@@ -60,7 +60,7 @@ def convolve_direct(
         inside &= position[0] < target_shape[2 + axis]
     writable &= inside
 
-    totals = initial_totals(bias, unit, target_shape, writable, S)
+    totals = initial_totals(bias if mean is None else None, unit, target_shape, writable, S)
     for turn in tl.range(turns, num_stages=max(S.stages, 1)):
         chunk = turn % S.chunks
         channel, readable = source_channels(unit, chunk, source_shape, S)
@@ -70,7 +70,7 @@ def convolve_direct(
         weights = load_weights(weight, unit, chunk, tap, source_shape, target_shape, writable, S)
         totals = convolved(totals, operands(loaded, S.source, S), weights, S)
 
-    affine = tile_affine(mean, variance, gain, shift, unit, target_shape, S) if mean is not None else ()
+    affine = tile_affine(bias, mean, variance, gain, shift, unit, target_shape, S) if mean is not None else ()
     out_origin = first_pixel(target, target_shape, image, out_channel, S)
     write_strip(out_origin, target_shape, _row(position, target_shape), strip, writable, totals, affine, S)
     if S.groups > 1:

@@ -8,17 +8,18 @@ import triton
 import triton.language as tl
 
 from hotops.ops.core.kernels import activated
-from hotops.ops.norm.kernels.channels import load_state, stats_rows
+from hotops.ops.norm.kernels.channels import load, load_state, stats_rows
 from hotops.runtime.jit import Pointer
 
 
 @triton.jit
 def affine_of(
-    mean: Pointer, variance: Pointer, gain: Pointer, shift: Pointer, channel: tl.tensor, count: tl.tensor,
-    E: tl.constexpr,
+    bias: Pointer, mean: Pointer, variance: Pointer, gain: Pointer, shift: Pointer, channel: tl.tensor,
+    count: tl.tensor, E: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
+    """It takes in the convolution's bias, which would cost registers of its own."""
     state = load_state(gain, shift, mean, variance, channel, count)
-    entries = stats_rows(state, state[2], state[3], E.eps)
+    entries = stats_rows(state, state[2] - load(bias, channel, count), state[3], E.eps)
     return entries[2], entries[3] - entries[0] * entries[2]
 
 

@@ -66,11 +66,11 @@ def convolve_sliding(
     weights = ()
     for tap in tl.static_range(ROWS.taps):
         weights += (load_weights(weight, unit, 0, tap * S.columns.taps, source_shape, target_shape, writable, S),)
-    fresh = initial_totals(bias, unit, target_shape, writable, S)
-    affine = tile_affine(mean, variance, gain, shift, unit, target_shape, S) if mean is not None else ()
+    fresh = initial_totals(bias if mean is None else None, unit, target_shape, writable, S)
+    affine = tile_affine(bias, mean, variance, gain, shift, unit, target_shape, S) if mean is not None else ()
     if mean is not None and not S.matrix:
         # These weights are float32, so they can take the norm in, and the loop is spared its registers.
-        weights, fresh = _scaled(weights, affine[0]), (tl.fma(fresh[0], affine[0], affine[1]),) * len(fresh)
+        weights, fresh = _scaled(weights, affine[0]), (fresh[0] + affine[1],) * len(fresh)
         affine = ()
     held, witness = (fresh,) * (ROWS.held - ROWS.targets), fresh[0]
 
