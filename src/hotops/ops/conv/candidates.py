@@ -228,7 +228,7 @@ class _BandedLaunches:
         config, matrices = work.config, geometry.groups * work.config.filter_rows
         self._new_bands = Buffer.flat(matrices * config.patch[2] * config.field[2], geometry.dtype, place)
         self._spread = Launch(spread_filters, place, (matrices,), warps=2, B=config)
-        arguments = _banded_arguments(work, tile) | {"B": replace(config, epilogue=problem.epilogue)}
+        arguments: Any = _banded_arguments(work, tile) | {"B": replace(config, epilogue=problem.epilogue)}
         self._convolve = Launch(convolve_banded, place, (geometry.groups * work.boxes,), **arguments)
 
     def __call__(self, tensors: Sequence[Tensor | None]) -> None:

@@ -63,7 +63,8 @@ def fused(case: Case, activation: str, vectors: int = 4, narrow: bool = False, *
         x, weight, bias, *settings = (each.detach() if torch.is_tensor(each) else each for each in case.build(make))
         mean, spread, *affine = (make.normal(len(weight), dtype=None if narrow else torch.float32) for _ in range(4))
         norm = [each if i < vectors else None for i, each in enumerate([mean, spread.abs() + 0.5, *affine])]
-        return tuple(Args(x, weight, bias, *norm, *settings, activation=activation, eps=1e-3)._replace(**fields))
+        plain: Arguments = x, weight, bias, *norm, *settings
+        return tuple(Args(*plain)._replace(activation=activation, eps=1e-3, **fields))
 
     return replace(case, name=" ".join(filter(None, [case.name, "norm" * bool(vectors), activation])), build=build)
 

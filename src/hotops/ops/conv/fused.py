@@ -98,7 +98,7 @@ class _FusedConv(Fusion[Whole], ConvPerPass[Whole]):
         call = Args(*args)
         whole = call.operator.problem(*call.convolution)
         geometry, shape = whole.problem.geometry, whole.problem.geometry.output_shape
-        require(not any(wanted_gradients(*call[:TENSORS])), "they are fused only where no gradient is needed")
+        require(not any(wanted_gradients(*args[:TENSORS])), "they are fused only where no gradient is needed")
         # With one pixel, each of PyTorch's operators has its own rule for strides.
         require(whole.preparation.is_batched and math.prod(shape[2:]) > 1, "the output has no batch, or one pixel")
         require(geometry.group_out <= MAX_GROUP, f"a group has more than {MAX_GROUP} outputs")
