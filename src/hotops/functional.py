@@ -70,6 +70,9 @@ winner)
   taps or more, up to 57 wide, on the matrix units.
 - PyTorch is the default for wide groups, where cuDNN keeps up, and eagerly where kernels would save less than they cost
   the host. A new input size costs the host a few milliseconds a layer, once.
+- Where no gradient is needed, `accelerate` fuses a batch norm with running statistics and an activation into the
+  forward kernel (`conv_epilogue`), for up to 64 outputs a group. It follows `conv_forward`'s choice, and has no
+  results of its own.
 
 **Dense convolution** (`dense_convolve`, for forward and the input's gradient, and `dense_correlate`, for the weight's)
 
