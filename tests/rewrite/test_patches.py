@@ -183,6 +183,17 @@ def test_one_of_pytorchs_own_in_anothers_place(monkeypatch):
         assert_close(step(ours, x), step(stock, x))
 
 
+def test_a_replacement_between_forward_and_backward(launches, triton_backend):
+    x, seen = images(2, 4, 2, 2, grad=True), []
+    for model in twins(Tailed(nn.Identity())):
+        y = model(x)
+        with replacing((torch, "where")) as calls:
+            seen.append(torch.autograd.grad(y, x, SCALE(y, y), create_graph=True))
+        assert not calls
+    assert_close(*seen)
+    assert NORM in launches
+
+
 def test_a_recomputation_inside_a_kernels_backward(launches, triton_backend):
     class Model(Tailed):
         def forward(self, x):

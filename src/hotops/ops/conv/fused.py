@@ -17,14 +17,14 @@ from hotops.ops.conv.tiles import DEFAULT_BANDED_TAPS
 from hotops.ops.core.activations import ACTIVATIONS
 from hotops.ops.core.checks import require, wanted_gradients
 from hotops.ops.core.contract import APART, Fusion, Op
-from hotops.ops.core.convolution.per_pass import HOST_INFERENCE, ConvPerPass
+from hotops.ops.core.convolution.per_pass import ConvPerPass
 from hotops.ops.norm import BATCH_NORM
 from hotops.ops.norm.reference import Call
 from hotops.ops.pointwise import POINTWISE
 from hotops.runtime.modes import any_autocast, autocast_dtype, convolution_switches
-from hotops.tuner import host_cost
 from hotops.tuner.arguments import Arguments, Candidate
 from hotops.tuner.dispatch import Choice, Guarded, Parts
+from hotops.tuner.host_cost import Work
 from hotops.tuner.profiling import current_profiling_run
 from hotops.tuner.scratch import spread_channels
 from hotops.tuner.task import is_kernel
@@ -124,8 +124,8 @@ class _FusedConv(Fusion[Whole], ConvPerPass[Whole]):
         convolve = cast(Convolution, runs["forward"]).followed_by(whole.problem.epilogue)
         return lambda *args: convolve(*whole.preparation(*args[:3]), norm=args[3:TENSORS])
 
-    def host_time(self, whole: Whole, candidate: str) -> float:
-        return HOST_INFERENCE - host_cost.PYTORCH_CALL
+    def host_work(self, whole: Whole, candidate: str) -> Work:
+        return Work(replaced=1)
 
     def made_realistic(self, args: Arguments) -> Arguments:
         spread_channels([], Args(*args).running_var)
