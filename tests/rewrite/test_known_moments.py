@@ -105,6 +105,24 @@ def test_the_moments_are_of_what_the_norm_reads(body, is_known, launches):
     assert (MERGE in launches, OWN_PASS in launches) == (is_known, not is_known)
 
 
+def shortcut_first(m, x):
+    x = x * 2 + 1
+    return m.conv(x) + F.silu(m.norm(x))
+
+
+def gated(m, x):
+    x = x * 2 + 1
+    return F.silu(m.norm(m.conv(x))) * x
+
+
+@pytest.mark.parametrize(("body", "is_known"), [(shortcut_first, False), (gated, True)])
+@pytest.mark.parametrize("norm", [lambda: nn.GroupNorm(2, 8), lambda: nn.BatchNorm2d(8)], ids=["group", "batch"])
+def test_a_convolution_that_hands_its_input_on(norm, body, is_known, launches):
+    check(Pair(nn.Conv2d(8, 8, 3, padding=1, bias=False), norm(), body))
+    assert "convolve_dense" in launches
+    assert (MERGE in launches or "merge_tile_moments" in launches) == is_known
+
+
 def test_a_contiguous_model_is_served_too(launches):
     model = usual(lambda m, x: m.conv(m.norm(m.conv(x))))
     check(model, learns=False, contiguous=True)

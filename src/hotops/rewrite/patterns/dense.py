@@ -98,7 +98,7 @@ def fuse_statistics(graph: fx.Graph) -> None:
     """A convolution leaves its output's statistics for the norm after it: in a `Link`, or in `KnownMoments`."""
     for node in convolutions(graph):
         call = Call._make(node.args[:FIELDS])
-        output = min(node.users) if call.fork else node
+        output = next(each for each in node.users if each.args[1] == 0) if call.fork else node
         if not node.meta[conv.DENSE].fuses_statistics or len(node.args) > FIELDS or call.keeps:
             continue
         if (norm := nodes.only_user(output)) and _may_know(norm, output):
