@@ -1,5 +1,6 @@
 """A program that replaces PyTorch's functions gets stock's values, and as many calls of its replacements."""
 
+import copy
 import sys
 import threading
 from collections import Counter
@@ -171,9 +172,23 @@ def test_one_that_comes_and_goes(place, tail, launches, triton_backend):
 @pytest.mark.parametrize("name", ["__rmul__", "__getitem__", "size"])
 def test_one_that_no_trace_could_leave_out(name, launches, triton_backend):
     (stock, ours), x = twins(Tailed(lambda y: 2 * y[: y.size(0)])), images(2, 4, 2, 2, grad=True)
-    for places in [], [(Tensor, name)], []:
-        assert_same_when_replacing(places, stock, ours, x)
+    assert_same_when_replacing([], stock, ours, x)
+    with pytest.warns(RuntimeWarning, match=f"has replaced PyTorch's `{name}`"):
+        assert_same_when_replacing([(Tensor, name)], stock, ours, x)
+    with replacing((Tensor, name)):
+        assert f"`{name}`" in str(hotops.explain(stock, x))
+    assert_same_when_replacing([], stock, ours, x)
     assert launches.count(NORM) == 2
+
+
+def test_an_inherited_method_that_is_put_back_by_assignment(monkeypatch):
+    for name in ("__getitem__", "__setitem__", "size"):
+        monkeypatch.setattr(Tensor, name, getattr(Tensor, name))
+    assert not patches.replaced()
+
+
+def test_a_copy_of_a_switch_is_the_replacement():
+    assert copy.deepcopy(patches.Switch(F.relu6, F.silu)) is F.silu
 
 
 def test_one_of_pytorchs_own_in_anothers_place(monkeypatch):

@@ -156,12 +156,7 @@ class Capture:
         trace = _find(site, variables)
         if call.checkpoint and trace and trace.may_fill_a_cache and checkpoints.will_be_recomputed():
             return None
-        if (
-            trace is None
-            and site.may_trace
-            and not modes.capturing()
-            and patches.UNTRACEABLE.isdisjoint(patches.replaced())
-        ):
+        if trace is None and site.may_trace and not (modes.capturing() or patches.obstacle()):
             with self._lock, signals.deferred() as deliver, dynamo.interruptible(deliver):
                 return _find(site, variables) or self._trace(call, site, layer, function, variables)
         return trace

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -72,6 +72,10 @@ class Switch:
     def __getattr__(self, name: str) -> Any:
         return self._original if name == "__wrapped__" else getattr(self._chosen(), name)
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """For a hook that has read one, and copies it."""
+        return operator.getitem, ((self._replacement,), 0)
+
     # A table of operators that is made meanwhile still serves when the replacement is gone.
     def __eq__(self, other: object) -> bool:
         return bool(self._original == other)
@@ -118,9 +122,16 @@ class _Survey:
         with self.lock:
             self.users += change
             if replaced():
-                for (home, name), switch in self.switches.items():
-                    setattr(home, name, switch if self.users else switch._replacement)
-                self.versions = _versions()
+                are_set = [self._set(*each) for each in self.switches.items()]
+                self.versions = _versions() if all(are_set) else None
+
+    def _set(self, place: Place, switch: Switch) -> bool:
+        """False if another thread has just put something else there. No call parts the test from the write."""
+        (home, name), replacement = place, switch._replacement
+        names, wanted = _HOMES[home].names, switch if self.users else replacement
+        if is_as_surveyed := name in names and (names[name] is switch or names[name] is replacement):
+            setattr(home, name, wanted)
+        return is_as_surveyed
 
 
 _survey = _Survey()
@@ -135,6 +146,12 @@ def replaced() -> frozenset[str]:
     if _versions() != _survey.versions:
         _survey.renew()
     return _survey.names
+
+
+def obstacle() -> str | None:
+    """Why nothing can be traced, or None."""
+    names = replaced() & UNTRACEABLE
+    return f"the program has replaced PyTorch's `{min(names)}`" if names else None
 
 
 def covers(namespace: dict[str, Any], name: str) -> bool:
@@ -187,7 +204,7 @@ def _is_foreign(home: Any, name: str, value: Any) -> bool:
         module = f"{value.__globals__.get('__name__')}."
         if not module.startswith("torch.") or module.startswith(_WRAPPERS):
             return True
-    elif type(value) not in (BuiltinFunctionType, MethodDescriptorType):
+    elif type(value) not in (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType):
         return True
     return not name.startswith(("_", "has_torch_function")) and value.__name__ not in (name, _ALIASES.get(name))
 

@@ -17,7 +17,7 @@ from hotops.rewrite.model import aside
 from hotops.rewrite.model.classes import REPLACE, is_accelerated
 from hotops.rewrite.model.entries import is_forward
 from hotops.rewrite.replay.cache import GraphCache, replaying_from
-from hotops.runtime import device, dynamo, modes, signals
+from hotops.runtime import device, dynamo, modes, patches, signals
 from hotops.tuner.dispatch import Choice, witnessing
 from hotops.tuner.log import one_line
 from hotops.tuner.profiling import current_profiling_run
@@ -106,6 +106,9 @@ class State:
 
     def steps_aside(self, model: nn.Module, args: Any, kwargs: Any) -> bool:
         if modes.has_global_module_hooks() or self._profilers.is_calling(model) or aside.is_exporters_dry_run():
+            return True
+        if reason := patches.obstacle():
+            self._warn(model, reason)
             return True
         place = aside.device_without_kernels(model, args, kwargs)
         if place and place.type == "cpu" and not device.interpreting():  # the others have been announced
