@@ -231,6 +231,7 @@ class Arena:
             graphs.release(trial.pool.id, self.device)
             sizes, trial.spills = source.end()
             if trial.has_tensors:
+                modes.wait_for_autograd(self.device)  # after an error in backward, it holds the traceback
                 gc.collect()
             is_kept, trial.lease = trial.has_tensors, None
             end_trials()
@@ -305,8 +306,10 @@ def _anyone_diverts(device: torch.device) -> bool:
         address = probe.data_ptr()
         probe.record_stream(second)
         del probe
-        second.synchronize()
         own.synchronize()
+        later = second.record_event()
+        while not later.query():  # as the allocator will ask of its own event
+            later.synchronize()
         return torch.empty(1, device=device).data_ptr() > address
 
 

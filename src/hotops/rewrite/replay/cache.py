@@ -164,6 +164,8 @@ class GraphCache:
                     self.replays += 1
                     self._credit += 0 if kind.streak else REPLAY_GAIN
                     return segment.finish(inputs, results)
+                if self._refused_at == self._clock:  # the plain call needs what the capture took
+                    arenas.end_trials()
         return self._run_plainly(segment, history, kind, inputs) if kind else segment.run(*inputs)
 
     def _new_kind(self, segment: Segment, history: _History, key: Key, inputs: Sequence[Any]) -> _Kind:
