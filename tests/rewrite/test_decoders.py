@@ -255,6 +255,18 @@ def resized_block(m, x):
     return F.interpolate(m.b(F.silu(m.group(m.a(x)))), scale_factor=2.0)
 
 
+@pytest.mark.parametrize(("method", "side"), [("add_", 4), ("add_", 1), ("mul_", 1)])
+def test_a_wider_operand_does_not_widen_a_call_in_place(method, side, calls):
+    def body(m, x):
+        wide = x[:, :, :side, :side].float()
+        return x, getattr(m.instance(x), method)(wide)
+
+    stock, x = Layers(body).to(DEVICE).half(), images(2, 8, 4, 4, dtype=torch.float16)
+    models = copy.deepcopy(stock).double(), hotops.accelerate(copy.deepcopy(stock)), stock
+    assert_as_accurate_in_float16(*(each(x.to(each.a.weight.dtype))[1:] for each in models))
+    assert any("instance_norm" in each for each in calls)
+
+
 @LAYOUTS
 def test_autocast(memory_format, calls):
     def step(model):

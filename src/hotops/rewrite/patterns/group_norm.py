@@ -60,11 +60,8 @@ def fuse(graph: fx.Graph) -> None:
             _absorb_inputs(norm, uncertain)
         for field, name in (("scale", "mul"), ("shift", "add")):
             user = nodes.only_user(norm)
-            if (
-                user
-                and user not in uncertain
-                and _is_per_sample(factor := fusing.other_operand(user, norm, name), norm)
-            ):
+            factor = fusing.other_operand(user, norm, name)
+            if user and user not in uncertain and _is_per_sample(factor, norm) and _keeps_dtype(norm, factor):
                 norm = fusing.absorb(norm, user, **{field: factor})
         _finish(_absorb_outputs(norm, uncertain), is_cast)
 
@@ -110,7 +107,8 @@ def _may_be_saved_for(x: fx.Node, add: fx.Node) -> bool:
 def _absorb_outputs(norm: fx.Node, uncertain: set[fx.Node]) -> fx.Node:
     add = nodes.only_user(norm)
     residual = fusing.other_operand(add, norm, "add")
-    if add and add not in uncertain and fusing.shape_of(residual) == fusing.shape_of(norm):
+    is_residual = fusing.shape_of(residual) == fusing.shape_of(norm) and _keeps_dtype(norm, residual)
+    if add and add not in uncertain and is_residual:
         norm = fusing.absorb(norm, add, residual=residual)
     residual, user = call_of(norm).residual, nodes.only_user(norm)
     fields = user and fusing.activation_of(user, norm)
@@ -148,6 +146,12 @@ def _is_per_sample(operand: Any, norm: fx.Node) -> bool:
 def _same_dtype(a: object, b: object) -> bool:
     first, second = example(a), example(b)
     return first is not None and second is not None and first.dtype == second.dtype
+
+
+def _keeps_dtype(norm: fx.Node, operand: object) -> bool:
+    """The operator would promote, where `+=` and `*=` do not."""
+    own, other = example(norm), example(operand)
+    return own is not None and other is not None and torch.promote_types(own.dtype, other.dtype) == own.dtype
 
 
 def _gives_contiguous(x: fx.Node) -> bool | None:
