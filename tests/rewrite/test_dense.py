@@ -77,6 +77,17 @@ def test_chunks_are_read_and_joined_where_they_lie(launches):
     assert launches == [CONVOLVE] * 3
 
 
+def test_chunks_that_were_made_outside_grad_mode_pass_no_gradient(launches):
+    def program(x, first, inner, last):
+        y = first(x)
+        with torch.no_grad():
+            chunks = y.chunk(2, 1)
+        return last(torch.cat([*chunks, inner(x)], 1))
+
+    assert_same_step(*twins(Program(program, (8, 16), (8, 8), (24, 8))), images(1, 8, 4, 5))
+    assert CONVOLVE in launches
+
+
 def test_a_piece_from_elsewhere_is_copied(launches):
     stock, ours = twins(Program(lambda x, a, b: b(torch.cat([x, a(x).relu()], 1)), (8, 8), (16, 8)))
     assert_same_step(stock, ours, images(1, 8, 4, 5))

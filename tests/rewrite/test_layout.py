@@ -151,3 +151,12 @@ def test_before_ampere_only_dense_float16_convolutions_are_turned(dtype, groups,
     model = nn.Sequential(first, nn.BatchNorm2d(8), nn.ReLU(), second).to(DEVICE, dtype)
     hotops.accelerate(model)(images(2, 8, 4, 4, dtype=dtype).contiguous())
     assert turned == [is_turned]
+
+
+def test_a_copy_that_was_made_outside_grad_mode_passes_no_gradient(turned):
+    def stopped(y):
+        with torch.no_grad():
+            return (y.contiguous(),)
+
+    assert_same_step(*pair(Stack(stopped).to(memory_format=torch.channels_last)), images(2, 3, 6, 6))
+    assert turned

@@ -120,6 +120,13 @@ def leaves_grad_mode(m, x):
     return y * z - 1
 
 
+def overwrites_outside_grad_mode(m, x):
+    y = m.a(x) * 2 + 1
+    with torch.no_grad():
+        y.add_(0.5).tanh_()
+    return m.b(y), m.c(y), m.a(y)
+
+
 def overwrites_a_result(m, x):
     y = F.leaky_relu(m.a(x) + m.b(x))
     y[:, 0] = 0
@@ -188,6 +195,7 @@ REGIONS = {
     overwrites_what_another_reads: ["add+sub"],
     overwrites_an_operand_meanwhile: ["mul+add", "sub+sub"],
     leaves_grad_mode: ["mul+add+fork", "mul+add", "mul+sub"],
+    overwrites_outside_grad_mode: ["mul+add"],
     overwrites_a_result: ["add+leaky_relu"],
     overwrites_an_input_afterwards: ["add+silu"],
     overwrites_what_only_a_statistic_saved: ["mul+add", "abs+mean", "add"],

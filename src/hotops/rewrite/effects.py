@@ -184,6 +184,17 @@ def communicates(node: fx.Node) -> bool:
     return node.target.communicates if isinstance(node.target, Op) else compilers.is_collective(node.target)
 
 
+def may_switch_modes(node: fx.Node) -> bool:
+    """Such as the grad mode, or the stream."""
+    return writes(node) is None and example(node) is None and not is_size(node)
+
+
+def may_be_unrecorded(node: fx.Node) -> bool:
+    """Whether it may run under `no_grad`, and still need a gradient because it returns its argument."""
+    source = origin(node)
+    return source is not node and needs_grad(node) and any(map(may_switch_modes, between(source, node)))
+
+
 def uses_streams(node: fx.Node) -> bool:
     return calls(node, _STREAMS) or compilers.is_stream_operator(node.target)
 

@@ -213,8 +213,10 @@ def _is_a_copy(node: fx.Node) -> bool:
 
 
 def _must_stay_a_copy(copy: fx.Node, writes: effects.Writes) -> bool:
-    """Whether its source could be overwritten while it is read, in forward or in backward."""
+    """Whether it stops a gradient, or its source could be overwritten while it is read, in forward or in backward."""
     (source,), readers = copy.all_input_nodes, [user for member in effects.aliases(copy) for user in member.users]
+    if needs_grad(source) and not needs_grad(copy):
+        return True
     if any(map(needs_grad, readers)):
         return not writes.is_final(source, copy)
     return writes.may_change(source, copy, max(readers, default=copy).next)

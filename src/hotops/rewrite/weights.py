@@ -49,8 +49,8 @@ def prepare(graph: fx.Graph, turned: set[fx.Node]) -> set[fx.Node]:
     filling: dict[object, _Batch] = {}
     reached = outputs_reached(graph)
     for node in graph.nodes:
-        if effects.writes(node) is None and example(node) is None and not is_size(node):
-            filling.clear()  # it may change the grad mode, or the stream
+        if effects.may_switch_modes(node):
+            filling.clear()
         for position in (1, 2) if nodes.calls(node, _PRODUCTS) else ():
             parameter = node.args[position] if position < len(node.args) else None
             if isinstance(parameter, fx.Node) and (found := _forms(parameter, node, node in turned and position == 1)):

@@ -179,7 +179,8 @@ def _is_worth_a_fork(node: fx.Node, home: dict[fx.Node, _Region]) -> bool:
 def _may_fork(value: fx.Node, writes: effects.Writes, may_leave: bool = False) -> bool:
     """Whether handles may stand for it: nothing writes it or lets one out. Chains pass gradients on by themselves."""
     is_chained = any(user.target is CHAIN for user in value.users)
-    return is_large(value) and needs_grad(value) and not is_chained and writes.is_final(value, value.next, may_leave)
+    is_recorded = needs_grad(value) and not effects.may_be_unrecorded(value)
+    return is_large(value) and is_recorded and not is_chained and writes.is_final(value, value.next, may_leave)
 
 
 class _Writer:

@@ -69,7 +69,8 @@ def _may_stand_for(whole: fx.Node, chunks: list[fx.Node]) -> bool:
     """The cat's gradient will then bypass the chunks, so the program must get hold of none."""
     uses = [(user, chunk) for chunk in chunks for user in chunk.users]
     is_hidden = all(effects.writes(user) == [] and effects.viewed(user) is not chunk for user, chunk in uses)
-    return needs_grad(chunks[0]) == needs_grad(whole) and (is_hidden or not needs_grad(whole))
+    is_alike = needs_grad(chunks[0]) == needs_grad(whole) and not effects.may_be_unrecorded(chunks[0])
+    return is_alike and (is_hidden or not needs_grad(whole))
 
 
 def _may_share_memory(cat: fx.Node, pieces: list[fx.Node], writes: effects.Writes) -> bool:

@@ -52,7 +52,7 @@ def term_of(node: fx.Node) -> Term | None:
         return term
     target = term.operands[0]
     may_overwrite = OPERATORS[term.operator].run_in_place and is_tensor(target) and effects.is_private(target)
-    return term._replace(in_place=True) if may_overwrite else None
+    return term._replace(in_place=True) if may_overwrite and not effects.may_be_unrecorded(node) else None
 
 
 def is_tensor(operand: object) -> bool:
