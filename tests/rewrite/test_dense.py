@@ -88,6 +88,18 @@ def test_chunks_that_were_made_outside_grad_mode_pass_no_gradient(launches):
     assert CONVOLVE in launches
 
 
+def test_an_adapter_learns_beside_a_convolution_outside_grad_mode(launches):
+    def program(x, first, frozen, adapter):
+        y = first(x)
+        with torch.no_grad():
+            z = frozen(y)
+        z += adapter(y)
+        return z
+
+    assert_same_step(*twins(Program(program, (8, 8), (8, 8), (8, 8))), images(1, 8, 4, 5))
+    assert CONVOLVE in launches
+
+
 def test_a_piece_from_elsewhere_is_copied(launches):
     stock, ours = twins(Program(lambda x, a, b: b(torch.cat([x, a(x).relu()], 1)), (8, 8), (16, 8)))
     assert_same_step(stock, ours, images(1, 8, 4, 5))

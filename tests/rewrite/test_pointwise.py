@@ -127,6 +127,14 @@ def overwrites_outside_grad_mode(m, x):
     return m.b(y), m.c(y), m.a(y)
 
 
+def gains_a_gradient_later(m, x):
+    y = m.a(x)
+    with torch.no_grad():
+        z = y * 2 + 1
+    z += m.b(y)
+    return z
+
+
 def overwrites_a_result(m, x):
     y = F.leaky_relu(m.a(x) + m.b(x))
     y[:, 0] = 0
@@ -196,6 +204,7 @@ REGIONS = {
     overwrites_an_operand_meanwhile: ["mul+add", "sub+sub"],
     leaves_grad_mode: ["mul+add+fork", "mul+add", "mul+sub"],
     overwrites_outside_grad_mode: ["mul+add"],
+    gains_a_gradient_later: ["mul+add"],
     overwrites_a_result: ["add+leaky_relu"],
     overwrites_an_input_afterwards: ["add+silu"],
     overwrites_what_only_a_statistic_saved: ["mul+add", "abs+mean", "add"],
@@ -252,6 +261,17 @@ def test_the_casts_around_a_softmax_are_regions(regions, launches):
         assert (found - expected).norm() <= 4 * torch.finfo(torch.bfloat16).eps * expected.norm()
     assert regions == ["float32", "bfloat16"]
     assert launches.count("region_backward") == 2
+
+
+def test_chunks_outside_grad_mode_are_still_views():
+    def body(m, x):
+        y = m.a(x)
+        with torch.no_grad():
+            first, second = y.chunk(2, 1)
+        return first + second
+
+    (stock, ours), x = twins(body), images(2, 8, 4, 5)
+    assert ours(x).requires_grad == stock(x).requires_grad
 
 
 def test_a_value_is_summed_with_the_shape_that_it_had_then():

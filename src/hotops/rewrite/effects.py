@@ -24,6 +24,7 @@ from hotops.rewrite.turning import as_image, turned, turned_back
 from hotops.runtime import compilers
 from hotops.runtime.dynamo import ANNOUNCEMENTS, example, is_module_state, is_size, needs_grad
 from hotops.runtime.layouts import contiguous_view
+from hotops.runtime.switches import GRAD_MODE
 
 _ARITHMETIC = (
     "add", "sub", "mul", "div", "truediv", "neg", "pow", "abs", "exp", "log", "sqrt", "rsqrt", "reciprocal", "clamp",
@@ -193,6 +194,14 @@ def may_be_unrecorded(node: fx.Node) -> bool:
     """Whether it may run under `no_grad`, and still need a gradient because it returns its argument."""
     source = origin(node)
     return source is not node and needs_grad(node) and any(map(may_switch_modes, between(source, node)))
+
+
+def is_under_no_grad(node: fx.Node) -> bool:
+    """Its example may need a gradient all the same: a later `+=` changes that too."""
+    switches = node.graph.find_nodes(op="call_function", target=GRAD_MODE)
+    latest = max((each for each in switches if each < node), default=None)
+    # Dynamo records only the switches that change the mode.
+    return not latest.args[0] if latest else bool(switches and switches[0].args[0])
 
 
 def uses_streams(node: fx.Node) -> bool:

@@ -76,7 +76,7 @@ def apply(graph: fx.Graph) -> None:
 def fork(graph: fx.Graph) -> None:
     """The later users of a convolution's input get it from the convolution, whose backward then adds their gradient."""
     reached, writes = weights.outputs_reached(graph), effects.Writes()
-    forking = [node for node in convolutions(graph) if _may_fork(node, writes)]
+    forking = [node for node in convolutions(graph) if _may_fork(node, writes) and not effects.is_under_no_grad(node)]
     for node in forking:
         x: Any = node.args[0]
         readers = [user for user in x.users if user > node and _only_reads(user, x)]

@@ -137,7 +137,8 @@ def _study(region: _Region, writes: effects.Writes, reached: dict[fx.Node, int])
     region.spent = set(filter(effects.is_private, inputs))
     region.biases = {each: found for each in inputs if (found := _linear_before(each, region))}
     shared = [each for each in results if len(region.readers(each)) > 1]
-    if len(inputs) == 1 and region.readers(inputs[0]) and needs_grad(region.root):
+    is_recorded = needs_grad(region.root) and not effects.is_under_no_grad(region.root)
+    if len(inputs) == 1 and region.readers(inputs[0]) and is_recorded:
         shared += inputs * _shares_a_backward(region.root, inputs[0], reached)
     region.forks = {each for each in shared if _may_fork(each, writes)}
 

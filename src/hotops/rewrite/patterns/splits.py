@@ -27,7 +27,7 @@ def find(graph: fx.Graph) -> None:
         if nodes.calls(node, _METHODS) and len(node.args) > 1 and nodes.argument(node, 2, "dim", 0) == 1:
             x: Any = node.args[0]
             is_large = len(fusing.shape_of(x)) > 3 and fusing.has_at_least(MIN_ELEMENTS, x)
-            if is_large and needs_grad(x) and writes.is_final(x, node):
+            if is_large and needs_grad(x) and writes.is_final(x, node) and not effects.is_under_no_grad(node):
                 node.meta[_METHOD] = _METHODS[node.target]
 
 
