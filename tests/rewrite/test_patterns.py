@@ -190,6 +190,20 @@ def test_frozen_batch_norm_promotes_under_autocast(launches):
     assert launches == ["normalize"] * 3
 
 
+def test_frozen_batch_norm_in_float16_is_widened_by_autocast():
+    def root(x):
+        with torch.autocast("cpu", enabled=False):
+            return x.float().rsqrt()
+
+    (stock, ours), x = twins(Frozen(1e-5).norms[0].half()), images().half()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("rsqrt", root, "AutocastCPU")  # as on a GPU
+        with torch.autocast(x.device.type, torch.float16):
+            found, expected = ours(x), stock(x)
+    assert found.dtype == expected.dtype == torch.float32
+    torch.testing.assert_close(found, expected, rtol=5e-3, atol=5e-3)
+
+
 class Aliased(nn.BatchNorm2d):
     def forward(self, x, r):
         y = super().forward(x)

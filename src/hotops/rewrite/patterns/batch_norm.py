@@ -155,7 +155,7 @@ def gather_frozen(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         named: dict[str, Any] = {}
         members: set[fx.Node] = set()
-        if _matches(node, _OUTPUT, named, members) and _is_frozen_norm(named) and _stand_alone(sorted(members)):
+        if _matches(node, _OUTPUT, named, members) and _is_frozen_norm(node, named) and _stand_alone(sorted(members)):
             fixed: Any = {"training": False, "momentum": 0.0, "activation": "", "residual": None, "batches": None}
             nodes.retarget(node, BATCH_NORM, Call(**named, **fixed, fork=False, frozen="promoted")._asdict())
             for member in sorted(members - {node}, reverse=True):
@@ -174,10 +174,13 @@ def _matches(value: Any, pattern: Any, named: dict[str, Any], members: set[fx.No
     return all(_matches(*pair, named, members) for pair in zip(value.args, arguments, strict=True))
 
 
-def _is_frozen_norm(named: dict[str, Any]) -> bool:
+def _is_frozen_norm(output: fx.Node, named: dict[str, Any]) -> bool:
     x, *vectors = (example(named[name]) for name in ("x", "weight", "bias", "running_mean", "running_var"))
     constant = all(each is not None and each.dim() == 1 and not each.requires_grad for each in vectors)
-    return constant and x is not None and x.dim() == 4 and isinstance(named["eps"], int | float)
+    # Autocast takes the root in float32, which widens the output even where all of these have 16 bits.
+    y = example(output)
+    is_promoted = y is not None and any(each is not None and each.dtype == y.dtype for each in (x, *vectors))
+    return constant and is_promoted and x is not None and x.dim() == 4 and isinstance(named["eps"], int | float)
 
 
 def _stand_alone(members: list[fx.Node]) -> bool:
