@@ -11,7 +11,7 @@ from torch import nn
 import hotops
 from hotops.ops.norm import BATCH_NORM
 from hotops.rewrite import layout
-from tests.support import DEVICE, assert_close, assert_same_step, images
+from tests.support import DEVICE, assert_as_accurate_in_float16, assert_close, assert_same_step, images
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
 
@@ -160,3 +160,22 @@ def test_a_copy_that_was_made_outside_grad_mode_passes_no_gradient(turned):
 
     assert_same_step(*pair(Stack(stopped).to(memory_format=torch.channels_last)), images(2, 3, 6, 6))
     assert turned
+
+
+class Adapted(nn.ModuleList):
+    def forward(self, x):
+        first, frozen, adapter, last = self
+        y = first(x)
+        with torch.no_grad():
+            z = frozen(y)
+        z += adapter(y)
+        return last(z)
+
+
+def test_a_sequence_that_was_convolved_outside_grad_mode_may_be_added_to(plain_by_default):
+    stock, ours = pair(Adapted(nn.Conv1d(8, 8, 3, padding=1) for _ in range(4)).half())
+    x, seen = torch.randn(2, 8, 12, device=DEVICE).half(), []
+    for model in (copy.deepcopy(stock).double(), ours, stock):
+        y = model(x.to(model[0].weight.dtype))
+        seen.append([y, *torch.autograd.grad(y.double().square().sum(), [model[0].weight, model[2].weight])])
+    assert_as_accurate_in_float16(*seen)

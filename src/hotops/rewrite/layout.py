@@ -306,6 +306,8 @@ def _is_convolution(node: fx.Node) -> bool:
         return False
     if node.target in _AS_IMAGES and not _is_faster_as_image(node, output, weight):
         return False
+    if node.target in _AS_IMAGES and needs_grad(node) and effects.is_under_no_grad(node):
+        return False  # its result would be a view, which the `+=` that gives it a gradient may not overwrite
     if device.precedes_ampere(output.device):  # channels-last can slow a grouped convolution 30-fold there
         return output.dtype is torch.float16 and nodes.argument(node, 6, "groups", 1) == 1 and _is_faster_turned(output)
     return _is_faster_turned(output)
