@@ -70,6 +70,13 @@ def peak(work):
     return torch.cuda.max_memory_allocated()
 
 
+@pytest.fixture
+def own_trials(monkeypatch):
+    """An earlier test's uncollected garbage may hold on to others."""
+    monkeypatch.setattr(arenas, "_trials", trials := [])
+    return trials
+
+
 def cap(nbytes):
     torch.cuda.set_per_process_memory_fraction(nbytes / torch.cuda.mem_get_info()[1])
 
@@ -322,7 +329,7 @@ def test_another_allocator(setting, graphs):
     alone(program, PYTORCH_CUDA_ALLOC_CONF=setting)
 
 
-def test_nothing_is_recorded_inside_the_programs_memory_pool():
+def test_nothing_is_recorded_inside_the_programs_memory_pool(own_trials):
     _, ours = pair(True)
     train(ours)
     pool = torch.cuda.MemPool()
@@ -331,7 +338,7 @@ def test_nothing_is_recorded_inside_the_programs_memory_pool():
     assert not graph_caches(ours)[0].recordings()
     with replaying(ours):
         train(ours, 3)
-    assert not arenas._trials
+    assert not own_trials
 
 
 def test_nothing_is_recorded_while_another_thread_captures():
@@ -358,13 +365,13 @@ def test_nothing_is_recorded_while_another_thread_captures():
     assert not x.any()
 
 
-def test_hundreds_of_recordings():
+def test_hundreds_of_recordings(own_trials):
     _, ours = pair(True, Block())
     with replaying(ours, 150):
         for _ in range(150):
             graph_caches(ours)[0].clear()
             train(ours, 2)
-    assert not arenas._trials
+    assert not own_trials
 
 
 def test_a_failed_capture_keeps_no_memory():
