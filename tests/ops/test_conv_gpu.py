@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import hotops
 import hotops.functional as H
 from hotops.ops.conv import CONV1D, CONV2D, CONV3D
 from hotops.ops.core.suites import Maker
@@ -80,3 +81,13 @@ def test_extreme_proportions(width, layout):
     for shape in [(1, 8, 2, 300_000), (1, 8, 300_000, 2), (70_000, 8, 2, 2), (2, 70_000, 2, 2)]:
         *tensors, groups = operands(shape, (width, width), layout=layout, dtype=torch.bfloat16)
         assert_convolves(H.conv2d, (*tensors, 1, 1, 1, groups))
+
+
+def test_tuning_under_autocast_rejects_no_kernel_for_its_bias(results_path):
+    layer = torch.nn.Conv2d(32, 32, 3, padding=1, groups=32).to("cuda", memory_format=torch.channels_last)
+    x = torch.randn(8, 32, 28, 28, device="cuda").contiguous(memory_format=torch.channels_last)
+    with torch.autocast("cuda", torch.bfloat16):
+        hotops.tune(layer, x)
+    (line,) = (each for each in results_path.read_text().splitlines() if '"conv_weight_grad"' in each)
+    assert "bias, " in line
+    assert "is wrong" not in line

@@ -28,7 +28,7 @@ def reference_weight_gradient(
     _, weight_grad, bias_grad = _reference_gradients(grad, x, weight, (False, True, has_bias), *settings)
     if weight_grad.stride() != weight.stride():
         weight_grad = exactly_strided(weight_grad, weight.stride()) if is_dense(weight) else weight_grad.contiguous()
-    return weight_grad, bias_grad if has_bias else None
+    return weight_grad, bias_grad.to(grad.dtype) if has_bias else None  # autocast would widen its sum
 
 
 def reference_bias_gradient(grad: Tensor) -> Tensor:
