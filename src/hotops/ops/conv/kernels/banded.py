@@ -9,8 +9,9 @@ Shapes have five axes, and a *place* is an image, a slice, a row and a column.
 import triton
 import triton.language as tl
 
-from hotops.ops.conv.kernels import revealed_shape, saw_nan
+from hotops.ops.conv.kernels import revealed_shape
 from hotops.ops.conv.kernels.epilogue import affine_of, finished
+from hotops.ops.conv.kernels.nonfinite import saw_nan
 from hotops.runtime.jit import Pointer, digits, factor, kernel, within
 
 

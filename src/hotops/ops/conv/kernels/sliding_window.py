@@ -15,13 +15,10 @@ from hotops.ops.conv.kernels import (
     initial_totals,
     lane_numbers,
     load_weights,
-    nan_witness,
     operands,
     read_source,
     read_target,
-    recompute_strip,
     revealed_shapes,
-    saw_nan,
     source_channels,
     store_bias_partial,
     store_partial,
@@ -31,6 +28,7 @@ from hotops.ops.conv.kernels import (
     zero_bias_gradient,
     zero_gradients,
 )
+from hotops.ops.conv.kernels.nonfinite import nan_witness, recompute_strip, saw_nan
 from hotops.runtime.jit import Pointer, admit_next_kernel, digits, kernel, within
 
 
