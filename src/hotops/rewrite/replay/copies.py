@@ -29,7 +29,7 @@ class Outlets:
     """The places of a graph's results, which the next replay overwrites. Dense ones of a dtype take one launch."""
 
     def __init__(self, results: Sequence[Tensor | None]) -> None:
-        self.places = [each if each is None else borrowed(each) for each in results]
+        self.places: list[Any] = [each if each is None else borrowed(each) for each in results]
         groups: dict[tuple[Any, bool, bool], dict[int, Tensor]] = defaultdict(dict)
         for i, each in enumerate(results):
             if each is not None:
@@ -37,7 +37,7 @@ class Outlets:
         self._groups: list[tuple[slice, bool, list[Tensor]]] = []
         order: dict[int, Tensor] = {}
         for (_, _, overlaps), group in groups.items():
-            sources = [borrowed(_span(each) if overlaps else each) for each in group.values()]
+            sources = [borrowed(_span(each)) if overlaps else self.places[i] for i, each in group.items()]
             self._groups.append((slice(len(order), len(order) + len(group)), overlaps, sources))
             order |= group
         self.allocate = Buffers([buffer_like(each) for each in order.values()])

@@ -70,8 +70,9 @@ class Ledger:
             now = self._pressures[device] = arenas.Pressure.on(device)
             if now == before:
                 continue
-            if not self.can_lend(device):
-                lost += [arena for arena in self.lenders() if arena.device == device]
+            lenders = [arena for arena in self.lenders() if arena.device == device]
+            if lenders and not self.can_lend(device):
+                lost += lenders
             if not self._fits(device, arenas.room(device)):
                 del self._pressures[device]
                 lost += [arena for arena, each in self._accounts.items() if each.excess and arena.device == device]
