@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules._functions import SyncBatchNorm as SyncBatchNormFunction
 
+from hotops.runtime.scopes import setting
+
 __all__ = ["ALONE", "Peers", "SyncBatchNormFunction", "is_isolated", "isolated", "peers_in"]
 
 _groups = weakref.WeakValueDictionary[int, Any]()
@@ -64,11 +66,8 @@ def peers_in(group: Any) -> Peers:
 @contextmanager
 def isolated() -> Iterator[None]:
     """For a run that the other ranks need not be making."""
-    token = _isolated.set(True)
-    try:
+    with setting(_isolated, True):
         yield
-    finally:
-        _isolated.reset(token)
 
 
 def is_isolated() -> bool:

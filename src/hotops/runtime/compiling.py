@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from hotops.runtime import kernel_cache, machine, toolchain, workers
+from hotops.runtime.scopes import setting
 from hotops.runtime.stack import with_room
 
 WORKERS_SETTING = "HOTOPS_COMPILE_WORKERS"
@@ -39,11 +40,8 @@ class _Missing(Exception):
 @contextmanager
 def dry_run(jobs: Jobs) -> Iterator[None]:
     """No launch runs. Those whose kernels are not in the cache add their compilation to `jobs`."""
-    token = _dry_run.set((jobs, set()))
-    try:
+    with setting(_dry_run, (jobs, set())):
         yield
-    finally:
-        _dry_run.reset(token)
 
 
 is_dry_run = _dry_run.get
@@ -84,8 +82,8 @@ def _effort(kernel: Any) -> Effort:
 
 
 def most_workers() -> int:
-    setting = os.environ.get(WORKERS_SETTING, "")
-    return hasattr(os, "fork") * (int(setting) if setting.isdecimal() else min(machine.cores(), MAX_WORKERS))
+    wanted = os.environ.get(WORKERS_SETTING, "")
+    return hasattr(os, "fork") * (int(wanted) if wanted.isdecimal() else min(machine.cores(), MAX_WORKERS))
 
 
 def compile_all(jobs: Jobs, timeout: float | None) -> None:

@@ -13,6 +13,7 @@ from torch import fx
 
 from hotops.runtime.compilers import at_trace_time
 from hotops.runtime.layouts import in_a_memory_format
+from hotops.runtime.scopes import setting
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
@@ -56,22 +57,16 @@ def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
         enclosing()
         interrupt()
 
-    token = interruption.set(both)
-    try:
+    with setting(interruption, both):
         yield
-    finally:
-        interruption.reset(token)
 
 
 @contextmanager
 def noting_breaks() -> Iterator[list[Break]]:
     """Of what is traced inside it. Each function that leads to a break notes it."""
     found: list[Break] = []
-    token = breaks.set(found)
-    try:
+    with setting(breaks, found):
         yield found
-    finally:
-        breaks.reset(token)
 
 
 def sync_batch_norm(

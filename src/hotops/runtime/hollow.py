@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 
 from hotops.runtime import quiet
 from hotops.runtime.modes import Interceptor
+from hotops.runtime.scopes import setting
 
 _META = torch.device("meta")
 _RESIZES = "upsample_", "_upsample_"
@@ -30,16 +31,13 @@ for_real = torch._C._DisableTorchDispatch
 
 @contextmanager
 def rehearsal() -> Iterator[None]:
-    token = _rehearsing.set(True)
-    try:
-        with (
-            quiet.about_fakes(is_rehearsing),
-            torch.autograd.set_multithreading_enabled(False),
-            Interceptor(partial(_predict, FakeTensorMode(allow_fallback_kernels=False))),
-        ):
-            yield
-    finally:
-        _rehearsing.reset(token)
+    with (
+        setting(_rehearsing, True),
+        quiet.about_fakes(is_rehearsing),
+        torch.autograd.set_multithreading_enabled(False),
+        Interceptor(partial(_predict, FakeTensorMode(allow_fallback_kernels=False))),
+    ):
+        yield
 
 
 def like(tensor: Tensor, device: torch.device | None = None) -> Tensor:

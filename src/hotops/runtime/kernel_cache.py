@@ -19,6 +19,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from hotops.runtime.scopes import setting
+
 _lock = threading.Lock()
 _threads: list[int] = []
 """Those inside `checked`."""
@@ -49,21 +51,15 @@ def checked() -> Iterator[None]:
 @contextmanager
 def on_miss(hook: Callable[[str], None] | None) -> Iterator[None]:
     """`hook` gets the key of each kernel that Triton is about to compile, and may raise to prevent that."""
-    token = _on_miss.set(hook)
-    try:
+    with setting(_on_miss, hook):
         yield
-    finally:
-        _on_miss.reset(token)
 
 
 @contextmanager
 def on_first_miss(fill: Callable[[], None]) -> Iterator[None]:
     """When a kernel first turns out to be missing, `fill` is called, and the cache is asked again."""
-    token = _on_first_miss.set([fill])
-    try:
+    with setting(_on_first_miss, [fill]):
         yield
-    finally:
-        _on_first_miss.reset(token)
 
 
 def make_room() -> None:

@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from hotops.runtime.hollow import is_rehearsing
 from hotops.runtime.layouts import matcher
 from hotops.runtime.modes import has_saved_tensor_hooks, in_backward, interception, is_plain
+from hotops.runtime.scopes import setting
 from hotops.tuner import host_cost, log, state
 from hotops.tuner.arguments import Arguments, Candidate, flatten, replace_each
 from hotops.tuner.choosing import Verdict, verdict
@@ -72,7 +73,7 @@ def witnessing(until: Callable[[Choice], bool]) -> Iterator[list[Choice]]:
         if operator.ours and not (interception() or state.is_measuring() or (choices and until(choices[-1]))):
             choices.append(choice)
 
-    with state.setting(_witness, note):
+    with setting(_witness, note):
         yield choices
 
 
@@ -315,7 +316,7 @@ class Dispatcher(Operator[P]):
 
 def forecasting() -> AbstractContextManager[object]:
     """Around a rehearsal. Its choices end with it."""
-    return state.setting(_forecasts, {})
+    return setting(_forecasts, {})
 
 
 def is_due(choice: Choice) -> bool:

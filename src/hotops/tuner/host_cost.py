@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hotops.runtime import device
 from hotops.runtime.modes import capturing
-from hotops.tuner import state
+from hotops.runtime.scopes import setting
 
 CALL = 5.0
 """Dispatch, allocation and a launch from Python, beyond PyTorch's own call."""
@@ -77,4 +77,4 @@ def is_replayed() -> bool:
 
 def replayed() -> AbstractContextManager[object]:
     """For the plain runs of code that will be captured: they get the graph's kernels, and so its rounding."""
-    return state.setting(_replayed, True)
+    return setting(_replayed, True)

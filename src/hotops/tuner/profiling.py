@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hotops.runtime.modes import process_group_store
+from hotops.runtime.scopes import setting
 from hotops.tuner import scratch, state
 from hotops.tuner.arguments import map_tensors
 from hotops.tuner.entry import Key
@@ -68,7 +69,7 @@ class ProfilingRun:
 
 @contextmanager
 def profiling(deadline: Deadline) -> Iterator[ProfilingRun]:
-    with state.setting(_current, profile := ProfilingRun(deadline)):
+    with setting(_current, profile := ProfilingRun(deadline)):
         state.reconsider_choices()
         yield profile
 

@@ -5,8 +5,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TypeVar
 
 from hotops.runtime.modes import capturing, in_backward
 
@@ -24,22 +22,11 @@ postponements = 0
 PATIENCE_SECONDS = 3.0
 """A thread waits no longer for its turn: it may be working for the candidate that is under trial."""
 
-T = TypeVar("T")
-
 _lock = threading.Lock()
 _holder: int | None = None
 _patient = True
 """False once a thread has waited in vain for the present holder, so that no other waits as well."""
 _rest_ends = 0.0
-
-
-@contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
 
 
 def reconsider_choices() -> None:
