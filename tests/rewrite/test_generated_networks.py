@@ -23,12 +23,15 @@ from tests.support import DEVICE
 pytestmark = pytest.mark.filterwarnings("error:hotops")
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+FLOORS = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 DRAWS = 4
 """Of data. Rounding may cross a kink or break a tie in some, where a fault shows in all."""
 
 
 class Setting(NamedTuple):
     dtype: torch.dtype
+    half: torch.dtype
+    """What autocast narrows to, and what the input is exact in."""
     autocast: bool
     learns: bool
     input_learns: bool
@@ -100,7 +103,7 @@ def step(model, x, setting, is_exact=False):
     """All that the caller could see, by name."""
     model.zero_grad()
     leaf = x.to(torch.float64 if is_exact else setting.dtype, copy=True).requires_grad_(setting.input_learns)
-    autocast = torch.autocast(DEVICE.type, torch.float16, enabled=setting.autocast and not is_exact)
+    autocast = torch.autocast(DEVICE.type, setting.half, enabled=setting.autocast and not is_exact)
     with torch.set_grad_enabled(setting.learns), autocast, host_cost.replayed() if setting.replayed else nullcontext():
         outputs = model(given := leaf.clone())
     seen = {f"output {i}": each.detach().clone() for i, each in enumerate(outputs)} | {"input": given.detach().clone()}
@@ -116,12 +119,13 @@ def step(model, x, setting, is_exact=False):
     return seen | {name: each.clone() for name, each in model.named_buffers()}
 
 
-def example(rng):
+def example(rng, half):
     """One that PyTorch can run."""
     while True:
-        dtype, autocast = rng.choice([(torch.float16, False), (torch.float32, True)] * 2 + [(torch.float32, False)])
+        dtype, autocast = rng.choice([(half, False), (torch.float32, True)] * 2 + [(torch.float32, False)])
         learns = rng.random() < 0.65
-        setting = Setting(dtype, autocast, learns, learns and rng.random() < 0.6, rng.random() < 0.5, rng.randint(1, 6))
+        input_learns = learns and rng.random() < 0.6
+        setting = Setting(dtype, half, autocast, learns, input_learns, rng.random() < 0.5, rng.randint(1, 6))
         with suppress(RuntimeError, ValueError, IndexError):
             model, source, shape = network(rng, rng.randint(5, 18))
             memory_format = CHANNELS_LAST.get(len(shape) * (rng.random() < 0.65), torch.contiguous_format)
@@ -136,7 +140,7 @@ def example(rng):
 
 def inaccurate(exact, ours, stock, setting):
     assert ours.keys() == stock.keys()
-    floor = 1e-2 if setting.autocast or setting.dtype is torch.float16 else 1e-4
+    floor = FLOORS[setting.half if setting.autocast else setting.dtype]
     # A bias before a norm has a gradient of 0, but for rounding.
     least = max([each.norm() for name, each in exact.items() if name.startswith("grad")], default=0) / 10
     for name, value in exact.items():
@@ -152,7 +156,7 @@ def inaccurate(exact, ours, stock, setting):
 def always_inaccurate(models, like, setting):
     always = None
     for _ in range(DRAWS):
-        x = torch.randn_like(like).half()
+        x = torch.randn_like(like).to(setting.half)
         wrong = set(inaccurate(*(step(each, x, setting, each is models[0]) for each in models), setting))
         if not (always := wrong & (always or wrong)):
             break
@@ -162,7 +166,10 @@ def always_inaccurate(models, like, setting):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_EXAMPLES", 30 if device.interpreting() else 3))))
 def test_a_network_gives_what_pytorch_gives(seed, monkeypatch, plain_by_default):
     rng = random.Random(seed)
-    stock, source, x, setting = example(rng)
+    half = (
+        torch.bfloat16 if seed % 3 and not device.interpreting() else torch.float16
+    )  # the interpreter's bf16 is wrong
+    stock, source, x, setting = example(rng, half)
     as_if_large(monkeypatch, rng)
     rewritten = []
     monkeypatch.setattr(backend, "PATTERNS", (*backend.PATTERNS, rewritten.append))
