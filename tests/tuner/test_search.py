@@ -47,9 +47,13 @@ def test_the_fastest_wins_wherever_it_stands():
         assert winners(times) == {fastest: 100}
 
 
-@pytest.mark.parametrize("challenger", [100, 99.5])
+@pytest.mark.parametrize("challenger", [100, 99.8])
 def test_the_incumbent_keeps_a_tie(challenger):
     assert winners({"incumbent": (100, 50), "challenger": (challenger, 50)}) == {"incumbent": 100}
+
+
+def test_a_lead_of_little_over_one_percent_wins():
+    assert winners({"incumbent": (100, 50), "challenger": (98.8, 50)}) == {"challenger": 100}
 
 
 def test_tied_challengers_keep_their_order():

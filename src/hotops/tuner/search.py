@@ -13,8 +13,13 @@ from typing import NamedTuple
 from hotops.tuner.limits import Deadline, Limits
 from hotops.tuner.timing import Disqualified, Measure, Sample
 
-MARGIN = 0.01
-"""A challenger must be cheaper by this share, and by the standard error on top."""
+MARGIN = 0.005
+"""A challenger must be cheaper by this share, and by the standard error on top.
+
+The way of timing alone can move a gap by 1%, so a wider margin would keep choices that are over 2% from the best.
+"""
+TIE = 0.01
+"""A race ends when its incumbent is sure to be within this share. Telling more would take four times the samples."""
 SURE = 3.0
 """Standard errors that end a question."""
 
@@ -241,7 +246,7 @@ class Race:
             first, challenger = self.evidence[contenders[0]], self.evidence[name]
             if min(len(first), len(challenger)) < self._samples_needed(name, contenders[0], replay):
                 return False
-            if self._is_behind(contenders[0], name, replay, errors=-SURE):
+            if self._is_behind(contenders[0], name, replay, errors=-SURE, margin=TIE):
                 return False
         return True
 
@@ -253,7 +258,7 @@ class Race:
                 leader = name
         return leader
 
-    def _is_behind(self, name: str, rival: str, replay: bool, errors: float) -> bool:
+    def _is_behind(self, name: str, rival: str, replay: bool, errors: float, margin: float = MARGIN) -> bool:
         """By more than the margin and that many standard errors."""
         gap = self.evidence[name].excess_over(self.evidence[rival], replay)
-        return name != rival and gap.median - errors * gap.error > MARGIN * self.evidence[rival].cost(replay)
+        return name != rival and gap.median - errors * gap.error > margin * self.evidence[rival].cost(replay)
