@@ -10,9 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hotops
+from hotops.ops.norm.reference import Call
 from hotops.ops.norm.sync import SYNC_BATCH_NORM
 from hotops.rewrite import layout
-from hotops.rewrite.patterns.batch_norm import call_of, norms
+from hotops.rewrite.patterns.batch_norm import norms
 from tests.distributed.support import (
     FORMATS,
     SYNC_BACKWARD,
@@ -58,7 +59,7 @@ def assert_step_matches(ours, exact, sizes=(3, 2), layout="channels-last"):
 
 
 def fusions(graph):
-    calls = map(call_of, norms(graph))
+    calls = [Call(*norm.args[: len(Call._fields)]) for norm in norms(graph)]
     return [call.suffix + ", counted" * (call.batches is not None) + ", forked" * call.fork for call in calls]
 
 

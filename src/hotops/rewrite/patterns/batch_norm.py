@@ -31,20 +31,11 @@ def apply(graph: fx.Graph) -> None:
         if (user := nodes.only_user(norm)) and (activation := fusing.activation_of(user, norm)):
             norm = _absorb(norm, user, **activation)
         if _is_only_narrowed(norm):
-            update(norm, frozen="narrowed")
+            fusing.update(norm, frozen="narrowed")
 
 
 def norms(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if nodes.calls(node, (BATCH_NORM, SYNC_BATCH_NORM))]
-
-
-def call_of(norm: fx.Node) -> Any:
-    """A `Call`, with nodes for its tensors."""
-    return Call(*norm.args[: len(Call._fields)])  # type: ignore[arg-type]
-
-
-def update(norm: fx.Node, **fields: Any) -> None:
-    norm.args = *call_of(norm)._replace(**fields), *norm.args[len(Call._fields) :]
 
 
 def _retarget(norm: fx.Node) -> None:
@@ -79,7 +70,7 @@ def _absorb(norm: fx.Node, user: fx.Node, **fields: Any) -> fx.Node:
     """The norm's only user becomes the norm, unless something between them would notice. Returns whichever is."""
     if not effects.can_wait_for(norm, user) or _would_show_other_strides(user, fields):
         return norm
-    update(fusing.take_over(norm, user), **fields)
+    fusing.update(fusing.take_over(norm, user), **fields)
     return user
 
 
@@ -117,7 +108,7 @@ def _is_spent_norm(node: Any) -> bool:
 
 def _is_only_narrowed(norm: fx.Node) -> bool:
     """Whether a frozen norm's wide output goes to one convolution, for which autocast would narrow it again."""
-    call, user = call_of(norm), nodes.only_user(norm)
+    call, user = fusing.call_of(norm), nodes.only_user(norm)
     if not (call.frozen and call.residual is None and user and nodes.calls(user, effects.CONVOLUTIONS)):
         return False
     x, y, convolved = map(example, (call.x, norm, user))
@@ -128,7 +119,7 @@ def fork(graph: fx.Graph) -> None:
     """A norm with several users returns its output twice, so that its backward kernel adds their gradients."""
     for norm in list(filter(_can_fork, norms(graph))):
         last = max(norm.users)
-        update(norm, fork=True)
+        fusing.update(norm, fork=True)
         both = nodes.followed_by(norm, operator.getitem, 0)
         with graph.inserting_after(both):
             last.replace_input_with(norm, graph.call_function(operator.getitem, (both, 1)))

@@ -21,7 +21,8 @@ from hotops.ops.norm.candidates import Link
 from hotops.ops.norm.plan import MAX_PIECES
 from hotops.ops.norm.reference import Pooling
 from hotops.rewrite import effects, nodes
-from hotops.rewrite.patterns.batch_norm import call_of, norms
+from hotops.rewrite.patterns.batch_norm import norms
+from hotops.rewrite.patterns.fusing import call_of
 from hotops.runtime import device
 from hotops.runtime.dynamo import example, example_geometry, inherit, needs_grad
 from hotops.tuner.operator import NoKernel

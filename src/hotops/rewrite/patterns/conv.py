@@ -17,7 +17,7 @@ from hotops.ops.stem import STEM_CONV
 from hotops.ops.stem.plan import suits
 from hotops.rewrite import effects, nodes
 from hotops.rewrite.patterns import fusing
-from hotops.rewrite.patterns.batch_norm import call_of, norms
+from hotops.rewrite.patterns.batch_norm import norms
 from hotops.runtime import device
 from hotops.runtime.dynamo import example, example_geometry, needs_grad
 
@@ -78,7 +78,7 @@ def _replace_stem(node: fx.Node) -> None:
 def pair_with_norms(graph: fx.Graph) -> None:
     """Moves each convolution to its norm, while the calls between them are still ones whose effects are known."""
     for norm in norms(graph):
-        convolution = call_of(norm).x
+        convolution = fusing.call_of(norm).x
         if _may_fuse(convolution, norm) and effects.can_wait_for(convolution, norm):
             norm.prepend(convolution)
             convolution.meta[_PAIRED] = True
@@ -87,7 +87,7 @@ def pair_with_norms(graph: fx.Graph) -> None:
 def fuse_with_norms(graph: fx.Graph) -> None:
     """Comes after the steps that must see convolutions and norms as such. They may have parted a pair."""
     for norm in norms(graph):
-        convolution = call_of(norm).x
+        convolution = fusing.call_of(norm).x
         if convolution.meta.get(_PAIRED):
             *operands, _ = nodes.arguments(convolution, conv2d).values()
             tensors, settings = operands[:3], [tuple(each) if isinstance(each, list) else each for each in operands[3:]]
@@ -98,7 +98,7 @@ def fuse_with_norms(graph: fx.Graph) -> None:
 def _may_fuse(convolution: fx.Node, norm: fx.Node) -> bool:
     if not (norm.target is BATCH_NORM and nodes.calls(convolution, {torch.conv2d}) and nodes.only_user(convolution)):
         return False
-    named, call, z = nodes.arguments_if_known(convolution, conv2d), call_of(norm), example(convolution)
+    named, call, z = nodes.arguments_if_known(convolution, conv2d), fusing.call_of(norm), example(convolution)
     weight = example(named["weight"]) if named and named["groups"] == 1 else None
     if weight is None or z is None or z.dtype.itemsize != 2 or device.obstacle(z.device) or call.frozen:
         return False

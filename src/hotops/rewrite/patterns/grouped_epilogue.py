@@ -14,7 +14,7 @@ from hotops.ops.norm import BATCH_NORM
 from hotops.ops.pointwise import POINTWISE
 from hotops.ops.pointwise.program import parsed
 from hotops.rewrite import effects, nodes
-from hotops.rewrite.patterns import batch_norm, conv, fusing
+from hotops.rewrite.patterns import conv, fusing
 from hotops.rewrite.patterns.chains import ABSORBED
 from hotops.runtime.dynamo import inherit, needs_grad
 
@@ -40,7 +40,7 @@ def apply(graph: fx.Graph) -> None:
 def _fields_of(user: fx.Node, convolution: fx.Node) -> dict[str, Any] | None:
     """Those of the operator's `Args` that would stand for it."""
     if user.target is BATCH_NORM:
-        return _norm_of(batch_norm.call_of(user), convolution)
+        return _norm_of(fusing.call_of(user), convolution)
     if user.target is POINTWISE:
         return _lone_activation(user)
     return fusing.activation_of(user, convolution)

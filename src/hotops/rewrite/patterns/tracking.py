@@ -12,7 +12,8 @@ from torch import Tensor, fx
 
 from hotops.ops.norm import BATCH_NORM, CHAIN
 from hotops.ops.norm.reference import Call
-from hotops.rewrite.patterns.batch_norm import call_of, norms
+from hotops.rewrite.patterns.batch_norm import norms
+from hotops.rewrite.patterns.fusing import call_of
 from hotops.runtime.dynamo import example, example_geometry, is_ordinary, needs_grad
 
 _MAY_WAIT = "hotops_tracking_may_wait"
