@@ -1,8 +1,7 @@
 """The two collectives of a synchronised batch norm, made as `nn.SyncBatchNorm` makes them."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -63,12 +62,9 @@ def peers_in(group: Any) -> Peers:
     return Peers(id(group), size)
 
 
-@contextmanager
-def isolated() -> Iterator[None]:
+def isolated() -> AbstractContextManager[object]:
     """For a run that the other ranks need not be making."""
-    with setting(_isolated, True):
-        yield
+    return setting(_isolated, True)
 
 
-def is_isolated() -> bool:
-    return _isolated.get()
+is_isolated = _isolated.get

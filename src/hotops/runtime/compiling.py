@@ -7,7 +7,7 @@ can be reported. So nothing but time depends on them.
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import ModuleType, SimpleNamespace
@@ -37,11 +37,9 @@ class _Missing(Exception):
     """From the cache, under this key."""
 
 
-@contextmanager
-def dry_run(jobs: Jobs) -> Iterator[None]:
+def dry_run(jobs: Jobs) -> AbstractContextManager[object]:
     """No launch runs. Those whose kernels are not in the cache add their compilation to `jobs`."""
-    with setting(_dry_run, (jobs, set())):
-        yield
+    return setting(_dry_run, (jobs, set()))
 
 
 is_dry_run = _dry_run.get

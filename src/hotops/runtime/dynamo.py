@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -48,8 +48,7 @@ def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
     return module.forward
 
 
-@contextmanager
-def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
+def interruptible(interrupt: Callable[[], None]) -> AbstractContextManager[object]:
     """Tracing calls `interrupt` before each instruction. It may raise a BaseException to give up."""
     enclosing = interruption.get()
 
@@ -57,8 +56,7 @@ def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
         enclosing()
         interrupt()
 
-    with setting(interruption, both):
-        yield
+    return setting(interruption, both)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -48,18 +48,14 @@ def checked() -> Iterator[None]:
                 del knobs.cache.manager_class
 
 
-@contextmanager
-def on_miss(hook: Callable[[str], None] | None) -> Iterator[None]:
+def on_miss(hook: Callable[[str], None] | None) -> AbstractContextManager[object]:
     """`hook` gets the key of each kernel that Triton is about to compile, and may raise to prevent that."""
-    with setting(_on_miss, hook):
-        yield
+    return setting(_on_miss, hook)
 
 
-@contextmanager
-def on_first_miss(fill: Callable[[], None]) -> Iterator[None]:
+def on_first_miss(fill: Callable[[], None]) -> AbstractContextManager[object]:
     """When a kernel first turns out to be missing, `fill` is called, and the cache is asked again."""
-    with setting(_on_first_miss, [fill]):
-        yield
+    return setting(_on_first_miss, [fill])
 
 
 def make_room() -> None:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hotops.runtime import scopes
 from hotops.runtime.compiling import WORKERS_SETTING
 from hotops.runtime.modes import in_backward
 
@@ -49,12 +50,8 @@ def keeping_backend(function: Callable[..., T]) -> Callable[..., T]:
     name = current_backend()
 
     def kept(*args: Any, **kwargs: Any) -> T:
-        token = _kept.set(True)
-        try:
-            with backend(name):
-                return function(*args, **kwargs)
-        finally:
-            _kept.reset(token)
+        with scopes.setting(_kept, True), backend(name):
+            return function(*args, **kwargs)
 
     return kept
 
