@@ -182,10 +182,8 @@ def launch_of(
     kernel: Any, place: torch.device, grid: tuple[int, ...], warps: int, config: Config, offered: dict[str, Any]
 ) -> Launch:
     """The kernel takes what it needs of `offered`."""
-    from hotops.runtime.jit import constants
-
     taken = {name: value for name, value in offered.items() if name in kernel.arg_names}
-    return Launch(kernel, place, grid, warps=warps, overlap=config.overlap, S=constants(config), **taken)
+    return Launch(kernel, place, grid, warps=warps, overlap=config.overlap, S=config, **taken)
 
 
 def column_sums(images: Images, count: int, pitch: int, apart: int) -> Launch:
