@@ -81,7 +81,7 @@ def _leads(value: Any) -> Iterator[Any]:
     if not inspect.isfunction(value):
         yield type(value)
     elif _is_users(value):
-        names = [name for code in _with_nested(value.__code__) for name in code.co_names]
+        names = [name for code in with_nested(value.__code__) for name in code.co_names]
         for named in (*_closed_over(value), *map(value.__globals__.get, names)):
             is_module = inspect.ismodule(named) and _is_users(named)
             yield from map(vars(named).get, names) if is_module else [named]
@@ -104,7 +104,7 @@ def _source(value: Any) -> str:
     try:
         return inspect.getsource(value.__code__)
     except OSError:  # typed at a prompt
-        codes = _with_nested(value.__code__)
+        codes = with_nested(value.__code__)
         return repr([(code.co_code, code.co_names, list(filter(_is_literal, code.co_consts))) for code in codes])
 
 
@@ -115,11 +115,11 @@ def _closed_over(function: FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+            yield from with_nested(constant)
 
 
 def _is_literal(constant: object) -> bool:

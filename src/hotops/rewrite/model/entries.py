@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from hotops.runtime.dynamo import DEFERRED
+from hotops.tuner.revision import with_nested
 
 _METHODS = FunctionType, classmethod
 
@@ -43,7 +44,7 @@ def survey(cls: type, children: Collection[str]) -> Survey:
         for name, member in vars(base).items():
             if inspect.isfunction(member) and not (is_forward(name) or hasattr(nn.Module, name)):
                 functions.setdefault(name, []).extend(filter(inspect.isfunction, wrapped(member)))
-    codes = {name: [code for each in found for code in _codes(each.__code__)] for name, found in functions.items()}
+    codes = {name: [code for each in found for code in with_nested(each.__code__)] for name, found in functions.items()}
     names = {name: {each for code in found for each in code.co_names} for name, found in codes.items()}
     loops = {name for name, found in codes.items() if any(dis.opmap["FOR_ITER"] in c.co_code[::2] for c in found)}
 
@@ -65,7 +66,7 @@ def reached_through_own_type(cls: type) -> set[str]:
     members = (each for base in cls.__mro__ for each in vars(base).values())
     inner = (each.fget if type(each) is property else each for each in members)
     functions = (each for member in inner if type(member) in _METHODS for each in wrapped(member))
-    codes = (code for each in functions if type(each) is FunctionType for code in _codes(each.__code__))
+    codes = (code for each in functions if type(each) is FunctionType for code in with_nested(each.__code__))
     names = {
         name for code in codes if "super" in code.co_names and _passes_super_a_type(code) for name in code.co_names
     }
@@ -92,10 +93,3 @@ def _runs_when_called(cls: type, name: str) -> bool:
     """Whether it is a plain method. A generator's body, or a coroutine's, runs after any capture has ended."""
     member = inspect.getattr_static(cls, name)
     return inspect.isfunction(member) and not member.__code__.co_flags & DEFERRED
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
