@@ -44,7 +44,7 @@ size = click.option("--size", type=click.IntRange(min=1), help="Height and width
 budget = partial(
     click.option, "--budget", type=click.FloatRange(min=0), callback=_seconds, show_default=True, help="Seconds in all."
 )
-graphs = click.option("--graphs", is_flag=True, help="With CUDA or HIP graphs, as accelerate(model, graphs=True).")
+graphs = click.option("--graphs", is_flag=True, help="Replay even where it may not pay, as graphs=True does.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 html = click.option(
     "--html",

@@ -188,7 +188,7 @@ def _has_kernel(module: nn.Module) -> bool:
 
 def _why_left(module: nn.Module) -> str:
     if isinstance(module, CONVOLUTIONS) and module.groups == 1:
-        return "dense convolutions stay with the vendor's library"
+        return "this dense convolution is left to the vendor's library"
     if isinstance(module, _ACTIVATIONS):
         return "an activation that is small, or has no neighbour to fuse with, would gain nothing"
     return "hotops has no kernel for this call"
