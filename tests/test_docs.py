@@ -1,9 +1,12 @@
 """The manual's examples run, its commands parse, and its links lead somewhere."""
 
 import copy
+import os
 import pydoc
 import re
 import shlex
+import subprocess
+import sys
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -17,6 +20,8 @@ from markdown_it import MarkdownIt
 import hotops
 from hotops.cli.main import commands
 from tests.support import DEVICE, ROOT, Net, assert_close, images
+from tests.tunableop.support import HEADER, LINEAR, write
+from tests.tuner.support import entries
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -99,6 +104,25 @@ def test_the_commands_parse():
     found = [(page.name, words) for page in PAGES for words in command_lines(page, "hotops")]
     assert ("tuning.md", ["tune", "job.jsonl"]) in found
     assert [(name, words) for name, words in found if parse(list(words))] == []
+
+
+TRAIN = """
+import torch, hotops.functional as H
+from tests.support import DEVICE
+H.max_pool2d(torch.randn(2, 8, 6, 6, device=DEVICE), 2)
+"""
+
+
+def test_the_shell_examples_tune_and_keep_results(tmp_path, results_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    write(tmp_path / "tunableop_results0.csv", *HEADER, f"{LINEAR},Default,0.1")
+    write(tmp_path / "tunableop_untuned0.csv", LINEAR)
+    programs = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}; hotops() {{ python -m hotops "$@"; }}\n'
+    script = "".join([programs, *blocks(ROOT / "docs/tuning.md", "sh")])
+    paths = {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])}
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | paths, check=True)
+    assert "max_pool2d" in {each["operator"] for each in entries(results_path) if "choice" in each}
+    assert all(LINEAR in (tmp_path / name).read_text() for name in ("all.csv", "untuned.csv"))
 
 
 def test_the_make_targets_and_files_that_are_named_exist():
