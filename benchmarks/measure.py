@@ -27,7 +27,7 @@ from field import models
 from hotops.runtime.machine import default_device, describe
 
 HERE = Path(__file__).resolve().parent
-EAGER_AND_HOTOPS = "eager,eager-contiguous,hotops,graphs"
+EAGER_AND_HOTOPS = "eager,eager-contiguous,hotops"
 AT_ONCE = 14
 """Models in one run of field/run.py, which has a process for each."""
 SWEEP = """

@@ -83,9 +83,11 @@ def test_a_run_with_gaps_shows_its_figures_losses_and_sources(tree):
 
     assert "| U-Net | 16 x 512² | 8.00, 1.00 |" in benchmarks
     assert "| ResNet-50 | 3.0 | 12.0 | - | - |" in benchmarks
-    assert "| MONAI's sliding window | 4.0 | 1.00 |" in benchmarks
+    assert "| MONAI's sliding window over 256 x 256 x 192 | 4.0 | 1.00 |" in benchmarks
     assert "Of 4 rows, 2 are slower than PyTorch on the device and\n1 in wall time" in benchmarks
-    assert "| `old` def, on Card Y, torch 8 | 0.50x, 2.00x | 5% | 0.50x: behind |" in benchmarks
+    assert "| 0.50x: behind | 0.80x: host-bound |" in benchmarks
+    assert "| `old` (at commit def, on Card Y, torch 8) | 0.50x, 2.00x | 5% | 0.50x: behind | - |" in benchmarks
+    assert benchmarks.count("commit abc") == 1
     assert "tuner" not in benchmarks
 
 

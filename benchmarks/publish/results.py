@@ -42,9 +42,9 @@ CLASSIFIERS = {
 }
 TITLES = {name: title for name, (title, *_) in FIELD.items()} | CLASSIFIERS
 JOBS = {
-    "ultralytics": "An epoch of YOLO11s in Ultralytics",
-    "diffusers": "A Stable Diffusion 1.5 picture",
-    "monai": "MONAI's sliding window",
+    "ultralytics": "An epoch of YOLO11s in Ultralytics, 24 batches of 16 x 640²",
+    "diffusers": "A Stable Diffusion 1.5 picture, 20 steps at 512²",
+    "monai": "MONAI's sliding window over 256 x 256 x 192",
     "flop-count": "YOLO11s' FLOP count",
     "onnx-export": "YOLO11s' ONNX export",
 }
@@ -108,10 +108,6 @@ class Table:
     name: str
     run: Row
 
-    @property
-    def source(self) -> tuple[str, str]:
-        return self.run["commit"], self.run["machine"]
-
     def speeds(self, peer: str, clock: str) -> list[tuple[float, str]]:
         rows = [row for row in self.run["rows"] if peer in row["times"]]
         return [(row["times"][peer][clock] / row["times"][OURS][clock], row["workload"]) for row in rows]
@@ -164,11 +160,13 @@ def load(folder: Path) -> dict[str, Any]:
     runs = {path.stem: read(path) for path in sorted(folder.glob("*.json"))}
     tables = [Table(path.stem, read(path)) for path in sorted(folder.glob("operators/*.json"))]
     groups = {part: networks(runs.get(part)) for part in ("field", "classifiers", "sweep")}
-    machines = [run["machine"] for run in (*runs.values(), *(table.run for table in tables))]
+    sources = [(run["commit"], run["machine"]) for run in (*runs.values(), *(table.run for table in tables))]
+    commit, machine = mode(sources or [("none", "GPU")])
     return groups | {
         "runs": runs,
         "tables": tables,
-        "machine": mode(machines or ["GPU"]),
+        "commit": commit,
+        "machine": machine,
         "operator_losses": {clock: sum(table.losses(clock) for table in tables) for clock in ("device", "wall")},
         "failures": list(failures(runs.values(), tables)),
     }

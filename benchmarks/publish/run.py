@@ -18,7 +18,7 @@ FILTERS = {
     "percent": "{:.0%}".format,
     "mean": results.mean,
     "card": lambda machine: machine.partition(",")[0],
-    "workload": lambda name: re.sub(r"(?<=\d), (?=\d)", ",", name.replace(" channels-last", "")),
+    "workload": lambda name: re.sub(r"(?<=\d), (?=\d)", ",", re.sub(r"^\d+: | channels-last", "", name)),
 }
 
 
