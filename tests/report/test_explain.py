@@ -51,7 +51,7 @@ def test_layers_that_hotops_leaves_alone_have_a_reason_too():
     model = twins(nn.Sequential(Net(), nn.SiLU(), nn.Softmax(1)))[0]
     others = json.loads(hotops.explain(model, images()).to_json())["other_layers"]
     assert [(each["kind"], each["layers"], each["reason"].split()[:2]) for each in others] == [
-        ("Conv2d", ["0.stem.0", "0.block.conv", "0.block.shortcut"], ["dense", "convolutions"]),
+        ("Conv2d", ["0.stem.0", "0.block.conv", "0.block.shortcut"], ["this", "dense"]),
         ("SiLU", ["1"], ["an", "activation"]),
         ("Softmax", ["2"], ["hotops", "has"]),
     ]
