@@ -46,7 +46,8 @@ SHARDS = 6 if IN_FULL else 1
 def info(name):
     # PyTorch's test utilities import it for a base class that the samples do not use.
     sys.modules.setdefault("expecttest", SimpleNamespace(TestCase=unittest.TestCase))
-    from torch.testing._internal.common_methods_invocations import op_db
+    with torch.backends.__allow_nonbracketed_mutation():  # the import would freeze these flags for all later tests
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return next(op for op in op_db if op.name.removeprefix("nn.functional.") == name and not op.variant_test_name)
 
