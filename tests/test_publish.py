@@ -81,7 +81,7 @@ def test_a_run_with_gaps_shows_its_figures_losses_and_sources(tree):
     assert "ESRGAN gave no figure; `wrong` failed its check" in readme
     assert {"8.00x", "4.00x", "0.50x"} <= set(chart)
 
-    assert "| U-Net | 16 x 512² | 8.00, 1.00 |" in benchmarks
+    assert "| U-Net | 16 x 512² | 8.00, 4.00, 1.00 |" in benchmarks
     assert "| ResNet-50 | 3.0 | 12.0 | - | - |" in benchmarks
     assert "| MONAI's sliding window over 256 x 256 x 192 | 4.0 | 1.00 |" in benchmarks
     assert "Of 4 rows, 2 are slower than PyTorch on the device and\n1 in wall time" in benchmarks

@@ -165,6 +165,7 @@ def load(folder: Path) -> dict[str, Any]:
     return groups | {
         "runs": runs,
         "tables": tables,
+        "measured": [f"`{part}`" for part in sorted([*runs, *["operators"] * bool(tables)]) if "." not in part],
         "commit": commit,
         "machine": machine,
         "operator_losses": {clock: sum(table.losses(clock) for table in tables) for clock in ("device", "wall")},
