@@ -16,6 +16,8 @@ from hotops.tuner.checking import tolerance
 
 DEVICE = default_device()
 ROOT = Path(__file__).parents[1]
+IMPORT_PATH = {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])}
+"""With it, another process imports this checkout."""
 
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
@@ -36,9 +38,12 @@ def outcome(function, *args):
 def python(*args, timeout=900, **environment):
     """Runs a fresh Python without the interpreter."""
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    path = {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])}
     return subprocess.run(
-        [sys.executable, *args], env=inherited | path | environment, capture_output=True, text=True, timeout=timeout
+        [sys.executable, *args],
+        env=inherited | IMPORT_PATH | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
 
 

@@ -19,7 +19,7 @@ from markdown_it import MarkdownIt
 
 import hotops
 from hotops.cli.main import commands
-from tests.support import DEVICE, ROOT, Net, assert_close, images
+from tests.support import DEVICE, IMPORT_PATH, ROOT, Net, assert_close, images
 from tests.tunableop.support import HEADER, LINEAR, write
 from tests.tuner.support import entries
 
@@ -113,14 +113,14 @@ H.max_pool2d(torch.randn(2, 8, 6, 6, device=DEVICE), 2)
 """
 
 
+@pytest.mark.long
 def test_the_shell_examples_tune_and_keep_results(tmp_path, results_path):
     (tmp_path / "train.py").write_text(TRAIN)
     write(tmp_path / "tunableop_results0.csv", *HEADER, f"{LINEAR},Default,0.1")
     write(tmp_path / "tunableop_untuned0.csv", LINEAR)
     programs = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}; hotops() {{ python -m hotops "$@"; }}\n'
     script = "".join([programs, *blocks(ROOT / "docs/tuning.md", "sh")])
-    paths = {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])}
-    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | paths, check=True)
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | IMPORT_PATH, check=True)
     assert "max_pool2d" in {each["operator"] for each in entries(results_path) if "choice" in each}
     assert all(LINEAR in (tmp_path / name).read_text() for name in ("all.csv", "untuned.csv"))
 

@@ -11,7 +11,7 @@ from multiprocessing import forkserver
 from unittest import mock
 
 from tests.amd import launcher
-from tests.support import ROOT
+from tests.support import IMPORT_PATH
 
 PRELOADED = ["tests.amd.preloaded"]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -29,7 +29,7 @@ def on(target, function, *args, **keywords):
 def _process(target):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
-    with mock.patch.dict(os.environ, NO_GPU, PYTHONPATH=os.pathsep.join([str(ROOT / "src"), str(ROOT)])):
+    with mock.patch.dict(os.environ, NO_GPU | IMPORT_PATH):
         os.environ.pop("TRITON_INTERPRET", None)
         forkserver.ensure_running()
     return ProcessPoolExecutor(1, context, launcher.install, (target,))

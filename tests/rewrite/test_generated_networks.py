@@ -166,9 +166,8 @@ def always_inaccurate(models, like, setting):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_EXAMPLES", 30 if device.interpreting() else 3))))
 def test_a_network_gives_what_pytorch_gives(seed, monkeypatch, plain_by_default):
     rng = random.Random(seed)
-    half = (
-        torch.bfloat16 if seed % 3 and not device.interpreting() else torch.float16
-    )  # the interpreter's bf16 is wrong
+    # The interpreter's bfloat16 is wrong.
+    half = torch.bfloat16 if seed % 3 and not device.interpreting() else torch.float16
     stock, source, x, setting = example(rng, half)
     as_if_large(monkeypatch, rng)
     rewritten = []
