@@ -113,14 +113,28 @@ H.max_pool2d(torch.randn(2, 8, 6, 6, device=DEVICE), 2)
 """
 
 
+def run_in_a_shell(examples, folder, after=""):
+    """Gives the output. `after` follows each `hotops` command."""
+    programs = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}; hotops() {{ python -m hotops "$@" {after}; }}\n'
+    command = ["bash", "-ec", "".join([programs, *examples])]
+    return subprocess.check_output(command, cwd=folder, env=os.environ | IMPORT_PATH, text=True)
+
+
+@pytest.mark.long
+def test_the_shell_examples_check_the_operators(tmp_path):
+    """A slow machine may reach no case within this budget, and the status is then 1."""
+    examples = [block for block in blocks(ROOT / "docs/amd.md", "sh") if block.startswith("hotops")]
+    output = run_in_a_shell(examples, tmp_path, "--budget 5 || [ $? = 1 ]")
+    assert len(re.findall("All that was checked matches|NOTHING WAS CHECKED", output)) == 2
+    assert len(list(tmp_path.glob("hotops-check-*.json"))) == 2
+
+
 @pytest.mark.long
 def test_the_shell_examples_tune_and_keep_results(tmp_path, results_path):
     (tmp_path / "train.py").write_text(TRAIN)
     write(tmp_path / "tunableop_results0.csv", *HEADER, f"{LINEAR},Default,0.1")
     write(tmp_path / "tunableop_untuned0.csv", LINEAR)
-    programs = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}; hotops() {{ python -m hotops "$@"; }}\n'
-    script = "".join([programs, *blocks(ROOT / "docs/tuning.md", "sh")])
-    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | IMPORT_PATH, check=True)
+    run_in_a_shell(blocks(ROOT / "docs/tuning.md", "sh"), tmp_path)
     assert "max_pool2d" in {each["operator"] for each in entries(results_path) if "choice" in each}
     assert all(LINEAR in (tmp_path / name).read_text() for name in ("all.csv", "untuned.csv"))
 
