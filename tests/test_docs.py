@@ -5,6 +5,7 @@ import os
 import pydoc
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -137,6 +138,59 @@ def test_the_shell_examples_tune_and_keep_results(tmp_path, results_path):
     run_in_a_shell(blocks(ROOT / "docs/tuning.md", "sh"), tmp_path)
     assert "max_pool2d" in {each["operator"] for each in entries(results_path) if "choice" in each}
     assert all(LINEAR in (tmp_path / name).read_text() for name in ("all.csv", "untuned.csv"))
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """Its .venv is set up, and runs this Python. Each program gets a small part of its usual work."""
+    built = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    for name in ("src", "tests", "scripts"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=built, copy_function=shutil.copy)  # make compares times
+    for name in ("Makefile", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    programs = {
+        "python": '"$@"',
+        "hotops": '-m hotops "$@" --batch 2 --size 32',
+        "pytest": '-m pytest "$@" --collect-only --quiet',
+        "pip": '-m pip "$@" --no-deps --no-index --no-build-isolation --no-compile --target site',
+    }
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    for name, arguments in programs.items():
+        (program := tmp_path / ".venv/bin" / name).write_text(f"#!/bin/sh\n{shlex.quote(sys.executable)} {arguments}\n")
+        program.chmod(0o755)
+    for extra in ("bench", "test"):
+        (tmp_path / f".venv/{extra}.ready").touch()
+    return tmp_path
+
+
+def run_in_a_clone(example, clone):
+    """Gives the output. This run's own options, from pytest and from make, stay here."""
+    inherited = {name: value for name, value in os.environ.items() if not re.match("PYTEST|MAKE|TRITON_INTER", name)}
+    own = {
+        "PATH": f"{clone}/.venv/bin:{os.environ['PATH']}",
+        "PYTHONPATH": f"{clone}/src",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTEST_XDIST_AUTO_NUM_WORKERS": "0",
+        "TESTS": "tests/test_package.py::test_the_torch_range_that_is_stated_is_the_one_that_is_tested",
+    }
+    return subprocess.check_output(["bash", "-ec", example], cwd=clone, env=inherited | own, text=True)
+
+
+@pytest.mark.long
+def test_the_readmes_commands_install_demonstrate_and_test(clone):
+    output = run_in_a_clone(*blocks(ROOT / "README.md", "sh"), clone)
+    assert (clone / "site/bin/hotops").exists()
+    assert "resnet50, training" in output
+    assert "1 passed" in output
+
+
+@pytest.mark.long
+def test_the_shell_examples_test_for_amd(clone):
+    (example,) = (block for block in blocks(ROOT / "docs/amd.md", "sh") if block.startswith("make"))
+    output = run_in_a_clone(example.replace("amd_kernels", "amd_kernels cat-in-networks-cat-1 --target gfx942"), clone)
+    assert "1 passed" in output
+    assert "tests/amd/test_operators.py::" in output
+    assert re.search(r"^  \w+ +gfx942 +\d+", output, re.MULTILINE)
 
 
 def test_the_make_targets_and_files_that_are_named_exist():
