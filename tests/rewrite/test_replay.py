@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import re
 import threading
 import weakref
 
@@ -163,6 +164,34 @@ def test_by_default_only_what_pays_is_recorded(replays, monkeypatch):
     assert_same_training(stock, ours, usual_step, steps=3)
     assert (replays, reasons(ours)) == ([], [segment.GPU_BOUND])
     assert segment.GPU_BOUND in str(hotops.explain(ours, images()))
+
+
+def checkpointed_step(model, step):
+    checkpoint(model, images(), use_reentrant=False).sum().backward()
+
+
+def step_that_detects_anomalies(model, step):
+    with torch.autograd.set_detect_anomaly(True):
+        usual_step(model, step)
+
+
+@pytest.mark.parametrize(
+    ("build", "step", "reasons"),
+    [
+        (Classifier, usual_step, []),
+        (lambda: nn.Conv2d(3, 3, 1), usual_step, [segment.TOO_SHORT]),
+        (Classifier, lambda model, step: usual_step(model, 0, 2 + step), [cache.CHANGING]),
+        (Classifier, checkpointed_step, [cache.NESTED]),
+        (Classifier, step_that_detects_anomalies, ["anomaly detection is on"]),
+    ],
+)
+def test_each_reason_to_run_plainly_is_logged_once(build, step, reasons, monkeypatch, caplog):
+    monkeypatch.setenv("HOTOPS_VERBOSE", "1")
+    caplog.set_level("INFO", "hotops")
+    _, ours = pair(build(), graphs=None)
+    for number in range(7):
+        step(ours, number)
+    assert re.findall("a graph runs plainly: (.*)", caplog.text) == reasons
 
 
 def test_sizes_that_keep_changing_are_not_recorded(replays):

@@ -40,6 +40,7 @@ IRREGULAR = "it is differentiated twice, or under other settings"
 SURPRISING = "its backward keeps changing"
 RELEASED = "its memory keeps being released, as by torch.cuda.empty_cache"
 FULL = "it has as many recordings as it may"
+NESTED = "a checkpoint or a hook needs to see what it saves, or the program is capturing it"
 THREADS = "on ROCm, a capture may break other threads"
 
 _current: ContextVar["GraphCache | None"] = ContextVar("hotops.graph_cache", default=None)
@@ -86,6 +87,7 @@ class GraphCache:
         """Of segments."""
         self._clock = self._refused_at = 0
         self._credit = 0.0
+        self._said: set[str] = set()
         self._lock = threading.RLock()
         self.clear()
 
@@ -145,7 +147,8 @@ class GraphCache:
 
     def run(self, segment: Segment, inputs: Sequence[Any]) -> Any:
         self.calls += 1
-        if segment.obstacle or _is_nested():
+        if obstacle := segment.obstacle or (NESTED if _is_nested() else None):
+            self._say_once(obstacle)
             return segment.run(*inputs)
         with self._lock:
             self._breaks.note_inputs(inputs, segment.copied)
@@ -166,7 +169,13 @@ class GraphCache:
                     return segment.finish(inputs, results)
                 if self._refused_at == self._clock:  # the plain call needs what the capture took
                     arenas.end_trials()
+        self._say_once(modes.why_plain_calls() or history.reason)
         return self._run_plainly(segment, history, kind, inputs) if kind else segment.run(*inputs)
+
+    def _say_once(self, reason: str | None) -> None:
+        if reason and reason not in self._said:
+            self._said.add(reason)
+            log.say(1, f"a graph runs plainly: {reason}")
 
     def _new_kind(self, segment: Segment, history: _History, key: Key, inputs: Sequence[Any]) -> _Kind:
         recorded = {other: kind.recordings for other, kind in history.kinds.items() if kind.recordings}
@@ -327,7 +336,7 @@ class GraphCache:
                     self._pause(history, reason, at_least)
 
     def _pause(self, history: _History, reason: str, at_least: int) -> None:
-        log.say(1, f"a graph runs plainly: {reason}")
+        self._say_once(reason)
         calls = max(history.pause, at_least)
         history.reason, history.pause = reason, min(max(2 * calls, FIRST_PAUSE), MEMORY)
         history.resumes_at = self._clock + calls if history.failures < MAX_FAILURES else float("inf")
@@ -356,7 +365,7 @@ def why_not_recorded(segment: Segment, inputs: Sequence[Any], insists: bool) -> 
     if reason := segment.obstacle or (not insists and segment.why_not_worthwhile(inputs)):
         return reason
     if _is_nested():
-        return "a checkpoint or a hook needs to see what it saves, or the program is capturing it"
+        return NESTED
     if reason := modes.why_plain_calls():
         return reason
     arena = arenas.Arena(segment.device)
