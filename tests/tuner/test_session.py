@@ -237,6 +237,21 @@ def test_each_verbosity_adds_to_the_last(setting, level, monkeypatch, caplog):
     assert [bool(re.search(words, caplog.text)) for _, words in said] == [level >= least for least, _ in said]
 
 
+@pytest.mark.parametrize(("setting", "bars"), [({}, ["ends", "terminal"]), ({"TQDM_DISABLE": "1"}, [])])
+def test_progress_shows_unless_it_is_disabled_or_would_fill_a_log(setting, bars, monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    script = """
+import sys
+from hotops.tuner import log
+log.progress(3, desc="ends")
+log.progress(None, desc="endless")
+sys.stderr.isatty = lambda: True
+log.progress(None, desc="terminal")
+"""
+    run = python("-c", script, **setting)
+    assert (run.returncode, re.findall(r"([a-z]+): ", run.stderr)) == (0, bars)
+
+
 def test_diagnostics_show_with_no_logging_set_up(tmp_path):
     script = """
 import os, torch, hotops

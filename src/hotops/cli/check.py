@@ -20,6 +20,7 @@ from hotops.report.check.trials import Finding
 from hotops.runtime import toolchain
 from hotops.runtime.device import interpreting, obstacle
 from hotops.runtime.machine import architecture, default_device
+from hotops.tuner import log
 from hotops.tuner.limits import Deadline
 from hotops.tuner.results_file import ResultsFile, describe
 
@@ -89,13 +90,11 @@ def _writable(path: Path) -> ResultsFile:
 
 def _gathered(items: Sequence[Item], deadline: Deadline) -> tuple[list[Finding], bool]:
     """The findings, and whether Ctrl-C ended the run."""
-    from tqdm import tqdm
-
     findings = []
     layout = "hotops: checking: {n} done in {elapsed}{postfix}"
     try:
         with (
-            tqdm(bar_format=layout, leave=False, disable=None) as bar,
+            log.progress(None, bar_format=layout) as bar,
             closing(supervisor.findings(items, deadline)) as stream,
         ):
             for finding in stream:

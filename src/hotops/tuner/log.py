@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 from hotops.tuner.settings import tunableop_setting, verbosity
 
@@ -26,6 +27,16 @@ def say(level: int, message: str) -> None:
 @functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(f"hotops: {message}", RuntimeWarning, stacklevel=2)
+
+
+def progress(total: int | None, is_wanted: bool = True, **options: Any) -> Any:
+    """A bar. A count with no end would clutter a log, so it shows only on a terminal."""
+    from tqdm import tqdm
+
+    has_terminal = bool(sys.stderr) and sys.stderr.isatty()
+    if not is_wanted or total == 0 or (total is None and not has_terminal):
+        options["disable"] = True  # any other value would override TQDM_DISABLE
+    return tqdm(total=total, leave=False, **options)
 
 
 def one_line(error: BaseException) -> str:

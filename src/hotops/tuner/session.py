@@ -199,10 +199,4 @@ def online_session() -> OnlineSession | None:
 
 
 def _progress(total: int | None) -> Any:
-    """A count with no end would clutter a log, so it shows only on a terminal."""
-    from tqdm import tqdm
-
-    options: dict[str, Any] = (
-        {"disable": True} if ranks.rank() or total == 0 else {"disable": None} if total is None else {}
-    )
-    return tqdm(total=total, desc="hotops: tuning", unit=" problems", leave=False, **options)
+    return log.progress(total, is_wanted=not ranks.rank(), desc="hotops: tuning", unit=" problems")
