@@ -6,7 +6,7 @@ sweep        Many more of torchvision's and timm's, without torch.compile
 operators    The tables of `hotops bench --ops --compile`
 start-up     The first three steps of a process
 frameworks   Whole programs in Ultralytics, diffusers and MONAI
-tuner        How well the tuner chooses, beside TunableOp's rule
+tuner        How well the tuner chooses on a quiet GPU
 
 `make measure PARTS="field start-up"` runs this, and then publishes. The scripts that it calls have further options.
 """
@@ -80,7 +80,7 @@ def frameworks(part: str, scratch: Path) -> Files:
 
 def tuner(part: str, scratch: Path) -> Files:
     with (path := scratch / "run.json").open("w") as output:
-        run("tuner/choices.py", stdout=output)
+        run("tuner/choices.py", "--quick", stdout=output)
     return {part: read(path)}
 
 
