@@ -72,7 +72,7 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
     advice = advise(model, seen, costs, _totals(calls))
     notes = seen.notes() + _replay_notes(seen.graphs, graphs_setting(model), graph_caches(model))
     if any(device.type == "cpu" for device in devices):
-        notes.append("Times on the CPU are rough, and say nothing of a GPU's: hotops' kernels do not run there.")
+        notes.append("Times on the CPU are rough, and say nothing of a GPU's. There, `accelerate` changes nothing.")
     machine = "; ".join(dict.fromkeys(map(describe, devices))) or None
     places = list({(each.file, each.line): each for each in reversed(breaks)}.values())[::-1]
     others = seen.other_layers()

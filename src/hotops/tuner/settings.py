@@ -35,8 +35,8 @@ def backend(name: str) -> Iterator[None]:
 
     So does a checkpoint inside an accelerated model. Any other checkpoint recomputes with each operator's latest
     choice, so keep to one backend between its forward and its backward. Under `"triton"`, an accelerated model's matrix
-    products, layer norms and first convolution still run in PyTorch where they have no kernel. `HOTOPS_BACKEND`, the
-    default, is read once.
+    products, layer norms, dense convolutions and upsampling still run in PyTorch where they have no kernel, as do the
+    layers that hotops has no operator for. `HOTOPS_BACKEND`, the default, is read once.
     """
     token = _override.set(_checked(name, "the backend", BACKENDS))
     try:
