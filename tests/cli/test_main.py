@@ -122,6 +122,7 @@ def test_a_run_that_fails_leaves_the_pages_path_alone(hotops, tmp_path):
         (["bench", "tests.support:images"], "gave a Tensor, not a torch.nn.Module"),
         (["bench", "tests.support:twins"], "cannot build tests.support:twins: TypeError"),
         (["bench", "tests.support:Block"], "failed on images of shape"),
+        (["bench", "torch.nn:Identity"], "has no parameter to train"),
         (
             ["bench", "--ops", "batchnorm"],
             "no operator named 'batchnorm'; did you mean batch_norm or conv_batch_norm or batch_norm_chain?",

@@ -101,8 +101,9 @@ def test_a_file_cut_at_any_byte_keeps_its_whole_lines(results_path):
         (f"Use lines like\n\n{A}\n\nand see.\n".encode(), "not a hotops results file"),
         (f'{A}\n{{"hotops_format": 3, "all": "new"}}\n'.encode(), "format 3, and this release of hotops reads"),
         (json.dumps([json.loads(A)], indent=2).encode(), "is a JSON array, and must have one entry a line"),
+        (json.dumps(json.loads(A), indent=2).encode(), "is indented, and must have one entry a line"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_foreign_or_newer_file_is_refused_by_name_and_left_alone(data, cause, results_path, monkeypatch):
     results_path.write_bytes(data)

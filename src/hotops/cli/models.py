@@ -68,7 +68,7 @@ def with_images(name: str, batch: int | None, size: int | None) -> Iterator[tupl
         yield model, Maker(where, torch.float32).images(*shape)
     except torch.OutOfMemoryError as error:
         raise click.ClickException(f"out of GPU memory at batch {shape[0]}: try a smaller --batch") from error
-    except SettingError:
+    except (SettingError, click.ClickException):
         raise
     except Exception as error:
         raise click.ClickException(f"{name} failed on images of shape {shape}: {one_line(error)}") from error

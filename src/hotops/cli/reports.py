@@ -51,6 +51,8 @@ def bench(
         result = bench_operators(timed, models.device(), with_compile)
     elif name:
         with models.with_images(name, batch, size) as (model, images):
+            if not any(each.requires_grad for each in model.parameters()):
+                raise click.ClickException(f"bench times a training step, and {name} has no parameter to train")
             result = bench_model(name, model, images, with_compile, graphs)
     else:
         raise click.UsageError("name a model, as in `hotops bench resnet50`, or pass --ops")

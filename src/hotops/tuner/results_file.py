@@ -135,10 +135,9 @@ class ResultsFile:
         if not has_grown:
             # Nothing but zeros is no file of ours, though it has no text to say so.
             if not looks_like_ours(text) or (new and not text and b"\0" in new):
-                is_array = re.match(rf'\s*\[\s*{{\s*"{FORMAT_KEY}"', text)
-                cause = (
-                    "is a JSON array, and must have one entry a line" if is_array else "is not a hotops results file"
-                )
+                cause = "is not a hotops results file"
+                if found := re.match(rf'\s*(\[)?\s*{{\s*"{FORMAT_KEY}"', text):
+                    cause = f"is {'a JSON array' if found[1] else 'indented'}, and must have one entry a line"
                 raise Refused(f"{self.path} is refused: it {cause}; name another, or move it away")
             log.say(1, f"reading {self.path}")
             self._is_utf8 = encoding.startswith("utf-8")
