@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
@@ -82,6 +83,36 @@ def test_autocast_with_a_grad_scaler(launches):
     assert launches == (STEM_FORWARD + NET_STEP + STEM_BACKWARD) * 2
 
 
+@pytest.mark.parametrize("graphs", [None, False])
+@pytest.mark.parametrize("training", [True, False])
+def test_weights_that_change_inside_one_autocast_block_take_effect(training, graphs):
+    _, ours = twins(nn.Sequential(Net(), nn.Conv2d(8, 8, 3, groups=8), nn.Linear(1, 4)).train(training))
+    hotops.accelerate(ours, graphs=graphs)
+    x = images()
+    with torch.set_grad_enabled(training), torch.autocast(DEVICE.type, torch.float16):
+        before = ours(x)
+        ours.load_state_dict({name: each * 2 for name, each in ours.state_dict().items()})
+        after = ours(x)
+    with torch.set_grad_enabled(training), torch.autocast(DEVICE.type, torch.float16):
+        torch.testing.assert_close(after, ours(x), rtol=5e-3, atol=5e-3)
+    assert not torch.allclose(before, after, rtol=0.1)
+
+
+def test_a_layer_that_runs_many_times_still_has_one_cast():
+    _, ours = twins(nn.Sequential(nn.Linear(4, 4)))
+    for _ in range(2):
+        with torch.autocast(DEVICE.type, torch.float16), hotops.backend("torch"):
+            outputs = [ours(torch.ones(2, 4, device=DEVICE, requires_grad=True)) for _ in range(3)]
+        nodes, casts = [each.grad_fn for each in outputs], set()
+        while nodes:
+            node = nodes.pop()
+            children = [child for child, _ in node.next_functions if child]
+            casts |= {node for child in children if getattr(child, "variable", None) is ours[0].weight}
+            nodes += children
+        assert len(casts) == 1
+        nn.init.normal_(ours[0].weight)
+
+
 def test_gradient_accumulation(launches):
     batches = [images() for _ in range(3)]
     assert_same(lambda model: [loss(model(x)).backward() for x in batches], *twins(Net()))
@@ -145,6 +176,35 @@ def test_grad_cam_gives_the_same_map(watch, layer, norms, hooks_first, launches)
     assert_close(maps[1], maps[0])
     # Such hooks break the graph, which may leave the layers of an nn.Sequential around them to PyTorch.
     assert launches.count("normalize") == launches.count("backward_by_columns") >= norms
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("layer", ["", "0", "0.block"], ids=["its caller", "itself", "a child"])
+def test_a_hook_on_a_layers_last_node_sees_pytorchs_node(layer, launches):
+    stock, ours = map(nn.Sequential, twins(Net()))
+    assert_same_step(stock, ours, images())
+    launches.clear()
+    seen = []
+
+    def guide(_, grad_inputs, grad_outputs):
+        seen.append((grad_inputs, grad_outputs))
+        return grad_inputs[0].clamp(min=0), *grad_inputs[1:]
+
+    handles = [model.get_submodule(layer).register_backward_hook(guide) for model in (stock, ours)]
+    with pytest.warns(RuntimeWarning, match="runs unaccelerated.*register_full_backward_hook"):
+        assert_same_step(stock, ours, images())
+    assert_close(*seen)
+    for handle in handles:
+        handle.remove()
+    assert_same_step(stock, ours, images())
+    assert launches == NET_STEP
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_explain_names_a_hook_on_a_layers_last_node():
+    model = Net().to(DEVICE)
+    model.block.register_backward_hook(lambda *_: None)
+    assert re.search("runs unaccelerated.*register_full_backward_hook", str(hotops.explain(model, images())), re.DOTALL)
 
 
 def freeze_parameters(model):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from hotops.rewrite import frameworks
 from hotops.rewrite.model import capture_with, restore, unwrapped
 from hotops.rewrite.model.calls import Captured, State
-from hotops.runtime import collectives, dynamo, patches
+from hotops.runtime import collectives, dynamo
 from hotops.runtime.lazy import cached_property
 from hotops.runtime.modes import PassiveMode, no_autocast, scratch_buffers
 from hotops.runtime.randomness import private_randomness
@@ -52,7 +52,7 @@ class ModelCopy:
             self.run()
         finally:
             restore(self.model)
-        return state.failure or patches.obstacle()
+        return state.failure or state.obstacle(self.model)
 
 
 def _differentiable(tree: Any) -> list[Tensor]:

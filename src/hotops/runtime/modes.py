@@ -1,10 +1,12 @@
 """States of PyTorch that decide whether a kernel may stand in for an operator, and whether the tuner may run."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +23,7 @@ T = TypeVar("T")
 
 ORDINARY = Tensor, torch.nn.Parameter
 
+_MODULES_GLOBALS = vars(torch.nn.modules.module)
 _is_apart = ContextVar("hotops.apart", default=False)
 
 
@@ -56,6 +59,21 @@ def has_global_module_hooks() -> bool:
     registry = torch.nn.modules.module
     forward = registry._global_forward_pre_hooks or registry._global_forward_hooks
     return bool(forward or registry._global_backward_pre_hooks or registry._global_backward_hooks)
+
+
+def has_node_hook(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks) and not module._is_full_backward_hook
+
+
+def is_under_node_hook() -> bool:
+    """Whether a module that has one is being called."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        is_hooked_call = frame.f_globals is _MODULES_GLOBALS and frame.f_code.co_name == "inner"
+        if is_hooked_call and frame.f_locals.get("non_full_backward_hooks"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def hooks_made() -> int:

@@ -1,6 +1,6 @@
 """The modes that a Dynamo graph enters and leaves by plain calls, so that an error skips the leaving."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,6 +10,9 @@ from torch import fx
 
 GRAD_MODE, _ENTER_AUTOCAST = torch._C._set_grad_enabled, torch.amp.autocast_mode._enter_autocast
 TARGETS = GRAD_MODE, _ENTER_AUTOCAST, torch.amp.autocast_mode._exit_autocast
+
+_versions: dict[int, int] = {}
+"""Of the weights that have run under autocast, by id: `torch.utils.swap_tensors` refuses a weak reference."""
 
 
 def grad_mode(is_enabled: bool) -> Any:
@@ -21,6 +24,17 @@ def inherit_autocast_cache(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=_ENTER_AUTOCAST):
         if node.args[3:] == (True,):
             node.update_arg(3, None)
+
+
+def drop_outdated_casts(weights: Iterable[torch.Tensor]) -> None:
+    """Autocast keeps a cast until its block ends. Kernels read the weight, so a model would mix old values with new."""
+    if not (_nesting() and torch.is_autocast_cache_enabled()):
+        return
+    now = {id(each): each._version for each in weights if each.requires_grad and not each.is_inference()}
+    if not now.items() <= _versions.items():
+        if any(_versions.get(weight, version) != version for weight, version in now.items()):
+            torch.clear_autocast_cache()
+        _versions.update(now)
 
 
 def _nesting() -> int:

@@ -1,4 +1,4 @@
-"""Calls that are not worth capturing: a profiler's, an exporter's, and those on a device with no kernels."""
+"""Calls that are not captured: a profiler's, an exporter's, those under a node's hook, and those with no kernels."""
 
 import sys
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ from hotops.tuner.settings import current_backend
 
 PROFILED_CALLS = 16
 """A profiler makes a few calls. Hooks that stay for more are captured like any others."""
+
+NODE_HOOK = "a hook from `register_backward_hook` needs PyTorch's own operators; use `register_full_backward_hook`"
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
@@ -46,6 +48,19 @@ def _hooks_of_every_convolution(model: nn.Module) -> list[int]:
                 return []
             hooks.append(max(layer._forward_hooks))
     return hooks
+
+
+class NodeHooks:
+    """`register_backward_hook` hooks the last autograd node of a module's call, which fusion would replace."""
+
+    def __init__(self) -> None:
+        self._hooks_made, self._is_inside = -1, False
+
+    def obstacle(self, model: nn.Module) -> str | None:
+        """The hook may be the model's, a layer's, or that of a module that is calling it."""
+        if self._is_inside or self._hooks_made != modes.hooks_made():
+            self._hooks_made, self._is_inside = modes.hooks_made(), any(map(modes.has_node_hook, model.modules()))
+        return NODE_HOOK if self._is_inside or modes.is_under_node_hook() else None
 
 
 def is_exporters_dry_run() -> bool:

@@ -71,7 +71,7 @@ class State:
         self.expects_kernels = True
         """Until a call has shown whether it gets any."""
         self._forwards, self._others = Captured(backend), Captured(backend, self.untraced)
-        self._profilers = aside.Profilers()
+        self._profilers, self._node_hooks = aside.Profilers(), aside.NodeHooks()
         self._warned: set[str] = set()
 
     @property
@@ -104,10 +104,14 @@ class State:
             return None
         return functools.partial(self.run, self._forwards if is_forward else self._others)
 
+    def obstacle(self, model: nn.Module) -> str | None:
+        """What the program has done that no graph can honour."""
+        return patches.obstacle() or self._node_hooks.obstacle(model)
+
     def steps_aside(self, model: nn.Module, args: Any, kwargs: Any) -> bool:
         if modes.has_global_module_hooks() or self._profilers.is_calling(model) or aside.is_exporters_dry_run():
             return True
-        if reason := patches.obstacle():
+        if reason := self.obstacle(model):
             self._warn(model, reason)
             return True
         place = aside.device_without_kernels(model, args, kwargs)

@@ -200,7 +200,7 @@ class GraphCache:
             if is_expected or kind.why_not_worthwhile == GPU_BOUND or modes.is_deterministic():
                 like_a_replay.enter_context(host_cost.replayed())
                 like_a_replay.enter_context(modes.no_autocast_cache())
-            results = segment.body(*inputs)
+            results = segment.run_body(inputs)
         kind.plain_calls += 1
         kind.threads.add(threading.get_ident())
         if is_expected:

@@ -91,7 +91,11 @@ class Segment:
         return self._views(*inputs, *results) if self._views else results
 
     def run(self, *inputs: Any) -> Any:
-        return self.finish(inputs, self.body(*inputs))
+        return self.finish(inputs, self.run_body(inputs))
+
+    def run_body(self, inputs: Sequence[Any]) -> Any:
+        switches.drop_outdated_casts(self._static_of(inputs))
+        return self.body(*inputs)
 
     @cached_property
     def device(self) -> torch.device:
