@@ -242,11 +242,14 @@ def test_progress_shows_unless_it_is_disabled_or_would_fill_a_log(setting, bars,
     monkeypatch.delenv("TQDM_DISABLE", raising=False)
     script = """
 import sys
+from types import SimpleNamespace
 from hotops.tuner import log
 log.progress(3, desc="ends")
 log.progress(None, desc="endless")
 sys.stderr.isatty = lambda: True
 log.progress(None, desc="terminal")
+sys.stderr = SimpleNamespace(write=sys.stderr.write, flush=sys.stderr.flush)
+log.progress(None, desc="tee")
 """
     run = python("-c", script, **setting)
     assert (run.returncode, re.findall(r"([a-z]+): ", run.stderr)) == (0, bars)

@@ -1,6 +1,6 @@
 """The modes that a Dynamo graph enters and leaves by plain calls, so that an error skips the leaving."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,9 +10,6 @@ from torch import fx
 
 GRAD_MODE, _ENTER_AUTOCAST = torch._C._set_grad_enabled, torch.amp.autocast_mode._enter_autocast
 TARGETS = GRAD_MODE, _ENTER_AUTOCAST, torch.amp.autocast_mode._exit_autocast
-
-_versions: dict[int, int] = {}
-"""Of the weights that have run under autocast, by id: `torch.utils.swap_tensors` refuses a weak reference."""
 
 
 def grad_mode(is_enabled: bool) -> Any:
@@ -26,30 +23,19 @@ def inherit_autocast_cache(graph: fx.Graph) -> None:
             node.update_arg(3, None)
 
 
-def drop_outdated_casts(weights: Iterable[torch.Tensor]) -> None:
-    """Autocast keeps a cast until its block ends. Kernels read the weight, so a model would mix old values with new."""
-    if not (_nesting() and torch.is_autocast_cache_enabled()):
-        return
-    now = {id(each): each._version for each in weights if each.requires_grad and not each.is_inference()}
-    if not now.items() <= _versions.items():
-        if any(_versions.get(weight, version) != version for weight, version in now.items()):
-            torch.clear_autocast_cache()
-        _versions.update(now)
-
-
-def _nesting() -> int:
+def nesting() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
 
 def _nest(depth: int) -> None:
-    while (now := _nesting()) != depth:
+    while (now := nesting()) != depth:
         (torch.autocast_increment_nesting if now < depth else torch.autocast_decrement_nesting)()
 
 
 _PLACES = "cpu", "cuda"
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-    (_nesting, _nest),
+    (nesting, _nest),
     (torch.is_grad_enabled, torch._C._set_grad_enabled),
     (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     *((partial(torch.is_autocast_enabled, place), partial(torch.set_autocast_enabled, place)) for place in _PLACES),
@@ -72,7 +58,7 @@ def adopt(others: list[Any]) -> None:
 def _put_back(before: list[Any]) -> None:
     for (_, put), value in zip(_SWITCHES, before, strict=True):
         put(value)
-    if not _nesting():
+    if not nesting():
         torch.clear_autocast_cache()
 
 

@@ -33,7 +33,7 @@ def progress(total: int | None, is_wanted: bool = True, **options: Any) -> Any:
     """A bar. A count with no end would clutter a log, so it shows only on a terminal."""
     from tqdm import tqdm
 
-    has_terminal = bool(sys.stderr) and sys.stderr.isatty()
+    has_terminal = getattr(sys.stderr, "isatty", bool)()  # a program's own stream may only write
     if not is_wanted or total == 0 or (total is None and not has_terminal):
         options["disable"] = True  # any other value would override TQDM_DISABLE
     return tqdm(total=total, leave=False, **options)

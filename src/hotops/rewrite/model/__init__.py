@@ -58,7 +58,7 @@ def accelerate(model: M, graphs: bool | None = None) -> M:
       offloading, keeps its wrapper around the graphs. A tensor subclass's `__torch_function__` applies once, as usual.
     - Dispatch and function modes see the original model. So does a FLOP counter: the first 16 calls with a hook on
       every convolution. A hook that keeps what it sees is a graph break.
-    - A weight that changes between two calls inside one autocast block takes effect, as with `cache_enabled=False`.
+    - Graphs see a weight change between two calls inside one autocast block, as they would with `cache_enabled=False`.
       Autograd cannot see a write through `.data` or by a fused optimizer. Make none there, or between a forward and its
       backward: as in PyTorch, some layers would read the old value and others the new, though not the same layers.
     """

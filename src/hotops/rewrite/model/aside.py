@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from hotops.rewrite.frameworks import EXPORTERS
-from hotops.runtime import device, modes
+from hotops.runtime import checkpoints, device, modes
 from hotops.tuner.settings import current_backend
 
 PROFILED_CALLS = 16
@@ -55,12 +55,17 @@ class NodeHooks:
 
     def __init__(self) -> None:
         self._hooks_made, self._is_inside = -1, False
+        self._checkpoints = checkpoints.Enclosing()
 
     def obstacle(self, model: nn.Module) -> str | None:
         """The hook may be the model's, a layer's, or that of a module that is calling it."""
         if self._is_inside or self._hooks_made != modes.hooks_made():
             self._hooks_made, self._is_inside = modes.hooks_made(), any(map(modes.has_node_hook, model.modules()))
-        return NODE_HOOK if self._is_inside or modes.is_under_node_hook() else None
+        is_hooked = self._is_inside or modes.is_under_node_hook()
+        if (current := checkpoints.current_run()) and (run := self._checkpoints.join(current)):
+            is_free = modes.in_backward() or not is_hooked  # a recomputation goes by its first run alone
+            is_hooked = not run.as_at_first(self, lambda: is_free or None)
+        return NODE_HOOK if is_hooked else None
 
 
 def is_exporters_dry_run() -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from hotops.rewrite import effects, nodes
 from hotops.rewrite.replay import views
 from hotops.rewrite.replay.copies import picker
-from hotops.runtime import arenas, device, dynamo, graphs, switches
+from hotops.runtime import arenas, device, dynamo, graphs, switches, weight_casts
 from hotops.runtime.layouts import fingerprints
 from hotops.runtime.lazy import cached_property
 from hotops.tuner.settings import current_backend
@@ -94,8 +94,10 @@ class Segment:
         return self.finish(inputs, self.run_body(inputs))
 
     def run_body(self, inputs: Sequence[Any]) -> Any:
-        switches.drop_outdated_casts(self._static_of(inputs))
-        return self.body(*inputs)
+        if not weight_casts.are_cached():
+            return self.body(*inputs)
+        with weight_casts.up_to_date(self._static_of(inputs)):
+            return self.body(*inputs)
 
     @cached_property
     def device(self) -> torch.device:
