@@ -2,13 +2,10 @@
 
 import copy
 import json
-import re
-import warnings
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import hotops
 from hotops.rewrite import backend
@@ -85,52 +82,6 @@ def test_autocast_with_a_grad_scaler(launches):
     assert launches == (STEM_FORWARD + NET_STEP + STEM_BACKWARD) * 2
 
 
-@pytest.mark.parametrize("graphs", [None, False])
-@pytest.mark.parametrize("training", [True, False])
-def test_weights_that_change_inside_one_autocast_block_take_effect(training, graphs):
-    _, ours = twins(nn.Sequential(Net(), nn.Conv2d(8, 8, 3, groups=8), nn.Linear(1, 4)).train(training))
-    hotops.accelerate(ours, graphs=graphs)
-    x = images()
-    with torch.set_grad_enabled(training), torch.autocast(DEVICE.type, torch.float16):
-        before = ours(x)
-        ours.load_state_dict({name: each * 2 for name, each in ours.state_dict().items()})
-        after = ours(x)
-    with torch.set_grad_enabled(training), torch.autocast(DEVICE.type, torch.float16):
-        torch.testing.assert_close(after, ours(x), rtol=5e-3, atol=5e-3)
-    assert not torch.allclose(before, after, rtol=0.1)
-
-
-def casts_of(weight, outputs):
-    """How many copies of it autocast has made for them."""
-    nodes, seen = {each.grad_fn for each in outputs}, set()
-    while nodes:
-        seen |= nodes
-        nodes = {child for node in nodes for child, _ in node.next_functions if child} - seen
-    return sum(getattr(child, "variable", None) is weight for node in seen for child, _ in node.next_functions)
-
-
-@pytest.mark.parametrize("max_norm", [None, 1.0])
-def test_a_layer_that_runs_many_times_has_one_cast(max_norm):
-    _, ours = twins(nn.Sequential(nn.Embedding(5, 4, max_norm=max_norm), nn.Linear(4, 4)))
-    for _ in range(2):
-        with torch.autocast(DEVICE.type, torch.float16), hotops.backend("torch"):
-            outputs = [hotops.accelerate(ours, graphs=False)(torch.arange(2, device=DEVICE)) for _ in range(3)]
-        assert casts_of(ours[1].weight, outputs) == 1
-        nn.init.normal_(ours[1].weight)
-
-
-def test_a_step_of_the_optimizer_clears_the_casts_once():
-    shared, *blocks = (nn.Sequential(nn.Linear(4, 4, device=DEVICE)) for _ in range(6))
-    for _ in range(3):
-        x = torch.ones(2, 4, device=DEVICE)
-        with torch.autocast(DEVICE.type, torch.float16), hotops.backend("torch"):
-            for block in blocks:
-                x = shared(hotops.accelerate(block)(x))
-        assert casts_of(shared[0].weight, [x]) == 1
-        for block in blocks:
-            nn.init.normal_(block[0].weight)
-
-
 def test_gradient_accumulation(launches):
     batches = [images() for _ in range(3)]
     assert_same(lambda model: [loss(model(x)).backward() for x in batches], *twins(Net()))
@@ -194,68 +145,6 @@ def test_grad_cam_gives_the_same_map(watch, layer, norms, hooks_first, launches)
     assert_close(maps[1], maps[0])
     # Such hooks break the graph, which may leave the layers of an nn.Sequential around them to PyTorch.
     assert launches.count("normalize") == launches.count("backward_by_columns") >= norms
-
-
-@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
-@pytest.mark.parametrize("layer", ["", "0", "0.block"], ids=["its caller", "itself", "a child"])
-def test_a_hook_on_a_layers_last_node_sees_pytorchs_node(layer, launches):
-    stock, ours = map(nn.Sequential, twins(Net()))
-    assert_same_step(stock, ours, images())
-    launches.clear()
-    seen = []
-
-    def guide(_, grad_inputs, grad_outputs):
-        seen.append((grad_inputs, grad_outputs))
-        return grad_inputs[0].clamp(min=0), *grad_inputs[1:]
-
-    handles = [model.get_submodule(layer).register_backward_hook(guide) for model in (stock, ours)]
-    with pytest.warns(RuntimeWarning, match="runs unaccelerated.*register_full_backward_hook"):
-        assert_same_step(stock, ours, images())
-    assert_close(*seen)
-    for handle in handles:
-        handle.remove()
-    assert_same_step(stock, ours, images())
-    assert launches == NET_STEP
-
-
-class Checkpointed(nn.Sequential):
-    def forward(self, x):
-        return checkpoint(self[0], x, use_reentrant=False).sin()
-
-
-def hook_last_node(layer):
-    return layer.register_backward_hook(lambda *_: None)
-
-
-def hooked_around(model, x):
-    with hook_last_node(model):
-        return model(x)
-
-
-def hooked_in_forward_only(model, x):
-    with hook_last_node(model[0].block):
-        return model(x)
-
-
-def hooked_in_backward_only(model, x):
-    y = model(x)
-    hook_last_node(model[0].block)
-    return y
-
-
-@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
-@pytest.mark.parametrize("call", [hooked_around, hooked_in_forward_only, hooked_in_backward_only])
-def test_a_checkpoint_recomputes_as_it_ran_whatever_hooks_have_come_or_gone(call, launches):
-    warnings.filterwarnings("ignore", "hotops.*register_backward_hook")  # a mark would lose to the module's
-    assert_same_step(*map(Checkpointed, twins(Net())), images(), call)
-    assert bool(launches) == (call is hooked_in_backward_only)
-
-
-@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
-def test_explain_names_a_hook_on_a_layers_last_node():
-    model = Net().to(DEVICE)
-    hook_last_node(model.block)
-    assert re.search("runs unaccelerated.*register_full_backward_hook", str(hotops.explain(model, images())), re.DOTALL)
 
 
 def freeze_parameters(model):

@@ -147,7 +147,8 @@ class Capture:
             return None
         site = self._site(call.model, layer, function)
         if call.checkpoint:
-            return call.checkpoint.as_at_first(site, partial(self._choose, call, site, layer, function, variables))
+            choose = partial(self._choose, call, site, layer, function, variables)
+            return call.checkpoint.as_at_first(site, lambda: _unless_a_hook_breaks(choose(), layer))
         return self._choose(call, site, layer, function, variables)
 
     def _choose(
@@ -226,6 +227,13 @@ def _find(site: _Site, variables: dict[str, Any]) -> Trace | None:
         if trace.serves(variables) and not trace.bindings.replaced():
             return trace
     return None
+
+
+def _unless_a_hook_breaks(trace: Trace | None, layer: nn.Module) -> Trace | None:
+    """The hook may be gone by the recomputation, which would then fuse across the break. Routed runs save alike."""
+    if trace and trace.breaks and checkpoints.will_be_recomputed():
+        return None if any(modes.has_hooks(each) for each in layer.modules() if each is not layer) else trace
+    return trace
 
 
 def _drop_outdated(site: _Site) -> None:

@@ -21,6 +21,7 @@ class Run:
     routed: set[tuple[int, int]]
     """Shared by all runs of one checkpoint. A site's id, and which of its calls."""
     calls: Counter[int] = field(default_factory=Counter)
+    is_recomputation: bool = False
 
     def as_at_first(self, site: object, choose_trace: Callable[[], T | None]) -> T | None:
         self.calls[id(site)] += 1
@@ -47,7 +48,7 @@ class Enclosing:
         return self._runs.get(run)
 
     def _recompute(self, routed: set[tuple[int, int]], recompute: Callable[..., None], *args: Any) -> None:
-        self._runs[current_run()] = Run(routed)
+        self._runs[current_run()] = Run(routed, is_recomputation=True)
         recompute(*args)
 
 

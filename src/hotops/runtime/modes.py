@@ -61,6 +61,11 @@ def has_global_module_hooks() -> bool:
     return bool(forward or registry._global_backward_pre_hooks or registry._global_backward_hooks)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def has_node_hook(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks) and not module._is_full_backward_hook
 

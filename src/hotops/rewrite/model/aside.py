@@ -63,7 +63,7 @@ class NodeHooks:
             self._hooks_made, self._is_inside = modes.hooks_made(), any(map(modes.has_node_hook, model.modules()))
         is_hooked = self._is_inside or modes.is_under_node_hook()
         if (current := checkpoints.current_run()) and (run := self._checkpoints.join(current)):
-            is_free = modes.in_backward() or not is_hooked  # a recomputation goes by its first run alone
+            is_free = run.is_recomputation or not is_hooked  # it goes by its first run alone
             is_hooked = not run.as_at_first(self, lambda: is_free or None)
         return NODE_HOOK if is_hooked else None
 
