@@ -5,9 +5,16 @@ import torch
 from torch import nn
 
 import hotops
+from hotops.runtime import weight_casts
 from tests.support import DEVICE, Net, images, twins
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:hotops")]
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_weights(monkeypatch):
+    """A new weight with a dead one's id costs one clearing."""
+    monkeypatch.setattr(weight_casts, "_versions", {})
 
 
 @pytest.mark.parametrize("graphs", [None, False])

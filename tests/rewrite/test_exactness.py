@@ -10,12 +10,14 @@ import logging
 import math
 import random
 import signal
+import statistics
 import sys
 import threading
 import tracemalloc
 import types
 import warnings
 import weakref
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -1034,15 +1036,19 @@ def test_deleted_models_leave_little_behind(count, launches):
         model(images(2, 3, 2, 2)).sum().backward()
         return weakref.ref(model)
 
-    use(), use()
+    use()
     tracemalloc.start()
-    models = [use() for _ in range(count)]
-    gc.collect(), gc.collect()
-    kept, _ = tracemalloc.get_traced_memory()
+    models, kept = [], []
+    for _ in range(1 + count):
+        models.append(use())
+        gc.collect(), gc.collect()
+        kept.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert not any(each() for each in models)
-    print(f"{kept / count / 1e6:.3f} MB each")
-    assert kept / count < 0.25e6
+    # In any one, a table of the whole process may double, by as much as earlier tests have filled it.
+    growths = sorted(after - before for before, after in pairwise(kept))[:-1]
+    print(f"{statistics.fmean(growths) / 1e6:.3f} MB each")
+    assert statistics.fmean(growths) < 0.25e6
     assert launches.count(NORM) == 2 + count
 
 
