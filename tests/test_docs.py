@@ -170,6 +170,7 @@ def run_in_a_clone(example, clone):
         "PATH": f"{clone}/.venv/bin:{os.environ['PATH']}",
         "PYTHONPATH": f"{clone}/src",
         "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",  # pytest-xdist has the cores
         "PYTEST_XDIST_AUTO_NUM_WORKERS": "0",
         "TESTS": "tests/test_package.py::test_the_torch_range_that_is_stated_is_the_one_that_is_tested",
     }
