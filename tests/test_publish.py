@@ -71,7 +71,7 @@ def test_a_run_with_gaps_shows_its_figures_losses_and_sources(tree):
     readme, benchmarks, chart = published(tree)
 
     assert "Card X, at commit abc" in readme
-    assert "| U-Net | 80.0 | 20.0 | 10.0 | 8.00x | 2.00x |" in readme
+    assert "| U-Net | 80.0 | 20.0 (40.0) | 10.0 | 8.00x | 2.00x |" in readme
     assert "| HiFi-GAN inference | - | - | 5.0 | - | - |" in readme
     assert "better layout in 1 of 3 networks" in readme
     assert (
