@@ -8,16 +8,15 @@ import gc
 import inspect
 import logging
 import math
+import os
 import random
 import signal
-import statistics
 import sys
 import threading
 import tracemalloc
 import types
 import warnings
 import weakref
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -1027,7 +1026,11 @@ def test_a_value_that_kept_changing_becomes_none():
 
 
 @pytest.mark.parametrize("count", [4, pytest.param(100, marks=pytest.mark.slow)])
-def test_deleted_models_leave_little_behind(count, launches):
+def test_deleted_models_leave_little_behind(count, launches, request):
+    if "TEST_ALONE" not in os.environ:  # the count is the whole process's, and varies with the tests before it
+        run = python("-m", "pytest", "-q", f"{__file__}::{request.node.name}", TEST_ALONE="1")
+        assert (run.returncode, "1 passed" in run.stdout) == (0, True), run.stdout + run.stderr
+        return
     cls = followed_by(appending)
 
     def use():
@@ -1036,19 +1039,15 @@ def test_deleted_models_leave_little_behind(count, launches):
         model(images(2, 3, 2, 2)).sum().backward()
         return weakref.ref(model)
 
-    use()
+    use(), use()
     tracemalloc.start()
-    models, kept = [], []
-    for _ in range(1 + count):
-        models.append(use())
-        gc.collect(), gc.collect()
-        kept.append(tracemalloc.get_traced_memory()[0])
+    models = [use() for _ in range(count)]
+    gc.collect(), gc.collect()
+    kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert not any(each() for each in models)
-    # In any one, a table of the whole process may double, by as much as earlier tests have filled it.
-    growths = sorted(after - before for before, after in pairwise(kept))[:-1]
-    print(f"{statistics.fmean(growths) / 1e6:.3f} MB each")
-    assert statistics.fmean(growths) < 0.25e6
+    print(f"{kept / count / 1e6:.3f} MB each")
+    assert kept / count < 0.25e6
     assert launches.count(NORM) == 2 + count
 
 
